@@ -1,0 +1,1 @@
+"""Generates GEMM kernels that are right at any size."""
