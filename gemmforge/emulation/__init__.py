@@ -1,0 +1,7 @@
+"""Parts of an adversarial emulator that no architecture owns, for plugins to compose."""
+
+from gemmforge.emulation.inflight import InFlight, at_line
+from gemmforge.emulation.memory import POISON, GlobalMemory
+from gemmforge.emulation.shared import Access, SharedMemory
+
+__all__ = ["POISON", "Access", "GlobalMemory", "InFlight", "SharedMemory", "at_line"]
