@@ -1,0 +1,86 @@
+"""The launch plan: which functions a call runs, on what grid and with which arguments, as data.
+
+Expressions here are over the names of a call (see `problem`).
+"""
+
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+import attrs
+
+from gemmforge.core.expr import Expr, evaluate
+from gemmforge.core.problem import Facts
+from gemmforge.core.strategy import Strategy
+
+Number = TypeVar("Number", Expr, int)
+
+
+@attrs.frozen
+class TensorMap(Generic[Number]):
+    """A descriptor for a copy engine, which the device encodes. Dimensions run from the contiguous one outward."""
+
+    element_bytes: int
+    base: Number
+    extents: tuple[Number, ...]
+    strides: tuple[Number, ...]  # bytes; the contiguous dimension has none
+    box: tuple[int, ...]
+    swizzle: int = 0  # bytes; 0 for none
+
+
+@attrs.frozen
+class Argument:
+    """Arguments are packed in order, each naturally aligned. An `f32` or `f64` names one of the call's floats."""
+
+    name: str
+    kind: Literal["i32", "i64", "pointer", "f32", "f64", "tensor_maps"]
+    value: Expr | str | tuple[TensorMap[Expr], ...]
+
+    def evaluate(self, call: Mapping[str, Any], memo: dict[Expr, Any]) -> Any:
+        def number(value: Expr) -> int:
+            return int(evaluate(value, call, memo))
+
+        def bind(each: TensorMap[Expr]) -> TensorMap[int]:
+            extents, strides = tuple(map(number, each.extents)), tuple(map(number, each.strides))
+            return TensorMap(each.element_bytes, number(each.base), extents, strides, each.box, each.swizzle)
+
+        if isinstance(self.value, tuple):
+            return tuple(map(bind, self.value))
+        return float(call[self.value]) if isinstance(self.value, str) else number(self.value)
+
+
+@attrs.frozen
+class Launch:
+    function: str
+    grid: Expr  # workgroups, along one axis; 0 launches nothing
+    threads: int
+    arguments: tuple[Argument, ...]
+    dynamic_shared_bytes: int = 0  # what the launch must ask for, beyond what the binary declares
+    cluster: int = 1
+    overlapped: bool = False  # may start before the stream's previous kernel ends; waits for that itself
+
+    def bind(self, call: Mapping[str, Any]) -> "BoundLaunch":
+        memo: dict[Expr, Any] = {}
+        values = tuple(argument.evaluate(call, memo) for argument in self.arguments)
+        return BoundLaunch(self, int(evaluate(self.grid, call, memo)), values)
+
+
+@attrs.frozen
+class BoundLaunch:
+    """A launch for one call: `values` has an int, a float or a tuple of `TensorMap[int]` for each argument."""
+
+    launch: Launch
+    grid: int
+    values: tuple[Any, ...]
+
+
+@attrs.frozen
+class Entry:
+    """One way through a kernel. A call with m and n above 0 takes the first entry whose condition is 1."""
+
+    name: str
+    facts: Facts
+    strategy: Strategy
+    condition: Expr
+    workspace: Expr  # bytes, aligned to 256; the contents do not matter
+    launches: tuple[Launch, ...]
+    decisions: tuple[str, ...] = ()  # what the generator chose, in words

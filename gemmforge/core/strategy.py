@@ -1,0 +1,113 @@
+"""How to compute, and its text form: `tile=256x256x64,waves=2x2,remainders=split/split/halving`."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from gemmforge.errors import RequestError
+
+
+class Mode(enum.StrEnum):
+    """What the remainder driver does about one dimension."""
+
+    IGNORE = "ignore"  # the entry serves only multiples of the tile
+    GENERAL = "general"  # one guarded body
+    SPLIT = "split"  # a clean body and a guarded one, behind a branch
+    KNOWN = "known"  # the entry serves only the remainder of the problem's shape, as a constant
+    HALVING = "halving"  # a clean body, then the smallest of a chain of halved bodies that covers the remainder
+
+
+class Route(enum.StrEnum):
+    """An operand's hops from global memory to the matrix unit."""
+
+    SHARED = "shared"  # the matrix unit reads shared memory
+    DIRECT = "direct"  # shared memory, then registers
+    STAGED = "staged"  # registers, shared memory, registers
+    REGISTERS = "registers"  # no shared memory
+
+
+class Lowering(enum.StrEnum):
+    SKEWED = "skewed"  # every wave copies and multiplies, the copies running ahead
+    ROLES = "roles"  # one more wave does all the copying
+
+
+class Overlap(enum.StrEnum):
+    """What a persistent workgroup does about the gap between two tiles."""
+
+    NONE = "none"
+    DEFERRED = "deferred"  # a finished tile waits in registers and is stored during the next one's first steps
+
+
+AUTO = "auto"
+
+
+def _count(text: str, least: int = 1) -> int:
+    if not least <= int(text) <= 4096:
+        raise ValueError(f"{text} is not from {least} to 4096")
+    return int(text)
+
+
+def _flag(text: str) -> bool:
+    if text not in ("yes", "no", "true", "false", "1", "0"):
+        raise ValueError("it is yes or no")
+    return text in ("yes", "true", "1")
+
+
+def _field(read: Callable[[str], Any], default: Any = attrs.NOTHING, length: int = 0, separator: str = "x") -> Any:
+    def parse(text: str) -> Any:
+        parts = text.split(separator)
+        parts *= length if len(parts) == 1 and separator == "/" else 1
+        if len(parts) != length:
+            raise ValueError(f"it takes {length} values joined by {separator!r}")
+        return tuple(map(read, parts))
+
+    return attrs.field(default=default, metadata={"parse": parse if length else read, "separator": separator})
+
+
+@attrs.frozen(cache_hash=True)
+class Strategy:
+    """Pairs run over (m, n) or (A, B), triples over (m, n, k) or (A, B, D)."""
+
+    tile: tuple[int, int, int] = _field(_count, length=3)
+    waves: tuple[int, int] = _field(_count, length=2)  # that multiply; they take turns by atoms along m and n
+    atom: str = _field(str)
+    swap: bool = _field(_flag, False)  # B is the atom's first operand
+    lowering: Lowering = _field(Lowering, Lowering.SKEWED)
+    routes: tuple[Route, Route] = _field(Route, (Route.DIRECT, Route.DIRECT), 2, "/")
+    stages: int = _field(_count, 2)  # slots of the ring
+    prefetch: int = _field(lambda text: _count(text, 0), 1)  # steps by which the skewed lowering's copies run ahead
+    subtile: tuple[int, int] = _field(lambda text: _count(text, 0), (0, 0), 2)  # rows of a fragment; 0: the whole tile
+    cluster: tuple[int, int] = _field(_count, (1, 1), 2)
+    resident: int = _field(lambda text: _count(text, 0), 1)  # workgroups a compute unit; 0: one for each tile
+    group: int = _field(_count, 8)  # the walk goes down this many tiles along m before it moves along n
+    overlap: Overlap = _field(Overlap, Overlap.NONE)
+    remainders: tuple[Mode, Mode, Mode] = _field(Mode, (Mode.SPLIT,) * 3, 3, "/")
+    edges: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")
+
+    def __str__(self) -> str:
+        def spell(field: Any) -> str:
+            value = getattr(self, field.name)
+            if isinstance(value, tuple):
+                return str(field.metadata["separator"].join(map(str, value)))
+            return ("no", "yes")[value] if isinstance(value, bool) else str(value)
+
+        return ",".join(f"{field.name}={spell(field)}" for field in attrs.fields(Strategy))
+
+
+Wishes = Mapping[str, Any]  # the fields of a strategy that the user has fixed
+
+
+def parse_wishes(text: str) -> dict[str, Any]:
+    """The fields that a text form sets. `Strategy(**parse_wishes(str(strategy)))` gives the strategy back."""
+    fields, wishes = attrs.fields_dict(Strategy), {}
+    for item in filter(str.strip, text.split(",")):
+        name, _, value = (part.strip() for part in item.partition("="))
+        if name not in fields:
+            raise RequestError(f"a strategy has no field {name!r}; its fields are {', '.join(fields)}")
+        try:
+            wishes[name] = fields[name].metadata["parse"](value.lower())
+        except ValueError as error:
+            raise RequestError(f"strategy field {name}={value} is wrong: {error}") from None
+    return wishes

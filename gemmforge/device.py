@@ -1,0 +1,59 @@
+"""What a plugin implements to run kernels: on a chip or in an emulator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gemmforge.core.kernel import Module
+from gemmforge.core.launch import BoundLaunch
+
+
+class Device(ABC):
+    name: str  # such as cuda:0 or emulator:gfx950
+    arch: str
+    units: int  # compute units
+    emulated: bool = False
+
+    @property
+    def identity(self) -> str:
+        """Chip and driver, for reports and for remembering a first-use check."""
+        return self.name
+
+    @abstractmethod
+    def load(self, module: Module) -> Any:
+        """Returns a handle for `launch`."""
+
+    @abstractmethod
+    def launch(self, handle: Any, launch: BoundLaunch, stream: int = 0) -> None:
+        """Queues one function of a loaded module, without waiting for it."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of `size` bytes with arbitrary contents, aligned to 256."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray, writable: bool = False) -> int:
+        """Mirrors a view (strides not negative) and returns the address of its first element.
+
+        The mirror has the same strides, and the same address modulo 256.
+        """
+
+    @abstractmethod
+    def download(self, address: int, array: np.ndarray) -> None:
+        """Waits for what was launched, and copies a mirror's elements back into its view."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Releases what `allocate` or `upload` returned."""
+
+
+@attrs.frozen
+class DeviceFamily:
+    """Devices that share a driver, which is not loaded before one of these functions is called."""
+
+    prefix: str  # of its devices' names; several families may share `emulator`
+    names: Callable[[], Sequence[str]]  # raises Unavailable, with the reason, if the driver is missing
+    open: Callable[[str], Device]
