@@ -1,0 +1,1 @@
+"""Back-end passes for plugins to compose: a program on virtual registers, scheduled, allocated, waited and padded."""
