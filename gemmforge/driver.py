@@ -1,0 +1,71 @@
+"""A base for devices with memory of their own: it mirrors views, given a driver's four memory calls."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from gemmforge.device import Device
+
+ALIGNMENT = 256
+_LONGEST_GAP = 1 << 16  # bytes between rows that take less time to copy than another driver call does
+
+
+def _span(array: np.ndarray) -> int:
+    low, high = byte_bounds(array)
+    return high - low if array.size else 0
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Parts of a view that are each worth one copy, gaps included."""
+    if not array.size:
+        return
+    view = array.squeeze()
+    rows = np.moveaxis(view, int(np.argmax(view.strides)), 0) if view.ndim else view
+    if rows.ndim and rows.strides[0] - _span(rows[:1]) > _LONGEST_GAP:
+        for index in range(len(rows)):
+            yield from _pieces(rows[index : index + 1])
+    else:
+        yield array
+
+
+class DriverDevice(Device):
+    """Subclasses supply `allocate`, `release`, `copy_in` and `copy_out`, besides `load` and `launch`."""
+
+    @abstractmethod
+    def release(self, address: int) -> None:
+        """Frees what `allocate` returned, once the launches that use it have ended."""
+
+    @abstractmethod
+    def copy_in(self, address: int, host: int, size: int) -> None:
+        """Copies bytes to the device, ahead of every later launch."""
+
+    @abstractmethod
+    def copy_out(self, host: int, address: int, size: int) -> None:
+        """Waits for what was launched, and copies bytes to the host."""
+
+    def upload(self, array: np.ndarray, writable: bool = False) -> int:
+        lead = array.ctypes.data % ALIGNMENT
+        # Whole blocks, since a kernel may read on to the end of the aligned block that holds an operand's last element.
+        base = self.allocate(((lead + _span(array)) // ALIGNMENT + 1) * ALIGNMENT)
+        try:
+            for piece in _pieces(array):
+                self.copy_in(base + lead + piece.ctypes.data - array.ctypes.data, piece.ctypes.data, _span(piece))
+        except BaseException:
+            self.release(base)
+            raise
+        return base + lead
+
+    def download(self, address: int, array: np.ndarray) -> None:
+        for piece in _pieces(array):
+            source = address + piece.ctypes.data - array.ctypes.data
+            if piece.flags.forc:
+                self.copy_out(piece.ctypes.data, source, piece.nbytes)
+            else:  # the gaps are someone else's memory
+                landed = np.empty(_span(piece), np.uint8)
+                self.copy_out(landed.ctypes.data, source, landed.size)
+                piece[...] = np.ndarray(piece.shape, piece.dtype, landed, strides=piece.strides)
+
+    def free(self, address: int) -> None:
+        self.release(address - address % ALIGNMENT)
