@@ -1,0 +1,108 @@
+"""The reference result, its error bound, and the comparison."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gemmforge.core.types import DType
+from gemmforge.device import Device
+from gemmforge.errors import CheckFailed
+from gemmforge.verify.case import Case, Values, limits
+from gemmforge.verify.guarded import bits, framed
+
+Multiply = Callable[..., Any]  # takes the arguments of `gemmforge.matmul`
+_EXACT_IN_F32 = 1 << 17  # terms of at most 9, with three bits to spare for alpha
+
+
+@attrs.frozen
+class Outcome:
+    error: float  # the largest, as a share of its bound; 0 where the result is exact
+    bits: str  # a digest of the result, with every NaN alike
+
+
+def check(case: Case, device: Device, multiply: Multiply) -> Outcome:
+    """Runs the case. Raises CheckFailed if the result is wrong or unsteady, or if anything around it was written."""
+    matrices = case.build()
+    views = {name: matrix.view for name, matrix in matrices.items()}
+    out, before = views["d"], views["d"].copy("K")
+    wanted, bound = reference(case, views)
+    options: dict[str, Any] = {"out": out, "alpha": case.alpha}
+    if "c" in views:
+        options |= {"c": views["c"], "beta": case.beta}
+    if "bias" in views:
+        options["bias"] = views["bias"][0]
+
+    def run() -> np.ndarray:
+        out[...] = before
+        with framed(device, list(matrices.values())) as twin:
+            multiply(views["a"], views["b"], device=twin, **options)
+        return np.array(out)
+
+    try:
+        got = run()
+        error = _compare(case, views, got, wanted, bound)
+        for again in range(2, case.runs + 1):
+            if changed := np.count_nonzero(bits(run()) != bits(got)):
+                raise CheckFailed(f"run {again} differs from the first in {changed} elements")
+        if (byte := matrices["d"].trampled()) is not None:
+            raise CheckFailed(f"a write outside the result, at byte {byte} of D (strides {out.strides})")
+    except CheckFailed as failure:
+        raise CheckFailed(f"{device.name}, {case}: {failure}") from None
+    return Outcome(error, hashlib.sha256(np.where(got != got, 0, bits(got)).tobytes()).hexdigest())
+
+
+def reference(case: Case, views: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
+    """The right result, and how far from it each element may be; None if the result is exact once rounded.
+
+    The bound is that of a sum of k + 3 terms in any order, each step off by one unit in the last place (matrix units
+    may truncate), which is then rounded to the nearest value of D's type.
+    """
+    problem, k = case.problem, case.shape.k
+    exact = case.values is not Values.RANDOM or problem.accumulate.integer
+    wide: Any = np.float32 if case.values in (Values.EXACT, Values.POISONED) and k < _EXACT_IN_F32 else np.float64
+    a, b = views["a"].astype(wide), views["b"].astype(wide)
+    terms = [wide(case.beta) * views["c"].astype(wide)] if problem.c and case.beta else []
+    terms += [views["bias"].astype(wide)] if problem.bias else []
+    with np.errstate(invalid="ignore", over="ignore"):
+        result: np.ndarray = sum(terms, case.alpha * (a @ b))
+        if exact:
+            return result.astype(problem.d.numpy), None
+    summing = (k + 3) * _epsilon(problem.accumulate) * sum(map(abs, terms), abs(case.alpha) * (abs(a) @ abs(b)))
+    rounding = (abs(result) + summing) * _epsilon(problem.d) / 2
+    return result, summing + rounding + float(limits(problem.d).smallest_subnormal)
+
+
+def _epsilon(dtype: DType) -> float:
+    return float(limits(dtype).eps)
+
+
+def _compare(
+    case: Case, views: Mapping[str, np.ndarray], got: np.ndarray, wanted: np.ndarray, bound: np.ndarray | None
+) -> float:
+    if bound is None and np.array_equal(bits(got), bits(wanted)):
+        return 0.0
+    with np.errstate(invalid="ignore"):
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        if bound is None:  # the sign of a zero and the payload of a NaN are the kernel's own choice
+            shares = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.inf)
+        else:
+            shares = abs(got - wanted) / bound
+    rows, columns = np.nonzero(~(shares <= 1))
+    if not rows.size:
+        return float(shares.max(initial=0))
+    first = int(rows[0]), int(columns[0])
+    message = (
+        f"{rows.size} of {got.size} elements are wrong, within rows {rows.min()}-{rows.max()} and columns "
+        f"{columns.min()}-{columns.max()}: D{list(first)} is {got[first]:.9g}, not {wanted[first]:.9g}"
+    )
+    if bound is not None:
+        message += f" ± {bound[first]:.3g}"
+    if case.values in (Values.PROBE_A, Values.PROBE_B):
+        name, k = case.values[-1], case.shape.k
+        source = [first[0], first[1] % k] if name == "a" else [first[0] % k, first[1]]
+        found = np.argwhere(views[name].astype(np.float64) == got[first])[:4].tolist()
+        message += f"; it should be {name.upper()}{source}, and has the value of {found or 'no element'}"
+    raise CheckFailed(message)
