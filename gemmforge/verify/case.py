@@ -29,7 +29,7 @@ class Case:
     """
 
     problem: Problem
-    shape: Shape = attrs.field(converter=lambda sizes: Shape(*sizes))
+    shape: Shape
     a: Placement = Placement.DENSE
     b: Placement = Placement.DENSE
     d: Placement = Placement.DENSE
