@@ -1,0 +1,158 @@
+"""Finds the entry for a call: among those that are prepared, in memory or on disk, or by building it."""
+
+import base64
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from gemmforge import registry
+from gemmforge.core import planner
+from gemmforge.core.expr import evaluate
+from gemmforge.core.kernel import Backend, Kernel
+from gemmforge.core.launch import Entry
+from gemmforge.core.problem import NOTHING, Facts, Problem, Shape
+from gemmforge.core.strategy import Mode, Strategy, Wishes
+from gemmforge.device import Device
+from gemmforge.errors import CheckFailed, Refusal, RequestError
+from gemmforge.runtime import cache, first_use, manifest
+
+Call = Mapping[str, int]
+
+_lock = threading.RLock()  # over building and loading; finding what is there takes no lock
+_built: dict[tuple[Any, ...], Kernel | str] = {}  # a str is the reason for a refusal
+_handles: dict[tuple[str, bytes], Any] = {}
+_on_trial: dict[tuple[str, bytes], Any] = {}
+_prepared: dict[tuple[Any, ...], list[tuple[int, Kernel]]] = {}  # each kernel with the m that it was chosen for
+
+
+def _remembered(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel:
+    """The kernel, or its refusal raised again, from memory, from disk, or built and stored in both."""
+    if (backend, *key) not in _built:
+        with _lock:
+            if (backend, *key) not in _built:
+                _built[backend, *key] = _stored(backend, key, build)
+    found = _built[backend, *key]
+    if isinstance(found, str):
+        raise Refusal(found)
+    return found
+
+
+def _stored(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel | str:
+    text = repr((cache.generator(), backend.assembler.version, backend.target.name, *key))
+    if data := cache.read(text):
+        return data.get("refusal") or manifest.from_data(data, data["assembly"], base64.b64decode(data["binary"]))
+    try:
+        kernel = build()
+    except Refusal as refusal:
+        cache.write(text, {"refusal": str(refusal)})
+        return str(refusal)
+    code = {"assembly": kernel.module.assembly, "binary": base64.b64encode(kernel.module.binary).decode()}
+    cache.write(text, manifest.to_data(kernel) | code)
+    return kernel
+
+
+def _shapeless(problem: Problem) -> Problem:
+    return attrs.evolve(problem, shape=Shape(0, 0, 0))
+
+
+def entry_kernel(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Kernel:
+    """A kernel of one entry. The shape is no part of its key, but for remainders that it holds as constants."""
+    modes = zip(problem.shape, strategy.tile, strategy.remainders, strict=True)
+    known = tuple(size % tile for size, tile, mode in modes if mode == Mode.KNOWN)
+    key = (_shapeless(problem), facts, strategy, known)
+    return _remembered(backend, key, lambda: planner.build_entry(backend, problem, facts, strategy))
+
+
+def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
+    """A kernel for every call, which the assembler's checkers have passed."""
+
+    def build() -> Kernel:
+        kernel = planner.build_kernel(backend, problem, wishes)
+        if findings := backend.assembler.check(kernel.module):
+            raise CheckFailed(f"the checkers reject this {kernel.arch} kernel: " + "; ".join(findings[:5]))
+        return kernel
+
+    return _remembered(backend, (problem, tuple(sorted(wishes.items()))), build)
+
+
+def _serving(kernel: Kernel, call: Call) -> Entry | None:
+    return next((entry for entry in kernel.entries if evaluate(entry.condition, call)), None)
+
+
+def _rank(device: Device, problem: Problem, call: Call, wishes: Wishes) -> tuple[Facts, planner.Ranking]:
+    facts = Facts.of(problem, call) if call["k"] else NOTHING
+    return facts, planner.rank(registry.backend(device.arch), problem, facts, wishes, device.units)
+
+
+def _build_best(
+    device: Device, problem: Problem, call: Call, wishes: Wishes, wanted: Callable[[Strategy], bool] = lambda _: True
+) -> Kernel:
+    facts, ranking = _rank(device, problem, call, wishes)
+    reasons = []
+    for candidate in ranking.candidates:
+        if wanted(candidate.strategy):
+            try:
+                return entry_kernel(registry.backend(device.arch), problem, facts, candidate.strategy)
+            except Refusal as refusal:
+                reasons.append(str(refusal))
+    why = "; ".join(list(dict.fromkeys([*reasons, *ranking.refusals.values()]))[:2]) or "no plugin offers one"
+    raise Refusal(f"{device.arch} has no strategy for {problem.a} × {problem.b} into {problem.d} here: {why}")
+
+
+def _weights_key(device: Device, problem: Problem, call: Call) -> tuple[Any, ...]:
+    return device.name, attrs.evolve(problem, shape=problem.shape._replace(m=0)), call["b"], call["ldb"]
+
+
+def prepare(device: Device, problem: Problem, call: Call) -> None:
+    """Builds and loads this call's entry, for `choose` to pick from in calls with such a B and no more rows."""
+    kernel = _build_best(device, problem, call, {}, lambda each: each.remainders[0] not in (Mode.IGNORE, Mode.KNOWN))
+    handle(device, kernel)
+    with _lock:
+        key = _weights_key(device, problem, call)
+        others = [item for item in _prepared.get(key, []) if item[0] != call["m"] or item[1] is not kernel]
+        _prepared[key] = sorted([*others, (call["m"], kernel)], key=lambda item: item[0])
+
+
+def _choose_prepared(device: Device, problem: Problem, call: Call) -> Kernel | None:
+    ready = _prepared.get(_weights_key(device, problem, call), []) if _prepared else []
+    if not ready or call["m"] > ready[-1][0]:
+        return None
+    facts, ranking = _rank(device, problem, call, {})
+    places = {candidate.strategy: place for place, candidate in enumerate(ranking.candidates)}
+
+    def demerit(item: tuple[int, Kernel]) -> tuple[bool, int, bool, int]:
+        m, (entry,) = item[0], item[1].entries
+        return entry.facts != facts, places.get(entry.strategy, len(places)), m < call["m"], abs(m - call["m"])
+
+    return next((kernel for _, kernel in sorted(ready, key=demerit) if _serving(kernel, call)), None)
+
+
+def choose(device: Device, problem: Problem, call: Call, wishes: Wishes, kernel: Kernel | None) -> tuple[Kernel, Entry]:
+    """The call's entry, in `kernel` if one is given. Only the alignment of the call's addresses matters."""
+    if kernel is None and not wishes:
+        kernel = _choose_prepared(device, problem, call)
+    kernel = kernel or _build_best(device, problem, call, wishes)
+    if entry := _serving(kernel, call):
+        return kernel, entry
+    raise RequestError(f"this kernel has no entry for {problem.shape} with {Facts.of(problem, call)}")
+
+
+def handle(device: Device, kernel: Kernel) -> Any:
+    """Loads a kernel once. On a chip whose target has only been emulated, it has to pass a check first."""
+    key = (device.name, kernel.module.binary)
+    if key in _handles:
+        return _handles[key]
+    with _lock:
+        if key in _on_trial:  # by this thread, since it holds the lock
+            return _on_trial[key]
+        if key not in _handles:
+            _on_trial[key] = loaded = device.load(kernel.module)
+            try:
+                if not device.emulated and registry.target(kernel.arch).evidence != "run":
+                    first_use.check(device, kernel)
+            finally:
+                del _on_trial[key]
+            _handles[key] = loaded
+    return _handles[key]

@@ -1,0 +1,146 @@
+"""Kernels as JSON data, and as files: a manifest with its assembly and binary beside it. Reading runs no code."""
+
+import json
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import cattrs
+
+from gemmforge.core import expr
+from gemmforge.core.kernel import Kernel, Module
+from gemmforge.core.launch import Argument, Entry, TensorMap
+from gemmforge.core.problem import Problem, Shape
+from gemmforge.core.strategy import Strategy, parse_wishes
+from gemmforge.core.types import DType, dtype
+from gemmforge.errors import RequestError
+from gemmforge.runtime.cache import digest, replace
+from gemmforge.runtime.options import parse_shape
+
+FORMAT, VERSION = "gemmforge kernel", 1
+INTEGERS = frozenset(("m", "n", "k", *"abcd", "bias", "workspace", "lda", "ldb", "ldc", "ldd", "reads_c", "units"))
+FLOATS = ("alpha", "beta")
+
+
+def _read_expression(data: Any) -> expr.Expr:
+    value = expr.from_data(data)
+    if not value.variables <= INTEGERS:
+        raise ValueError(f"a call has no {', '.join(map(repr, value.variables - INTEGERS))}")
+    return value
+
+
+@cache
+def _converter() -> cattrs.Converter:
+    converter = cattrs.Converter(detailed_validation=False)
+
+    def write_argument(argument: Argument) -> dict[str, Any]:
+        value: Any = argument.value
+        written = converter.unstructure(value, list[TensorMap[expr.Expr]] if isinstance(value, tuple) else None)
+        return {"name": argument.name, "kind": argument.kind, "value": written}
+
+    def read_argument(data: Any) -> Argument:
+        kind, value = data["kind"], data["value"]
+        if kind == "tensor_maps":
+            value = converter.structure(value, tuple[TensorMap[expr.Expr], ...])
+        elif kind in ("i32", "i64", "pointer"):
+            value = _read_expression(value)
+        elif kind not in ("f32", "f64") or value not in FLOATS:
+            raise ValueError(f"no argument is of kind {kind!r} with value {value!r}")
+        return Argument(str(data["name"]), kind, value)
+
+    forms: dict[type, tuple[Any, Any]] = {
+        expr.Expr: (expr.to_data, _read_expression),
+        DType: (str, dtype),
+        Shape: (str, parse_shape),
+        Strategy: (str, lambda text: Strategy(**parse_wishes(text))),
+        Argument: (write_argument, read_argument),
+    }
+    for kind, (write, read) in forms.items():
+        converter.register_unstructure_hook(kind, write)
+        converter.register_structure_hook(kind, lambda data, _, read=read: read(data))
+    return converter
+
+
+def to_data(kernel: Kernel) -> dict[str, Any]:
+    """All but the assembly and the binary."""
+    return {
+        "arch": kernel.arch,
+        "problem": _converter().unstructure(kernel.problem),
+        "resources": {function: dict(used) for function, used in kernel.module.resources.items()},
+        "suffixes": kernel.module.suffixes,
+        "entries": _converter().unstructure(kernel.entries, list[Entry]),
+    }
+
+
+def from_data(data: Any, assembly: str, binary: bytes) -> Kernel:
+    structure = _converter().structure
+    resources = structure(data["resources"], dict[str, dict[str, int]])
+    module = Module(assembly, binary, resources, structure(data["suffixes"], tuple[str, str]))
+    entries = structure(data["entries"], tuple[Entry, ...])
+    return Kernel(structure(data["problem"], Problem), str(data["arch"]), entries, module)
+
+
+def name(kernel: Kernel) -> str:
+    """A C identifier and a file stem, which differs between any two kernels."""
+    problem = kernel.problem
+    words = [kernel.arch, problem.a.name, *[problem.b.name] * (problem.b != problem.a), problem.d.name, problem.layout]
+    mark = digest(json.dumps(to_data(kernel)["entries"]).encode() + kernel.module.assembly.encode())[:8]
+    return re.sub(r"[^A-Za-z0-9]", "_", "_".join(["gemm", *words, *["bias"] * bool(problem.bias), mark]))
+
+
+def _plan_digest(data: dict[str, Any]) -> str:
+    """Does not depend on how the JSON is laid out."""
+    return digest(json.dumps({key: value for key, value in data.items() if key != "sha256"}, sort_keys=True).encode())
+
+
+def save(kernel: Kernel, folder: Path) -> dict[str, Path]:
+    """Writes the assembly, the binary and, last, the manifest; returns their paths."""
+    stem, module = name(kernel), kernel.module
+    contents = {"assembly": module.assembly.encode(), "binary": module.binary}
+    paths = {part: folder / f"{stem}{suffix}" for part, suffix in zip(contents, module.suffixes, strict=True)}
+    files = {part: {"file": paths[part].name, "sha256": digest(data)} for part, data in contents.items()}
+    data = {"format": FORMAT, "version": VERSION, "name": stem, **files, **to_data(kernel)}
+    lines = (
+        f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in (data | {"sha256": _plan_digest(data)}).items()
+    )
+    contents["manifest"], paths["manifest"] = ("{\n" + ",\n".join(lines) + "\n}\n").encode(), folder / f"{stem}.json"
+    for part, path in paths.items():
+        replace(path, contents[part])
+    return paths
+
+
+def load(manifest: str | os.PathLike[str]) -> Kernel:
+    path = Path(manifest).expanduser()
+    try:
+        return _load(path)
+    except OSError as error:
+        raise RequestError(f"cannot read {error.filename}: {error.strerror}") from None
+    except RequestError as error:
+        raise RequestError(f"{path}: {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise RequestError(f"{path} is not a kernel's manifest: {type(error).__name__}: {error}") from None
+
+
+def _load(path: Path) -> Kernel:
+    data = json.loads(path.read_bytes())
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise RequestError("it is JSON, but not a kernel's manifest")
+    if data["version"] != VERSION:
+        raise RequestError(f"it has version {data['version']!r}, and this gemmforge reads {VERSION}: upgrade gemmforge")
+    # The plan and the code are one unit: an edit to either alone makes a kernel write where it should not.
+    if data["sha256"] != _plan_digest(data):
+        raise RequestError("its values have changed since it was written: generate the kernel again")
+
+    def read(part: str) -> bytes:
+        file = data[part]["file"]
+        if Path(file).name != file:
+            raise RequestError(f"its {part} {file!r} is not a file beside it")
+        source = path.with_name(file)
+        content = source.read_text("utf-8-sig").encode() if part == "assembly" else source.read_bytes()
+        if digest(content) != data[part]["sha256"]:
+            raise RequestError(f"{file} has changed since it was written: generate the kernel again")
+        return content
+
+    return from_data(data, read("assembly").decode(), read("binary"))

@@ -1,0 +1,75 @@
+"""Reads the options that the Python functions and the command line share."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from gemmforge.core import types
+from gemmforge.core.problem import Problem, Shape
+from gemmforge.core.strategy import Strategy, parse_wishes
+from gemmforge.errors import RequestError
+
+StrategyOption = str | Strategy | Mapping[str, Any] | None
+LARGE = Problem().shape
+
+
+def wishes(strategy: StrategyOption) -> dict[str, Any]:
+    """The fields that a text form, a mapping or a whole strategy fixes."""
+    if strategy is None or isinstance(strategy, str):
+        return parse_wishes(strategy or "")
+    if isinstance(strategy, Strategy):
+        return attrs.asdict(strategy, recurse=False)
+    if not isinstance(strategy, Mapping):
+        raise RequestError(f"strategy is text such as 'tile=256x256x64,waves=2x2', not {strategy!r}")
+    fields = attrs.fields_dict(Strategy)
+
+    def spell(name: str, value: Any) -> str:
+        joined = isinstance(value, tuple | list) and name in fields
+        return f"{name}={fields[name].metadata['separator'].join(map(str, value)) if joined else value}"
+
+    return parse_wishes(",".join(spell(name, value) for name, value in strategy.items()))
+
+
+def scales(alpha: Any, beta: Any, has_c: bool) -> tuple[float, float]:
+    try:
+        alpha, beta = float(alpha), float(has_c if beta is None else beta)
+    except (TypeError, ValueError):
+        raise RequestError(f"alpha and beta are real numbers, not {alpha!r} and {beta!r}") from None
+    if beta and not has_c:
+        raise RequestError(f"beta={beta} scales c, and no c was given; to add to out, pass it as c too")
+    return alpha, beta
+
+
+def parse_shape(shape: str | Sequence[int]) -> Shape:
+    try:
+        if isinstance(shape, str):
+            return Shape(*map(int, re.split("[xX×]", shape)))
+        return Shape(*map(operator.index, shape))
+    except (TypeError, ValueError):
+        raise RequestError(f"shape {shape!r} is not three whole numbers MxNxK, such as 4096x4096x4096") from None
+
+
+def problem(
+    dtype: Any,
+    out_dtype: Any = None,
+    accumulate: Any = None,
+    layout: str = "rcr",
+    shape: str | Sequence[int] = LARGE,
+    epilogue: str | None = None,
+) -> Problem:
+    """`dtype` is one type, or A's and B's as a pair or as `bf16,u4`. The other types default from it."""
+    pair = dtype.split(",") if isinstance(dtype, str) else dtype if isinstance(dtype, tuple | list) else [dtype]
+    if len(pair) not in (1, 2):
+        raise RequestError(f"dtype {dtype!r} is one type, or two for A and B")
+    a, b = types.dtype(pair[0]), types.dtype(pair[-1])
+    wider = max(a, b, key=lambda each: (not each.integer, each.bits))
+    result = types.I32 if wider.integer else types.BF16 if wider.bits <= 8 else wider
+    sums = types.I32 if wider.integer else types.F64 if wider.bits == 64 else types.F32
+    d = result if out_dtype is None else types.dtype(out_dtype)
+    if epilogue not in (None, "", "bias"):
+        raise RequestError(f"unknown epilogue {epilogue!r}; the only one is bias")
+    accumulate = sums if accumulate is None else types.dtype(accumulate)
+    return Problem(a, b, d, None, d if epilogue else None, accumulate, str(layout).strip().lower(), parse_shape(shape))

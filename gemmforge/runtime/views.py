@@ -1,0 +1,87 @@
+"""Strided arrays, described apart from any array library, and how a kernel can read them in place."""
+
+import math
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.types import DType
+
+_OVERLAP_WORK = 1000  # numpy's measure of effort, after which two views count as overlapping
+
+
+class View(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes
+    dtype: DType
+
+    def insert(self, axis: int) -> "View":
+        """With a new axis of one element, which becomes number `axis`, counted from the end."""
+        at = len(self.shape) + 1 + axis
+        shape, strides = (*self.shape[:at], 1, *self.shape[at:]), (*self.strides[:at], 0, *self.strides[at:])
+        return View(self.address, shape, strides, self.dtype)
+
+    def broadcast(self, shape: tuple[int, ...]) -> "View":
+        kept = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return View(self.address, shape, (*[0] * (len(shape) - len(self.shape)), *kept), self.dtype)
+
+    def bounds(self) -> tuple[int, int]:
+        """The lowest address, and the one past the highest."""
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.address + low, self.address + high + self.dtype.size
+
+    def repeats(self) -> bool:
+        """Whether two of its elements may share memory."""
+        span = self.dtype.size
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride < span:
+                return 0 not in self.shape
+            span += stride * (extent - 1)
+        return False
+
+    def overlaps(self, other: "View") -> bool:
+        """Blocks of one matrix whose rows interleave do not."""
+        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
+        if low >= other_high or other_low >= high or 0 in self.shape + other.shape:
+            return False
+        return bool(np.may_share_memory(self._phantom(), other._phantom(), max_work=_OVERLAP_WORK))
+
+    def _phantom(self) -> np.ndarray:
+        """A numpy array at these addresses, which may be a device's: never read it."""
+        where = {"data": (self.address, True), "shape": self.shape, "strides": self.strides, "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=where | {"typestr": f"|V{self.dtype.size}"}))
+
+    def readings(self) -> dict[str, int]:
+        """The leading dimension for each layout, `r` or `c`, in which the last two axes can be used in place.
+
+        An axis of one element has a free stride, and gets one that keeps every row aligned.
+        """
+        size, found = self.dtype.size, {}
+        steps = [stride for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1]
+        empty = 0 in self.shape
+        if not empty and any(step < 0 or step % size for step in (self.address, *steps)):
+            return {}
+        for letter, outer, inner in (("r", -2, -1), ("c", -1, -2)):
+            if empty or self.shape[inner] == 1 or self.strides[inner] == size:
+                free = empty or self.shape[outer] == 1
+                padded = -(-self.shape[inner] * size // VECTOR) * VECTOR
+                found[letter] = (padded if free else self.strides[outer]) // size
+        return found
+
+    def best_layout(self, letters: list[str]) -> str:
+        """Of these readings, the first of those whose rows are best aligned and do not overlap."""
+        readings = self.readings()
+
+        def merit(letter: str) -> tuple[bool, int]:
+            width = self.shape[-1 if letter == "r" else -2]
+            return readings[letter] >= width, math.gcd(VECTOR, readings[letter] * self.dtype.size)
+
+        return max(letters, key=merit)
+
+    def alignment(self) -> int:
+        """Of the start of every matrix in the batch, in bytes up to VECTOR."""
+        return math.gcd(VECTOR, self.address, *self.strides[:-2])
