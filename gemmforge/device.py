@@ -1,14 +1,18 @@
 """What a plugin implements to run kernels: on a chip or in an emulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from gemmforge.core.kernel import Module
-from gemmforge.core.launch import BoundLaunch
+from gemmforge.core.launch import BoundLaunch, Launch
+
+MOVING = ("a", "b", "c", "d", "bias", "workspace", "alpha", "beta")  # what may change between runs of a prepared launch
+PERIOD = 256  # addresses move by multiples of this
+Prepared = Callable[[tuple[Any, ...], int], None]  # takes the values of MOVING and a stream
 
 
 class Device(ABC):
@@ -29,6 +33,16 @@ class Device(ABC):
     @abstractmethod
     def launch(self, handle: Any, launch: BoundLaunch, stream: int = 0) -> None:
         """Queues one function of a loaded module, without waiting for it."""
+
+    def prepare(self, handle: Any, launch: Launch, call: Mapping[str, Any]) -> Prepared:
+        """The launch for calls that differ from this one only in MOVING. Override it to do the packing once."""
+
+        def run(moving: tuple[Any, ...], stream: int) -> None:
+            bound = launch.bind({**call, **dict(zip(MOVING, moving, strict=True))})
+            if bound.grid:
+                self.launch(handle, bound, stream)
+
+        return run
 
     @abstractmethod
     def allocate(self, size: int) -> int:

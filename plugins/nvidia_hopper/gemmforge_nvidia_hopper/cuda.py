@@ -1,0 +1,140 @@
+"""Devices `cuda:N`: Hopper GPUs through the driver API, in the primary context that torch, CuPy and JAX use too."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from gemmforge.core.kernel import Module
+from gemmforge.core.launch import BoundLaunch, Launch
+from gemmforge.device import DeviceFamily, Prepared
+from gemmforge.driver import DriverDevice
+from gemmforge.errors import Unavailable
+from gemmforge_nvidia_hopper.cuda_driver import binding, call
+from gemmforge_nvidia_hopper.cuda_launch import PackedLaunch, patches
+
+_PORTABLE_CLUSTER = 8
+
+
+@attrs.frozen
+class _Loaded:
+    module: Any
+    functions: dict[str, int] = attrs.field(factory=dict)
+
+
+def _attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(binding().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", ordinal)))
+
+
+def _product(ordinal: int) -> str:
+    name: bytes = call("cuDeviceGetName", 256, call("cuDeviceGet", ordinal))
+    return name.partition(b"\0")[0].decode()
+
+
+def _objection(ordinal: int) -> str:
+    """Why our kernels cannot run there, if they cannot: sm_90a code runs on compute capability 9.0 alone."""
+    major, minor = (_attribute(ordinal, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    if (major, minor) == (9, 0):
+        return ""
+    return (
+        f"cuda:{ordinal} is {_product(ordinal)}, of compute capability {major}.{minor}, "
+        "and gemmforge's NVIDIA kernels need 9.0 (H100, H200); emulator:sm90 runs them anywhere"
+    )
+
+
+class CudaDevice(DriverDevice):
+    """Any thread may use it, whatever context is current there; each method leaves that context current."""
+
+    arch = "sm90"
+
+    def __init__(self, name: str) -> None:
+        count, number = call("cuDeviceGetCount"), name.removeprefix("cuda:")
+        if number not in map(str, range(count)):
+            raise Unavailable(f"there is no device {name}: this machine has {count} CUDA device(s), from cuda:0")
+        self.name, self.ordinal = name, int(number)
+        if objection := _objection(self.ordinal):
+            raise Unavailable(objection)
+        self.units = _attribute(self.ordinal, "MULTIPROCESSOR_COUNT")
+        self._context = int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", self.ordinal)))
+
+    @property
+    def identity(self) -> str:
+        version = call("cuDriverGetVersion")
+        return f"{_product(self.ordinal)}, CUDA {version // 1000}.{version % 1000 // 10}"
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Also relaxes this thread's capture mode, so that loading a module does not break a graph's capture."""
+        call("cuCtxPushCurrent", self._context)
+        try:
+            relaxed = binding().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                yield
+            finally:
+                call("cuThreadExchangeStreamCaptureMode", mode)
+        finally:
+            call("cuCtxPopCurrent")
+
+    def load(self, module: Module) -> _Loaded:
+        with self._current():
+            return _Loaded(call("cuModuleLoadData", module.binary))
+
+    def _function(self, handle: _Loaded, launch: Launch) -> int:
+        if launch.function not in handle.functions:
+            attributes = binding().CUfunction_attribute
+            function = call("cuModuleGetFunction", handle.module, launch.function.encode())
+            static = call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            most = _attribute(self.ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+            call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+            if launch.cluster > _PORTABLE_CLUSTER:
+                call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            handle.functions[launch.function] = int(function)
+        return handle.functions[launch.function]
+
+    def _pack(self, handle: _Loaded, launch: BoundLaunch) -> PackedLaunch:
+        with self._current():
+            return PackedLaunch(self._context, self._function(handle, launch.launch), launch)
+
+    def launch(self, handle: _Loaded, launch: BoundLaunch, stream: int = 0) -> None:
+        if launch.grid:
+            self._pack(handle, launch).run((), stream)
+
+    def prepare(self, handle: _Loaded, launch: Launch, call: Mapping[str, Any]) -> Prepared:
+        bound, moves = launch.bind(call), patches(launch)
+        if moves is None:
+            return super().prepare(handle, launch, call)
+        if not bound.grid:
+            return lambda moving, stream: None
+        return self._pack(handle, bound).following(moves, call).run
+
+    def allocate(self, size: int) -> int:
+        with self._current():
+            return int(call("cuMemAlloc", max(size, 1)))
+
+    def release(self, address: int) -> None:
+        with self._current():
+            call("cuCtxSynchronize")
+            call("cuMemFree", address)
+
+    def copy_in(self, address: int, host: int, size: int) -> None:
+        with self._current():
+            call("cuMemcpyHtoD", address, host, size)
+            call("cuStreamSynchronize", 0)  # a copy from pageable memory returns before it has arrived
+
+    def copy_out(self, host: int, address: int, size: int) -> None:
+        with self._current():
+            call("cuCtxSynchronize")
+            call("cuMemcpyDtoH", host, address, size)
+
+
+def _names() -> list[str]:
+    objections = [_objection(ordinal) for ordinal in range(call("cuDeviceGetCount"))]
+    if all(objections):
+        raise Unavailable("; ".join(objections) or "this machine has no CUDA device")
+    return [f"cuda:{ordinal}" for ordinal, objection in enumerate(objections) if not objection]
+
+
+FAMILY = DeviceFamily("cuda", names=_names, open=CudaDevice)

@@ -1,0 +1,209 @@
+"""A launch packed as the driver wants it, which later calls reuse by patching only what has moved."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from ctypes import c_int, c_uint, c_void_p
+from typing import Any, NamedTuple, Self
+
+from gemmforge.core.expr import Expr
+from gemmforge.core.launch import BoundLaunch, Launch, TensorMap
+from gemmforge.device import MOVING, PERIOD
+from gemmforge_nvidia_hopper.cuda_driver import call, entry_point, failure
+
+_MAP_BYTES = 128  # the size of a CUtensorMap, and its alignment
+_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType: the unsigned integer of each size
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_ZERO = 0, 2, 0
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_SCALARS: dict[str, Any] = {
+    "i32": ctypes.c_int32,
+    "i64": ctypes.c_int64,
+    "pointer": ctypes.c_uint64,
+    "f32": ctypes.c_float,
+    "f64": ctypes.c_double,
+}
+_REMEMBERED = 64  # sets of addresses, of which an allocator soon repeats a few
+
+
+class _Attribute(ctypes.Structure):
+    """CUlaunchAttribute."""
+
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
+
+
+class _Configuration(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", c_uint),
+    )
+
+
+class Patch(NamedTuple):
+    """A scalar argument, or the base of one of an argument's tensor maps, that moves with one name of MOVING."""
+
+    argument: int
+    tensor_map: int | None
+    name: str
+
+
+@functools.lru_cache(maxsize=4096)
+def _drift(value: Expr) -> Mapping[str, int] | None:
+    """By how much `value` grows when each address grows by PERIOD; None if that is not a constant."""
+    if value.variables.isdisjoint(MOVING):
+        return {}
+    if value.op == "variable":
+        return {value.detail: PERIOD}
+    drifts = [drift for drift in map(_drift, value.args) if drift is not None]
+    if len(drifts) < len(value.args):
+        return None
+    if value.op in ("bounded", "argument") or not any(drifts):
+        return drifts[0]
+    if value.op == "sum":
+        pairs = list(zip(drifts, value.detail[1:], strict=True))
+        totals = {name: sum(drift.get(name, 0) * each for drift, each in pairs) for name in MOVING}
+        return {name: total for name, total in totals.items() if total}
+    by = value.args[1].constant if value.op in ("div", "mod") else None
+    if by and not any(step % by for step in drifts[0].values()):
+        return {name: step // by for name, step in drifts[0].items()} if value.op == "div" else {}
+    return None
+
+
+def patches(launch: Launch) -> list[Patch] | None:
+    """What follows the call's addresses and floats; None unless each is one of them plus a constant."""
+    found, fixed = [], [launch.grid]
+    for index, argument in enumerate(launch.arguments):
+        if isinstance(argument.value, str):
+            found += [Patch(index, None, argument.value)] * (argument.value in MOVING)
+            continue
+        values: list[tuple[int | None, Expr]]
+        if isinstance(argument.value, tuple):
+            values = [(number, each.base) for number, each in enumerate(argument.value)]
+            fixed += [size for each in argument.value for size in (*each.extents, *each.strides)]
+        else:
+            values = [(None, argument.value)]
+        for number, value in values:
+            drift = _drift(value)
+            if drift is None or list(drift.values()) not in ([], [PERIOD]):
+                return None
+            found += [Patch(index, number, name) for name in drift]
+    return found if all(_drift(value) == {} for value in fixed) else None
+
+
+def _encode(where: int, each: TensorMap[int]) -> None:
+    encode = entry_point("cuTensorMapEncodeTiled", c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4)
+    rank = len(each.extents)
+    status = encode(
+        where,
+        _MAP_TYPES[each.element_bytes],
+        rank,
+        each.base,
+        (ctypes.c_uint64 * rank)(*each.extents),
+        (ctypes.c_uint64 * rank)(*each.strides),
+        (c_uint * rank)(*each.box),
+        (c_uint * rank)(*[1] * rank),
+        _NO_INTERLEAVE,
+        _SWIZZLES[each.swizzle],
+        _PROMOTE_128_BYTES,
+        _FILL_ZERO,
+    )
+    if status:
+        raise failure(f"encoding {each}", status)
+
+
+class PackedLaunch:
+    """The driver copies the arguments during each launch, so one block serves every stream and every graph."""
+
+    def __init__(self, context: int, function: int, bound: BoundLaunch) -> None:
+        """`context` must be current."""
+        launch = bound.launch
+        self._context, self._bound, self._lock = context, bound, threading.Lock()
+        self._get_context = entry_point("cuCtxGetCurrent", c_void_p)
+        self._replace_address = entry_point("cuTensorMapReplaceAddress", c_void_p, c_void_p)
+        self._launch = entry_point("cuLaunchKernelEx", *[c_void_p] * 4, blocks=True)
+        self._current = c_void_p()
+        self._current_at = ctypes.addressof(self._current)
+        self._pack_arguments()
+
+        wanted = [_Attribute(_CLUSTER_DIMENSION, 0, (launch.cluster, 1, 1))] * (launch.cluster > 1)
+        wanted += [_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))] * launch.overlapped
+        attributes = (_Attribute * len(wanted))(*wanted) if wanted else None
+        self._configuration = _Configuration(
+            (bound.grid, 1, 1), (launch.threads, 1, 1), launch.dynamic_shared_bytes, None, attributes, len(wanted)
+        )
+        self._parameters = (ctypes.addressof(self._configuration), function, ctypes.addressof(self._pointers), None)
+
+        self._moving: tuple[Any, ...] = ()  # what the block holds now
+        self._patches: list[tuple[int, Callable[[int, Any], int | None], int, Any]] = []
+        self._blocks: dict[tuple[Any, ...], bytes] = {}
+
+    def _pack_arguments(self) -> None:
+        arguments, values = self._bound.launch.arguments, self._bound.values
+        sizes = [len(value) * _MAP_BYTES if isinstance(value, tuple) else 8 for value in values]
+        offsets, size = {}, 0
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):  # maps first, so that they are aligned
+            offsets[index], size = size, size + sizes[index]
+        self._memory = (ctypes.c_char * (size + _MAP_BYTES))()
+        lead = -ctypes.addressof(self._memory) % _MAP_BYTES
+        self._addresses = [ctypes.addressof(self._memory) + lead + offsets[index] for index in range(len(sizes))]
+        self._pointers = (c_void_p * len(sizes))(*self._addresses)
+        for argument, value, address in zip(arguments, values, self._addresses, strict=True):
+            if isinstance(value, tuple):
+                for number, each in enumerate(value):
+                    _encode(address + number * _MAP_BYTES, each)
+            else:
+                _SCALARS[argument.kind].from_address(address).value = value
+
+    def following(self, moves: list[Patch], first: Mapping[str, Any]) -> Self:
+        """Makes `run` take the values of MOVING. `first` is the call that was packed."""
+        self._moving = tuple(first.get(name, 0) for name in MOVING)
+        for index, number, name in moves:
+            argument, value = self._bound.launch.arguments[index], self._bound.values[index]
+            if number is None:
+                cell = (_SCALARS[argument.kind] * 1).from_address(self._addresses[index])
+                offset = value - first[name]
+                self._patches.append((MOVING.index(name), cell.__setitem__, 0, offset))
+            else:
+                where = self._addresses[index] + number * _MAP_BYTES
+                self._patches.append(
+                    (MOVING.index(name), self._replace_address, where, value[number].base - first[name])
+                )
+        return self
+
+    def run(self, moving: tuple[Any, ...], stream: int) -> None:
+        with self._lock:
+            self._get_context(self._current_at)
+            foreign = self._current.value != self._context
+            if foreign:
+                call("cuCtxPushCurrent", self._context)
+            try:
+                if moving != self._moving:
+                    self._move(moving)
+                self._configuration.stream = stream
+                status = self._launch(*self._parameters)
+            finally:
+                if foreign:
+                    call("cuCtxPopCurrent")
+        if status:
+            raise failure(f"launching {self._bound.launch.function}", status)
+
+    def _move(self, moving: tuple[Any, ...]) -> None:
+        before, self._moving = self._moving, (None,) * len(MOVING)  # a failure leaves no value trusted
+        block = self._blocks.get(moving)
+        if block is None:
+            for index, put, where, offset in self._patches:
+                if moving[index] != before[index] and (status := put(where, moving[index] + offset)):
+                    raise failure("moving a tensor map", status)
+            if len(self._blocks) == _REMEMBERED:
+                self._blocks.clear()
+            self._blocks[moving] = self._memory.raw
+        else:
+            self._memory.raw = block
+        self._moving = moving

@@ -1,0 +1,126 @@
+"""Run by test_cuda_device.py, with the stand-in driver on the library path."""
+
+import ctypes
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import numpy as np
+import pytest
+from gemmforge_nvidia_hopper.cuda import FAMILY
+from gemmforge_nvidia_hopper.cuda_driver import call
+from gemmforge_nvidia_hopper.cuda_launch import patches
+
+from gemmforge.core.expr import ceil_div, maximum, variable
+from gemmforge.core.kernel import Module
+from gemmforge.core.launch import Argument, Launch, TensorMap
+from gemmforge.device import MOVING
+from gemmforge.errors import DeviceError, Unavailable
+
+LIBRARY = ctypes.CDLL("libcuda.so.1")
+A, D = (variable(name, hi=1 << 57, divisor=2) for name in "ad")
+M = variable("m", hi=1 << 30)
+ROWS = tuple(
+    TensorMap(2, (A + row * 74) // 16 * 16, ((A + row * 74) % 16 // 2 + 37, M + 1), (M * 0 + 592,), (64, 8), 128)
+    for row in range(2)
+)
+ARGUMENTS = (
+    Argument("m", "i32", M),
+    Argument("rows", "tensor_maps", ROWS),
+    Argument("alpha", "f32", "alpha"),
+    Argument("d", "pointer", D + 6),
+)
+LAUNCH = Launch("gemm", ceil_div(M, 64) * 2, 384, ARGUMENTS, dynamic_shared_bytes=200_000, cluster=2, overlapped=True)
+MODULE = Module("", b"\x7fELF", {}, (".ptx", ".cubin"))
+CALL = dict.fromkeys(MOVING, 0) | {"a": (1 << 40) + 2, "d": 1 << 41, "alpha": 1.5, "m": 100}
+seen = threading.local()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_ssize_t, ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_void_p))
+def record(context, settings, parameters):
+    maps = [list(words) for words in (ctypes.c_uint64 * 16 * 2).from_address(parameters[1])]
+    kinds = {0: ctypes.c_int32, 2: ctypes.c_float, 3: ctypes.c_uint64}
+    seen.last = context, settings[:6], maps, [kind.from_address(parameters[at]).value for at, kind in kinds.items()]
+    return 0
+
+
+ctypes.c_void_p.in_dll(LIBRARY, "on_launch").value = ctypes.cast(record, ctypes.c_void_p).value
+
+
+def expected(values, stream, context=100):
+    starts = [values["a"], values["a"] + 74]
+    maps = [[at - at % 16, 1, 2, 3, at % 16 // 2 + 37, 101, 0, 0, 0, 592, 0, 0, 64, 8, 0, 0] for at in starts]
+    return context, [4, 384, 200_000, stream, 2, 1], maps, [100, values["alpha"], values["d"] + 6]
+
+
+def test_only_hopper_is_offered():
+    assert FAMILY.names() == ["cuda:0", "cuda:1"]
+    device = FAMILY.open("cuda:1")
+    assert (device.arch, device.units, device.identity) == ("sm90", 132, "H100, CUDA 13.0")
+    with pytest.raises(Unavailable, match=r"A100, of compute capability 8\.0"):
+        FAMILY.open("cuda:2")
+    for name in ("cuda:3", "cuda:x", "cuda:-1"):
+        with pytest.raises(Unavailable, match="has 3 CUDA"):
+            FAMILY.open(name)
+
+
+def test_a_view_goes_there_and_back():
+    device = FAMILY.open("cuda:0")
+    view = np.arange(60, dtype=np.int16).reshape(6, 10)[1:, 3:8]
+    address, copy = device.upload(view), np.zeros((6, 10), np.int16)[1:, 3:8]
+    device.download(address, copy)
+    device.free(address)
+    device.free(device.allocate(0))
+    assert np.array_equal(copy, view)
+
+
+def test_a_launch_during_capture_leaves_the_callers_context_and_mode():
+    device = FAMILY.open("cuda:1")
+    call("cuCtxPushCurrent", 100)
+    ctypes.c_int.in_dll(LIBRARY, "capturing").value = 1
+    try:
+        device.launch(device.load(MODULE), LAUNCH.bind(CALL), 1 << 45)
+        with pytest.raises(DeviceError, match="CAPTURE_UNSUPPORTED"):
+            call("cuMemAlloc", 1)
+    finally:
+        ctypes.c_int.in_dll(LIBRARY, "capturing").value = 0
+    assert int(call("cuCtxPopCurrent")) == 100
+    assert seen.last == expected(CALL, 1 << 45, context=101)
+
+
+def test_a_prepared_launch_follows_addresses_from_many_threads_without_encoding():
+    device = FAMILY.open("cuda:0")
+    run = device.prepare(device.load(MODULE), LAUNCH, CALL)
+    encodes = ctypes.c_int.in_dll(LIBRARY, "encodes").value
+
+    def wander(stream):
+        rng = random.Random(stream)
+        for _ in range(300):
+            values = CALL | {name: CALL[name] + 256 * rng.randrange(-4, 4) for name in "ad"}
+            values["alpha"] = rng.choice([1.5, -2.0])
+            run(tuple(values[name] for name in MOVING), stream)
+            assert seen.last == expected(values, stream)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(wander, range(4)))
+    assert ctypes.c_int.in_dll(LIBRARY, "encodes").value == encodes
+
+
+@pytest.mark.parametrize("value", [maximum(A, D), D // 1024 * 1024, D - A, D * 2])
+def test_an_argument_that_is_no_address_plus_a_constant_is_evaluated_each_time(value):
+    device = FAMILY.open("cuda:0")
+    launch = attrs.evolve(LAUNCH, arguments=(*ARGUMENTS[:3], Argument("d", "pointer", value)))
+    assert patches(launch) is None
+    moved = CALL | {"a": CALL["a"] + 512, "d": CALL["d"] + 1280}
+    device.prepare(device.load(MODULE), launch, CALL)(tuple(moved[name] for name in MOVING), 0)
+    assert seen.last[3][2] == launch.bind(moved).values[3]
+
+
+def test_failures_name_the_call():
+    device = FAMILY.open("cuda:0")
+    with pytest.raises(DeviceError, match="cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE"):
+        device.load(attrs.evolve(MODULE, binary=b"text"))
+    with pytest.raises(DeviceError, match="launching gemm failed with CUDA_ERROR_INVALID_VALUE"):
+        device.launch(device.load(MODULE), attrs.evolve(LAUNCH, dynamic_shared_bytes=1 << 18).bind(CALL))
+    assert int(call("cuCtxGetCurrent")) == 0

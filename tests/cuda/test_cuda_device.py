@@ -1,0 +1,22 @@
+"""The CUDA device, through the real binding, against a stand-in driver library."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+def test_against_the_stand_in(tmp_path):
+    """A process loads one libcuda for good, so the checks run in a process of their own."""
+    pytest.importorskip("cuda.bindings")
+    library = tmp_path / "libcuda.so.1"
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*compiler, HERE / "libcuda.c", "-o", library], check=True)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "stand_in_checks.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
