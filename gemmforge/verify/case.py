@@ -2,15 +2,20 @@
 
 import enum
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 import ml_dtypes
 import numpy as np
 
-from gemmforge.core.problem import Problem, Shape
+from gemmforge.core.launch import Entry
+from gemmforge.core.problem import VECTOR, Problem, Shape
+from gemmforge.core.strategy import Mode
 from gemmforge.core.types import DType
 from gemmforge.verify.guarded import Guarded, Placement
+
+_BY_ALIGNMENT = {VECTOR: Placement.PADDED, 8: Placement.BY_8, 4: Placement.BY_4}
 
 
 class Values(enum.StrEnum):
@@ -21,6 +26,10 @@ class Values(enum.StrEnum):
     PROBE_B = "probe-b"
 
 
+def _shape(sizes: Iterable[int]) -> Shape:
+    return Shape(*sizes)
+
+
 @attrs.frozen
 class Case:
     """`problem` gives the types and the layout. `beta` counts only if it has a C, which for 0 is full of NaN.
@@ -29,7 +38,7 @@ class Case:
     """
 
     problem: Problem
-    shape: Shape
+    shape: Shape = attrs.field(converter=_shape)
     a: Placement = Placement.DENSE
     b: Placement = Placement.DENSE
     d: Placement = Placement.DENSE
@@ -52,6 +61,20 @@ class Case:
     def placed(self, placement: Placement) -> "Case":
         """With every matrix placed alike."""
         return attrs.evolve(self, a=placement, b=placement, d=placement, c=self.c and placement)
+
+    def fitted(self, entry: Entry) -> "Case":
+        """The next larger case that an entry built for `problem` serves, aligned no better than it assumes."""
+        problem, sizes, facts, strategy = self.problem, self.shape._asdict(), entry.facts, entry.strategy
+        width = problem.dimensions("d")[1]
+        sizes[width] += -sizes[width] % (facts.alignment(problem, "d") // problem.d.size)
+        for name, tile, mode, own in zip("mnk", strategy.tile, strategy.remainders, problem.shape, strict=True):
+            if mode in (Mode.IGNORE, Mode.KNOWN):
+                sizes[name] += (own * (mode == Mode.KNOWN) - sizes[name]) % tile
+        names = "abdc" if problem.c and self.c else "abd"
+        placements: dict[str, Any] = {
+            name: _BY_ALIGNMENT.get(facts.alignment(problem, name), Placement.ODD) for name in names
+        }
+        return attrs.evolve(self, shape=sizes.values(), **placements)
 
     def build(self) -> dict[str, Guarded]:
         """A, B and D, and C and the bias (as one row) where the problem has them, by their names in lower case."""

@@ -22,7 +22,7 @@ class Placement(enum.StrEnum):
     """Where a matrix's rows (its columns, if it is column-major) start."""
 
     DENSE = "dense"  # aligned, without padding
-    PADDED = "padded"  # every row on 16 bytes, with padding
+    PADDED = "padded"  # every row on 16 bytes, with padding, and the last as near to the end of a block as can be
     BY_8 = "by8"  # every row on 8 bytes and no more
     BY_4 = "by4"
     ODD = "odd"  # an odd start and an odd leading dimension
@@ -44,7 +44,7 @@ class Placement(enum.StrEnum):
         padded, steps = (width // VECTOR + 1) * VECTOR, max(rows - 1, 1)
         return {
             Placement.DENSE: (0, width),
-            Placement.PADDED: (0, padded),
+            Placement.PADDED: (-((rows - 1) * padded + width) % _GUARD // VECTOR * VECTOR, padded),
             Placement.BY_8: (max(8, size), beyond(width, 8)),
             Placement.BY_4: (max(4, size), beyond(width, 4)),
             Placement.ODD: (size, beyond(width, size)),

@@ -94,7 +94,7 @@ def test_placements_are_what_they_say():
         view = CASE.placed(placement).build()["a"].view
         return view.ctypes.data % 256, view.strides[0]
 
-    assert start_and_pitch(Placement.PADDED) == (0, 80)
+    assert start_and_pitch(Placement.PADDED) == (-5 * 80 % 256, 80)
     assert start_and_pitch(Placement.BY_8) == (8, 88)
     assert start_and_pitch(Placement.ODD) == (2, 78)
     assert start_and_pitch(Placement.LAST) == (-5 * 74 % 256, 74)
