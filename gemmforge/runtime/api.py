@@ -1,10 +1,8 @@
 """The public functions, and the kernel that `generate` and `load` return."""
 
-import importlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +16,22 @@ from gemmforge.core.problem import Problem
 from gemmforge.core.strategy import Strategy
 from gemmforge.device import Device
 from gemmforge.errors import RequestError, Unavailable
-from gemmforge.runtime import dispatch, host, manifest, options, work
+from gemmforge.runtime import dispatch, host, launcher, manifest, options, work
 
 DeviceOption = str | Device | None
 
 
-@cache
-def _front(kind: type) -> Any:
-    """The module that serves arrays of this type, with the functions `arrays` and `matmul`."""
-    if issubclass(kind, np.ndarray):
+def _front(array: Any) -> Any:
+    """The module that serves such arrays, with the functions `arrays` and `matmul`. torch.compile traces this."""
+    if isinstance(array, np.ndarray):
         return host
-    if not hasattr(kind, "__dlpack__"):
-        raise RequestError(f"operands are numpy arrays, torch tensors or GPU arrays with DLPack, not {kind.__name__}")
+    if not hasattr(array, "__dlpack__"):
+        raise RequestError(f"operands are numpy arrays, torch tensors or DLPack arrays, not {type(array).__name__}")
     try:
-        return importlib.import_module("gemmforge.torch")
+        import gemmforge.torch
     except ModuleNotFoundError as error:
-        raise Unavailable(f"a {kind.__module__}.{kind.__name__} as an operand needs {error.name}") from None
+        raise Unavailable(f"a {type(array).__name__} as an operand needs the package {error.name}") from None
+    return gemmforge.torch
 
 
 def matmul(
@@ -62,7 +60,7 @@ def matmul(
         device: such as `"cuda:0"` or `"emulator:gfx950"`. By default the tensors' own, or else the first GPU.
         strategy: fields to fix, such as `"tile=128x128x64,stages=3"`, or a whole `Strategy`.
     """
-    return _front(type(a)).matmul(
+    return _front(a).matmul(
         a,
         b,
         c=c,
@@ -79,8 +77,8 @@ def matmul(
 
 def kernel_for(a: Any, b: Any, *, device: DeviceOption = None, **keywords: Any) -> "Kernel | None":
     """The kernel of one entry that `matmul` runs for these arguments, without running it; None for an empty result."""
-    job = work.plan(_front(type(a)).arrays(a, device), a, b, **keywords).job
-    return job and Kernel(job.kernel)
+    job = work.plan(_front(a).arrays(a, device), a, b, **keywords).job
+    return Kernel(job.kernel) if job else None
 
 
 def prepare(b: Any, max_m: int = 8192, *, device: DeviceOption = None, out_dtype: Any = None) -> None:
@@ -90,7 +88,7 @@ def prepare(b: Any, max_m: int = 8192, *, device: DeviceOption = None, out_dtype
     """
     if not hasattr(max_m, "__index__") or max_m < 1:
         raise RequestError(f"max_m is a whole number from 1, not {max_m!r}")
-    arrays = _front(type(b)).arrays(b, device)
+    arrays = _front(b).arrays(b, device)
     work.prepare(arrays.device, arrays.view(b), operator.index(max_m), out_dtype)
 
 
@@ -142,18 +140,18 @@ class Kernel:
         """Takes `matmul`'s keywords but `strategy` and `accumulate`. An operand in another layout is copied."""
         if fixed := {"strategy", "accumulate"} & keywords.keys():
             raise RequestError(f"a kernel's {fixed.pop()} is fixed when it is generated")
-        return _front(type(a)).matmul(a, b, kernel=self.built, **keywords)
+        return _front(a).matmul(a, b, kernel=self.built, **keywords)
 
-    def write(self, folder: str | os.PathLike[str]) -> dict[str, Path]:
-        """Writes the kernel's files, and returns the paths of its `assembly`, `binary`, `manifest` and `launcher`."""
+    def write(self, folder: str | os.PathLike[str], name: str | None = None) -> dict[str, Path]:
+        """Writes the files, and returns the paths of `assembly`, `binary`, `launcher`, `header`, `manifest`."""
         try:
-            return manifest.save(self.built, Path(folder).expanduser())
+            return manifest.save(self.built, Path(folder).expanduser(), launcher.identifier(name or self.name))
         except OSError as error:
             raise RequestError(f"cannot write into {folder}: {error.strerror}") from None
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
+    def save(self, folder: str | os.PathLike[str], name: str | None = None) -> Path:
         """Writes the kernel's files, and returns the path of its manifest."""
-        return self.write(folder)["manifest"]
+        return self.write(folder, name)["manifest"]
 
 
 def generate(

@@ -22,8 +22,8 @@ Call = Mapping[str, int]
 
 _lock = threading.RLock()  # over building and loading; finding what is there takes no lock
 _built: dict[tuple[Any, ...], Kernel | str] = {}  # a str is the reason for a refusal
-_handles: dict[tuple[str, bytes], Any] = {}
-_on_trial: dict[tuple[str, bytes], Any] = {}
+_handles: dict[tuple[str, bytes, str], Any] = {}
+_on_trial: dict[tuple[str, bytes, str], Any] = {}
 _prepared: dict[tuple[Any, ...], list[tuple[int, Kernel]]] = {}  # each kernel with the m that it was chosen for
 
 
@@ -141,7 +141,7 @@ def choose(device: Device, problem: Problem, call: Call, wishes: Wishes, kernel:
 
 def handle(device: Device, kernel: Kernel) -> Any:
     """Loads a kernel once. On a chip whose target has only been emulated, it has to pass a check first."""
-    key = (device.name, kernel.module.binary)
+    key = (device.name, kernel.module.binary, kernel.module.assembly)
     if key in _handles:
         return _handles[key]
     with _lock:

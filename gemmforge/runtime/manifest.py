@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.strategy import Strategy, parse_wishes
 from gemmforge.core.types import DType, dtype
 from gemmforge.errors import RequestError
+from gemmforge.runtime import launcher
 from gemmforge.runtime.cache import digest, replace
 from gemmforge.runtime.options import parse_shape
 
@@ -59,7 +60,7 @@ def _converter() -> cattrs.Converter:
     }
     for kind, (write, read) in forms.items():
         converter.register_unstructure_hook(kind, write)
-        converter.register_structure_hook(kind, lambda data, _, read=read: read(data))
+        converter.register_structure_hook(kind, partial(lambda read, data, _: read(data), read))
     return converter
 
 
@@ -95,13 +96,18 @@ def _plan_digest(data: dict[str, Any]) -> str:
     return digest(json.dumps({key: value for key, value in data.items() if key != "sha256"}, sort_keys=True).encode())
 
 
-def save(kernel: Kernel, folder: Path) -> dict[str, Path]:
-    """Writes the assembly, the binary and, last, the manifest; returns their paths."""
-    stem, module = name(kernel), kernel.module
+def save(kernel: Kernel, folder: Path, stem: str) -> dict[str, Path]:
+    """Writes the assembly, the binary, the C launcher and, last, the manifest; returns their paths."""
+    module = kernel.module
+    if not all(re.fullmatch(r"\.[A-Za-z0-9]+", suffix) for suffix in module.suffixes):
+        raise RequestError(f"{module.suffixes} are not suffixes of file names")
     contents = {"assembly": module.assembly.encode(), "binary": module.binary}
     paths = {part: folder / f"{stem}{suffix}" for part, suffix in zip(contents, module.suffixes, strict=True)}
     files = {part: {"file": paths[part].name, "sha256": digest(data)} for part, data in contents.items()}
     data = {"format": FORMAT, "version": VERSION, "name": stem, **files, **to_data(kernel)}
+    for suffix, text in launcher.files(kernel, stem).items():
+        part = {".c": "launcher", ".h": "header"}[suffix]
+        contents[part], paths[part] = text.encode(), folder / f"{stem}{suffix}"
     lines = (
         f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in (data | {"sha256": _plan_digest(data)}).items()
     )

@@ -2,14 +2,14 @@
 
 import math
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.types import DType
 
-_OVERLAP_WORK = 1000  # numpy's measure of effort, after which two views count as overlapping
+_OVERLAP_WORK: Any = 1000  # numpy's measure of effort, after which two views count as overlapping
 
 
 class View(NamedTuple):
@@ -48,7 +48,7 @@ class View(NamedTuple):
         (low, high), (other_low, other_high) = self.bounds(), other.bounds()
         if low >= other_high or other_low >= high or 0 in self.shape + other.shape:
             return False
-        return bool(np.may_share_memory(self._phantom(), other._phantom(), max_work=_OVERLAP_WORK))
+        return bool(np.may_share_memory(self._phantom(), other._phantom(), _OVERLAP_WORK))
 
     def _phantom(self) -> np.ndarray:
         """A numpy array at these addresses, which may be a device's: never read it."""

@@ -54,7 +54,7 @@ class Job:
 
     def launches(self, addresses: Mapping[str, int], alpha: float, beta: float) -> Iterator[BoundLaunch]:
         """In order. `addresses` has each operand's, and the workspace's if there is one."""
-        call = {"c": addresses["d"], "bias": 0, "workspace": 0, **addresses, **self.call, "alpha": alpha, "beta": beta}
+        call = {"c": 0, "bias": 0, "workspace": 0, **addresses, **self.call, "alpha": alpha, "beta": beta}
         for index in itertools.product(*map(range, self.batch)):
             for name, strides in self.batch_strides.items():
                 call[name] = addresses[name] + sum(map(operator.mul, index, strides))
@@ -267,11 +267,10 @@ def describe(
 ) -> tuple[Problem, dict[str, int], dict[str, int]]:
     """The problem with the views' layout and shape; the call without addresses; and addresses that stand for theirs."""
     letters = {name: views[name].best_layout(_layouts(views, name, layouts[name])) for name in "abd"}
-    shape = Shape(*views["d"].shape[-2:], views["a"].shape[-1])
+    shape = Shape(views["d"].shape[-2], views["d"].shape[-1], views["a"].shape[-1])
     call = {**shape._asdict(), "units": units, "reads_c": int("c" in views)}
-    stand_ins = {"bias": 0, "workspace": 0}
-    for name in "abcd":
-        view = views.get(name, views["d"])
+    call["ldc"], stand_ins = 0, {"c": 0, "bias": 0, "workspace": 0}
+    for name, view in views.items():
         call[f"ld{name}"] = pitch = view.readings()[letters.get(name, letters["d"])]
         stand_ins[name] = view.alignment()
         if pitch * view.dtype.size > MAX_PITCH:
@@ -288,8 +287,6 @@ def make_job(
     kernel: Kernel | None,
 ) -> Job:
     problem, call, stand_ins = describe(problem, views, layouts, device.units)
-    if problem.c and "c" not in views:  # never read, and so as well aligned as can be
-        call["c"] = stand_ins["c"] = call["ldc"] = 0
     kernel, entry = dispatch.choose(device, problem, call | stand_ins, wishes, kernel)
     workspace = int(evaluate(entry.workspace, call | stand_ins))
     batch = views["d"].shape[:-2]

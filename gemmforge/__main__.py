@@ -1,0 +1,5 @@
+"""`python -m gemmforge` is the `gemmforge` command."""
+
+from gemmforge.cli import main
+
+main()

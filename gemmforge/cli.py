@@ -1,0 +1,242 @@
+"""The `gemmforge` command. Each subcommand imports what it needs, so that start-up stays quick."""
+
+import json
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import gemmforge
+
+if TYPE_CHECKING:
+    from gemmforge.runtime.api import Kernel
+
+app = typer.Typer(
+    help="Generates GEMM kernels that are right at any size and have no speed cliff at odd ones.",
+    epilog="Exit status: 0 done, 1 a check failed, 2 a request that cannot be served.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+Type = Annotated[str, typer.Option(metavar="TYPE", help="Of A and B, or of each as a pair: bf16,f16.")]
+OutType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of C and D. By default, of the inputs.")]
+SumType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of the sums. By default f32.")]
+Layout = Annotated[str, typer.Option(help="A letter each for A, B and D: r for row-major, c for column-major.")]
+Epilogue = Annotated[str | None, typer.Option(metavar="bias", help="Add a bias of n elements to every row.")]
+Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
+Seed = Annotated[int, typer.Option(min=0, help="Of the random values.")]
+
+_EVIDENCE = {
+    "assembled": "the vendor's assembler accepts its kernels",
+    "checked": "assembled, and passed by the checkers",
+    "emulated": "passes in an emulator; not yet run on a chip",
+    "run": "passes on the chip",
+}
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def _entries(kernel: "Kernel") -> list[dict[str, Any]]:
+    return [
+        {
+            "name": entry.name,
+            "assumes": str(entry.facts),
+            "strategy": str(entry.strategy),
+            "decisions": entry.decisions,
+            "resources": {each.function: dict(kernel.resources[each.function]) for each in entry.launches},
+        }
+        for entry in kernel.entries
+    ]
+
+
+@app.command()
+def generate(
+    arch: Annotated[str, typer.Option(help="An architecture or a product; see `gemmforge archs`.")],
+    dtype: Type = "bf16",
+    out_dtype: OutType = None,
+    accumulate: SumType = None,
+    layout: Layout = "rcr",
+    shape: Annotated[str, typer.Option(metavar="MxNxK", help="Only steers the strategy.")] = "4096x4096x4096",
+    epilogue: Epilogue = None,
+    strategy: Wishes = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = Path(),
+    name: Annotated[str | None, typer.Option(help="Of the files and of the launcher's C functions.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a kernel's assembly, binary, manifest and C launcher."""
+    kernel = gemmforge.generate(
+        arch,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        accumulate=accumulate,
+        layout=layout,
+        shape=shape,
+        epilogue=epilogue,
+        strategy=strategy,
+    )
+    paths, problem = kernel.write(output, name), kernel.problem
+    name = paths["manifest"].stem
+    if as_json:
+        files = {part: str(path.absolute()) for part, path in paths.items()}
+        about = {"name": name, "arch": kernel.arch, "strategy": str(kernel.strategy)}
+        _print_json({"kernels": [about | files | {"entries": _entries(kernel)}]})
+        return
+    print(f"{name}: {problem.a} x {problem.b} into {problem.d}, layout {problem.layout}, for {kernel.arch}")
+    for entry in _entries(kernel):
+        print(f"\nentry {entry['name']}, which assumes {entry['assumes']}\n  {entry['strategy']}")
+        for function, used in entry["resources"].items():
+            print(f"  {function}: {', '.join(f'{resource} {amount}' for resource, amount in used.items())}")
+    print("", *(f"{part:9} {path}" for part, path in paths.items()), sep="\n")
+
+
+@app.command()
+def run(
+    shape: Annotated[str, typer.Option(metavar="MxNxK")],
+    device: Annotated[str | None, typer.Option(help="See `gemmforge devices`. By default, the first GPU.")] = None,
+    dtype: Type = "bf16",
+    out_dtype: OutType = None,
+    accumulate: SumType = None,
+    layout: Layout = "rcr",
+    epilogue: Epilogue = None,
+    strategy: Wishes = None,
+    alpha: float = 1.0,
+    beta: Annotated[float, typer.Option(help="Unless it is 0, a random C is added.")] = 0.0,
+    manifest: Annotated[Path | None, typer.Option(help="Run this saved kernel, with its types and layout.")] = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Generate a kernel, run it on random values and compare the result with the reference."""
+    from gemmforge import registry
+    from gemmforge.runtime import options, trial
+
+    opened, start = registry.device(device), time.perf_counter()
+    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue)
+    if manifest and (strategy or problem != options.problem("bf16", shape=shape)):
+        raise gemmforge.RequestError(
+            "a manifest fixes the types, layout, epilogue and strategy: leave those options out"
+        )
+    saved = gemmforge.load(manifest) if manifest else None
+    result = trial.run(opened, problem, strategy, saved, alpha, beta, seed)
+    if as_json:
+        about = {"device": opened.name, "arch": opened.arch, "emulated": opened.emulated, "shape": str(problem.shape)}
+        _print_json(about | result._asdict() | {"passed": not result.failure})
+    if result.failure:
+        raise gemmforge.CheckFailed(result.failure)
+    if not as_json:
+        print(f"passed: {result.case}\n{'emulated' if opened.emulated else 'run'} on {opened.identity}", end="")
+        print(f" in {time.perf_counter() - start:.1f} s, generation and reference included")
+        print(f"largest error: {result.error:.2f} of its bound\nstrategy: {result.strategy or 'nothing to launch'}")
+
+
+@app.command()
+def conform(
+    device: Annotated[list[str] | None, typer.Option(help="May be repeated. By default, all that are there.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Add the long sweeps.")] = False,
+    case: Annotated[str | None, typer.Option(help="Only the cases whose names hold this text.")] = None,
+    seed: Seed = 0,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only part I of N, counted from 1.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JUnit report.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the conformance suite."""
+    import gemmforge_conformance
+
+    report = gemmforge_conformance.run(
+        device or [], full=full, case=case, seed=seed, shard=shard, junit=junit, quiet=as_json
+    )
+    if as_json:
+        _print_json(report)
+    if report["failed"]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def archs(as_json: Json = False) -> None:
+    """List the architectures, with the evidence that their kernels are right."""
+    from gemmforge import registry
+
+    rows = [
+        {
+            "name": target.name,
+            "aliases": target.aliases,
+            "types": sorted({dtype.name for atom in target.atoms for dtype in atom.types[:2]}),
+            "evidence": target.evidence,
+        }
+        for target in registry.targets()
+    ]
+    if as_json:
+        _print_json({"archs": rows, "broken_plugins": registry.broken()})
+        return
+    evidence = {level: f"{level}: {meaning}" for level, meaning in _EVIDENCE.items()}
+    cells = [(r["name"], " ".join(r["aliases"]), " ".join(r["types"]), evidence[str(r["evidence"])]) for r in rows]
+    _print_table(("arch", "products", "inputs", "evidence"), cells)
+
+
+@app.command()
+def devices(as_json: Json = False) -> None:
+    """List the devices that are available, and why the rest is not."""
+    from gemmforge import registry
+
+    names, missing = registry.devices()
+    rows: list[dict[str, Any]] = []
+    for name in names:
+        try:
+            device = registry.device(name)
+        except gemmforge.Error as error:
+            missing[name] = str(error)
+        else:
+            rows.append({key: getattr(device, key) for key in ("name", "arch", "units", "emulated", "identity")})
+    if as_json:
+        unavailable = [{"name": name, "reason": reason} for name, reason in missing.items()]
+        _print_json({"devices": rows, "unavailable": unavailable, "broken_plugins": registry.broken()})
+        return
+    cells = [(row["name"], row["arch"], "emulated" if row["emulated"] else row["identity"]) for row in rows]
+    _print_table(
+        ("device", "arch", "status"), cells + [(name, "", f"unavailable: {why}") for name, why in missing.items()]
+    )
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gemmforge {version('gemmforge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print it.")] = False,
+) -> None:
+    pass
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            app(arguments, prog_name="gemmforge")
+    except (gemmforge.Error, MemoryError, OSError) as error:
+        failed = isinstance(error, gemmforge.CheckFailed)
+        print(f"{'failed' if failed else 'error'}: {str(error) or type(error).__name__}", file=sys.stderr)
+        sys.exit(1 if failed else 2)

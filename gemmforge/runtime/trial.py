@@ -1,0 +1,58 @@
+"""One product of random values, compared with the reference: what `gemmforge run` does."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import attrs
+
+from gemmforge import verify
+from gemmforge.core.problem import Problem
+from gemmforge.device import Device
+from gemmforge.errors import CheckFailed, RequestError
+from gemmforge.runtime import host, work
+from gemmforge.runtime.api import Kernel
+from gemmforge.runtime.options import StrategyOption
+
+_BYTES_PER_INPUT, _BYTES_PER_RESULT = 24, 64  # the reference keeps several f64 copies
+
+
+class Trial(NamedTuple):
+    case: str
+    strategy: str | None  # of the entry that ran
+    error: float | None  # the largest, as a share of its bound
+    failure: str | None
+
+
+def run(
+    device: Device,
+    problem: Problem,
+    strategy: StrategyOption,
+    saved: Kernel | None,
+    alpha: float,
+    beta: float,
+    seed: int,
+) -> Trial:
+    """Runs the problem's shape, through `saved` and with its types if it is given."""
+    m, n, k = shape = problem.shape
+    needed = _BYTES_PER_INPUT * (m + n) * k + _BYTES_PER_RESULT * m * n
+    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise RequestError(f"the reference for {shape} needs about {needed >> 30} GiB, and the host has {memory >> 30}")
+    if not (math.isfinite(alpha) and math.isfinite(beta)):
+        raise RequestError("alpha and beta must be finite for the result to be compared")
+    problem = saved.problem if saved else problem
+    problem = attrs.evolve(problem, c=(problem.c or problem.d) if beta else None)
+    case, ran = verify.Case(problem, shape, values=verify.Values.RANDOM, alpha=alpha, beta=beta, seed=seed), None
+
+    def multiply(a: Any, b: Any, device: Device, **keywords: Any) -> None:
+        nonlocal ran
+        arrays, kernel = host.HostArrays(device), saved.built if saved else None
+        planned = work.plan(arrays, a, b, accumulate=problem.accumulate, strategy=strategy, kernel=kernel, **keywords)
+        ran = str(planned.job.entry.strategy) if planned.job else None
+        planned.finish(arrays)
+
+    try:
+        error = verify.check(case, device, multiply).error
+    except CheckFailed as failure:
+        return Trial(str(case), ran, None, str(failure))
+    return Trial(str(case), ran, error, None)
