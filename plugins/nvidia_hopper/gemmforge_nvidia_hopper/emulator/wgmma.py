@@ -1,0 +1,131 @@
+"""The warpgroup's asynchronous matrix multiply."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from .decode import Scope, instruction
+from .ordering import Agent
+from .parse import Name
+from .state import SHARED_START, Step, Warps
+from .tma import swizzle
+from .values import LANES, Array, Fault, from_float, spread, to_float, widened
+
+_DEPTH = 16
+_SPANS = (16, 128, 64, 32)  # bytes in a row of the swizzle pattern, by the descriptor's top two bits
+
+
+# Fragments (PTX ISA, "Register Fragments" of wgmma; CUTLASS's CLayout_64xN and ALayout_64x16): element e of a thread
+# in warp w and lane l is at row 16w + 8(e // 2 % 2) + l // 4 and column 8(e // 4) + 2(l % 4) + e % 2.
+def _to_matrix(elements: Array) -> Array:
+    return elements.reshape(-1, 2, 2, 4, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(64, -1)
+
+
+def _to_fragments(matrix: Array) -> Array:
+    return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, LANES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _chunks(descriptor: int, extent: int, transposed: bool) -> Array:
+    """The 16-byte chunks of shared memory that hold an operand: extent × 2, or, if transposed, 16 × extent / 8.
+
+    The strides are those of the canonical layouts in the PTX ISA and in CUTLASS's make_gmma_desc.
+    """
+    if descriptor & ~0xC000_3FFF_3FFF_3FFF:
+        raise Fault(f"descriptor {descriptor:#x} has a base offset or reserved bits set")
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    span = _SPANS[descriptor >> 62]
+    if transposed:
+        k, chunk = np.ogrid[:_DEPTH, : extent // 8]
+        along_k, along_extent = (leading, stride) if span == 16 else (stride, leading)
+        offsets = k % 8 * span + k // 8 * along_k + 16 * chunk % span + 16 * chunk // span * along_extent
+    else:
+        row, chunk = np.ogrid[:extent, :2]
+        offsets = row % 8 * span + row // 8 * stride + chunk * (leading if span == 16 else 16)
+    if start % (8 * span) >= 128 and span > 16:
+        raise Fault("the matrix does not start in the first row of its swizzle pattern, so it needs a base offset")
+    addresses = swizzle(start + offsets, span)
+    if addresses.min() < SHARED_START:
+        raise Fault("the descriptor points below the workgroup's shared memory")
+    return (addresses.ravel() - SHARED_START) >> 4
+
+
+def _operand(warps: Warps, clock: Array, descriptor: Name, extent: int, transposed: bool, kind: str) -> Array:
+    """An extent × 16 matrix from shared memory, which stays in use until its group is waited for."""
+    workgroup, warpgroup = warps.workgroup, warps.warpgroup
+    chunks = _chunks(warps.same(descriptor), extent, transposed)
+    try:
+        codes = workgroup.cells.reshape(-1, 8).take(chunks, axis=0)
+    except IndexError:
+        raise Fault(f"the matrix reaches past the workgroup's {workgroup.shared_bytes} of shared memory") from None
+    agent = warps.clocks.agent(Agent.WGMMA, warpgroup.first_warp)
+    group = warpgroup.groups.completed + len(warpgroup.groups.pending) + 1
+    if not workgroup.shadow.read_async(clock, chunks, agent, group, warps.line):
+        warps.grid.poisoned_at = warps.line
+    workgroup.outlast(agent, group, warps.line, "wgmma")
+    numbers = widened(kind).take(codes)
+    return numbers.reshape(_DEPTH, extent).T if transposed else numbers.reshape(extent, _DEPTH)
+
+
+@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(bf16|f16)\.\2", Scope.WARPGROUP)
+def _multiply(width: str, kind: str, d: tuple[Name, ...], a: Any, b: Name, keep: Name, *options: int) -> Step:
+    n, from_registers = int(width), isinstance(a, tuple)
+    sign_a, sign_b, transpose_a, transpose_b = (*options[:2], 0, *options[2:]) if from_registers else options
+    if n % 8 or not 8 <= n <= 256 or len(set(d)) != n // 2 or abs(sign_a * sign_b) != 1:
+        raise ValueError(width)
+    accumulators, used = set(d), {*d, *(a if from_registers else ())}
+
+    def step(warps: Warps) -> None:
+        warpgroup, registers, clock = warps.warpgroup, warps.registers, warps.clock()
+        if warpgroup.touched is None or not warpgroup.touched.isdisjoint(used):
+            raise Fault("no wgmma.fence lies between this and the last other use of its registers")
+        total = warpgroup.accumulators.get(d)
+        if total is None and not warpgroup.busy.isdisjoint(accumulators):
+            raise Fault("an accumulator belongs to a wgmma in flight of another shape")
+        if from_registers:
+            pairs = np.array([spread(registers[name]) for name in a], np.uint32).view(np.uint16)
+            left = widened(kind).take(_to_matrix(pairs.reshape(4, LANES, 2).swapaxes(1, 2)))
+        else:
+            left = _operand(warps, clock, a, 64, bool(transpose_a), kind)
+        product = (left if sign_a == sign_b else -left) @ _operand(warps, clock, b, n, bool(transpose_b), kind).T
+        if warps.same(keep):
+            if total is None:
+                total = _to_matrix(to_float(np.array([spread(registers[name]) for name in d])))
+            product += total
+        warpgroup.accumulators[d] = product
+        warpgroup.uncommitted |= used
+        warpgroup.busy |= used
+
+    return step
+
+
+@instruction(r"wgmma\.fence\.sync\.aligned", Scope.WARPGROUP)
+def _fence() -> Step:
+    def step(warps: Warps) -> None:
+        warps.warpgroup.touched = set()
+
+    return step
+
+
+@instruction(r"wgmma\.commit_group\.sync\.aligned", Scope.WARPGROUP)
+def _commit() -> Step:
+    def step(warps: Warps) -> None:
+        warpgroup = warps.warpgroup
+        warpgroup.groups.issue(warpgroup.uncommitted)
+        warpgroup.uncommitted = set()
+
+    return step
+
+
+@instruction(r"wgmma\.wait_group\.sync\.aligned", Scope.WARPGROUP)
+def _wait(pending: int) -> Step:
+    def step(warps: Warps) -> None:
+        warpgroup, groups = warps.warpgroup, warps.warpgroup.groups
+        groups.wait(pending)
+        warps.clocks.known[warps.numbers, warps.clocks.agent(Agent.WGMMA, warpgroup.first_warp)] = groups.completed
+        warpgroup.busy = warpgroup.uncommitted.union(*groups.pending)
+        for d in [d for d in warpgroup.accumulators if d[0] not in warpgroup.busy]:
+            warps.registers.update(zip(d, from_float(_to_fragments(warpgroup.accumulators.pop(d))), strict=True))
+
+    return step
