@@ -1,0 +1,102 @@
+"""What `gemmforge.matmul` does with torch tensors, and with other libraries' arrays through DLPack."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gemmforge.device import Device
+from gemmforge.errors import RequestError
+from gemmforge.runtime.options import scales
+from gemmforge.torch.eager import DEFAULTS, Options
+from gemmforge.torch.op import product
+from gemmforge.torch.tensors import TorchArrays
+
+
+def _imported(array: Any) -> Any:
+    """A tensor on the array's memory. DLPack makes torch's current stream wait for the producer's."""
+    if array is None or isinstance(array, Tensor):
+        return array
+    if isinstance(array, np.ndarray):
+        raise RequestError("operands are all numpy arrays or none is")
+    if not hasattr(array, "__dlpack__"):
+        kind = type(array).__name__
+        raise RequestError(f"operands are numpy arrays, torch tensors or GPU arrays with DLPack, not {kind}")
+    return torch.from_dlpack(array.copy() if _reversed(array) else array)  # type: ignore[attr-defined]
+
+
+def _reversed(array: Any) -> bool:
+    """Whether it has a negative stride, which a tensor cannot."""
+    return any(stride < 0 for stride in getattr(array, "strides", None) or ())
+
+
+def _exported(tensor: Tensor, like: Any) -> Any:
+    """An array of `like`'s library on the tensor's memory; that library's stream waits for torch's."""
+    if isinstance(like, Tensor):
+        return tensor
+    standard = hasattr(like, "__array_namespace__")
+    library = like.__array_namespace__() if standard else sys.modules[type(like).__module__.partition(".")[0]]
+    return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor
+
+
+def _foreign(a: Any, b: Any, c: Any, bias: Any, alpha: float, beta: float, options: Options, out: Any) -> Any:
+    if a is None or b is None:
+        raise RequestError("a and b are arrays, not None")
+    left, right, addend, row, target = map(_imported, (a, b, c, bias, out))
+    if out is not target:
+        try:
+            out[None][:0] = 0  # writes nothing; DLPack itself would let us change an immutable array
+        except (TypeError, ValueError):
+            raise RequestError(f"out is a {type(out).__name__} that cannot be written to") from None
+    result = _exported(product(left, right, addend, row, alpha, beta, options, target), a if out is None else out)
+    if out is None:
+        return result
+    if out is not target and _reversed(out):
+        out[...] = result
+    return out
+
+
+class _Arrays(TorchArrays):
+    def view(self, array: Any) -> Any:
+        return super().view(_imported(array))
+
+    def assign(self, target: Tensor, source: Any) -> None:
+        super().assign(target, _imported(source))
+
+
+def arrays(array: Any, device: str | Device | None) -> TorchArrays:
+    """For planning without running."""
+    if array is None:
+        raise RequestError("a and b are arrays, not None")
+    return _Arrays.of(_imported(array), device)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    c: Any = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    bias: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    accumulate: Any = None,
+    device: str | Device | None = None,
+    strategy: Any = None,
+    kernel: Any = None,
+) -> Any:
+    """See `gemmforge.matmul`."""
+    alpha, beta = scales(alpha, beta, c is not None)
+    usual = out_dtype is None and accumulate is None and device is None and strategy is None and kernel is None
+    options = DEFAULTS if usual else Options(out_dtype, accumulate, device, strategy, kernel)
+    tensors = (
+        isinstance(a, Tensor)
+        and isinstance(b, Tensor)
+        and (c is None or isinstance(c, Tensor))
+        and (bias is None or isinstance(bias, Tensor))
+        and (out is None or isinstance(out, Tensor))
+    )
+    return (product if tensors else _foreign)(a, b, c, bias, alpha, beta, options, out)

@@ -1,0 +1,52 @@
+"""Linear layers that multiply with gemmforge."""
+
+import importlib
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from gemmforge.torch.eager import DEFAULTS, Options
+from gemmforge.torch.op import product
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def affine(x: Tensor, matrix: Tensor, bias: Tensor | None, run_on: str | None) -> Tensor:
+    """x @ matrix + bias as one product, however x's leading dimensions are strided."""
+    rows = x.contiguous() if x.dim() > 2 else x
+    return product(rows, matrix, None, bias, 1.0, 0.0, DEFAULTS if run_on is None else Options(device=run_on))
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, with the bias added inside the product's kernel.
+
+    `run_on` names the gemmforge device for a layer on the CPU, such as `"emulator:gfx950"`.
+    """
+
+    def __init__(self, *arguments: Any, run_on: str | None = None, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.run_on = run_on
+
+    def forward(self, input: Tensor) -> Tensor:
+        return affine(input, self.weight.t(), self.bias, self.run_on)
+
+    def _get_name(self) -> str:
+        return "gemmforge.torch.Linear"
+
+
+def swap_linear(model: Model, run_on: str | None = None) -> Model:
+    """Makes every `torch.nn.Linear` and Hugging Face `Conv1D` in the model use gemmforge, and returns the model.
+
+    Each layer stays the same object, so parameters, tied weights, hooks, optimizers and checkpoints are untouched.
+    Subclasses keep their own `forward`.
+    """
+    for layer in model.modules():
+        kind = type(layer)
+        if kind in (nn.Linear, Linear):
+            layer.__class__ = Linear
+        elif kind.__name__ == "Conv1D" and kind.__module__ in ("transformers.pytorch_utils", "gemmforge.torch.conv1d"):
+            layer.__class__ = importlib.import_module("gemmforge.torch.conv1d").Conv1D
+        else:
+            continue
+        vars(layer)["run_on"] = run_on
+    return model

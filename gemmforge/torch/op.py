@@ -1,0 +1,201 @@
+"""The operator `gemmforge::matmul`, its derivatives and autocast, and the shortest way through them for each call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gemmforge.core import types
+from gemmforge.errors import RequestError
+from gemmforge.runtime import options as option_readers
+from gemmforge.torch import eager
+from gemmforge.torch.eager import DEFAULTS, Options
+from gemmforge.torch.tensors import torch_type
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_C: Any = torch._C
+_forward_ad: Any = forward_ad
+
+_library = torch.library.Library("gemmforge", "DEF")  # type: ignore[no-untyped-call]
+_library.define(  # type: ignore[no-untyped-call]
+    "matmul(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0,"
+    " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_operator = torch.ops.gemmforge.matmul.default
+
+
+def _compute(
+    a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
+) -> Tensor:
+    return eager.multiply(a, b, c, bias, alpha, 0.0 if c is None else beta, Options(*rest) if rest else DEFAULTS)
+
+
+def _describe(
+    a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
+) -> Tensor:
+    """The result without its values, for sizes that may be symbols."""
+    if not a.dim() or not b.dim():
+        raise RequestError("a and b need at least one dimension; scale by a number with alpha")
+    rows = b.shape[max(b.dim() - 2, 0)]
+    _check(a.shape[-1] == rows, lambda: f"shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply")
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
+    result = option_readers.problem((a.dtype, b.dtype), Options(*rest).out_dtype).d
+    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=torch_type(result))
+
+
+_check: Any = torch._check
+
+
+def _cast(tensor: Tensor) -> Tensor:
+    """As autocast treats `torch.mm`'s operands. C and the bias need no cast: kernels read them in f32 too."""
+    kind = tensor.device.type
+    eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16) and kind in ("cuda", "cpu")
+    return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
+
+
+def _autocast(a: Tensor, b: Tensor, *rest: Any) -> Any:
+    a, b = _cast(a), _cast(b)
+    with torch.autocast(a.device.type, enabled=False):
+        return _operator(a, b, *rest)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    a, b, c, bias, ctx.alpha, ctx.beta, *rest = inputs
+    ctx.options = Options(*rest)
+    ctx.likes = [None if each is None else (each.shape, each.dtype) for each in (a, b, c, bias)]
+    ctx.b_by_columns = b.dim() == 2 and b.stride(0) == 1
+    ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b), needed = ctx.saved_tensors, (*ctx.needs_input_grad, False, False)
+    (a_shape, a_type), (b_shape, b_type), c_like, bias_like = ctx.likes
+    options = DEFAULTS if ctx.options.device is None else Options(device=ctx.options.device)
+    found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+
+    def times(left: Tensor, right: Tensor) -> Tensor:
+        return product(left, right, None, None, ctx.alpha, 0.0, options)
+
+    if needed[2]:
+        found[2] = (gradient if ctx.beta == 1 else gradient * ctx.beta).sum_to_size(c_like[0]).to(c_like[1])
+    vector_a, vector_b = len(a_shape) == 1, len(b_shape) == 1
+    gradient = gradient.unsqueeze(-1) if vector_b else gradient
+    gradient = gradient.unsqueeze(-2) if vector_a else gradient
+    shared = len(b_shape) <= 2  # one B for the whole batch, which then folds into one product
+    gradient = gradient.flatten(0, -2) if shared else gradient
+    if needed[3]:
+        found[3] = gradient.sum(tuple(range(gradient.dim() - 1)), dtype=bias_like[1])
+    if needed[0]:
+        full = times(gradient.to(b_type), b.unsqueeze(0) if vector_b else b.mT)
+        found[0] = full.view(a_shape) if shared else full.sum_to_size(a_shape)
+    if needed[1]:
+        rows = a.unsqueeze(0) if vector_a else a.flatten(0, -2) if shared else a
+        if ctx.b_by_columns:  # as in x @ weight.T: the weight's gradient comes out in the weight's layout
+            found[1] = times(gradient.to(a_type).mT, rows).mT
+        else:
+            full = times(rows.mT, gradient.to(a_type))
+            found[1] = full.squeeze(-1) if vector_b else full.sum_to_size(b_shape)
+    return tuple(found)
+
+
+_library.impl("matmul", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+for _key in ("AutocastCUDA", "AutocastCPU"):
+    _library.impl("matmul", _autocast, _key)  # type: ignore[no-untyped-call]
+torch.library.register_fake(_operator, _describe, lib=_library)
+torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)
+
+
+class _Recorded(torch.autograd.Function):
+    """The operator's derivatives without the dispatcher's round trips through Python."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options
+    ) -> Tensor:
+        _save(ctx, (a, b, c, bias, alpha, beta, *options), None)
+        return eager.multiply(a, b, c, bias, alpha, beta, options)
+
+    backward = staticmethod(_backward)
+
+
+class _Transformed(torch.autograd.Function):
+    """For `torch.func` and forward mode, whose tangents a registered operator would drop without a word."""
+
+    generate_vmap_rule = True
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return _operator(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _save(ctx, inputs, output)
+        ctx.save_for_backward(*inputs[:2])
+        ctx.save_for_forward(*inputs[:2])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        (a, b), (along_a, along_b, along_c, along_bias) = ctx.saved_tensors, tangents[:4]
+        first = product(along_a, b, along_c, along_bias, ctx.alpha, ctx.beta, ctx.options)
+        return product(a, along_b, first, None, ctx.alpha, 1.0, ctx.options)
+
+
+def _texts(options: Options) -> list[str | None]:
+    """An operator takes no Python objects."""
+    if options.kernel is not None or not all(each is None or isinstance(each, str) for each in options[2:4]):
+        raise RequestError("under tracing or a transform, call gemmforge.matmul, with device and strategy as text")
+    names = [
+        None if each is None else str(each) if isinstance(each, (str, torch.dtype)) else types.dtype(each).name
+        for each in options[:2]
+    ]
+    return [*names, options.device, options.strategy]
+
+
+def product(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    options: Options,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Goes through the dispatcher only if something there has to see the call."""
+    compiling = torch.compiler.is_compiling()
+    recorded = torch.is_grad_enabled() and (
+        a.requires_grad
+        or b.requires_grad
+        or (c is not None and c.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (out is not None and out.requires_grad)
+    )
+    if recorded and out is not None:
+        raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
+    transformed = not compiling and (_forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+    if out is None and (compiling or _C._is_any_autocast_enabled()):
+        a, b = _cast(a), _cast(b)
+    if not (
+        compiling
+        or transformed
+        or not _PLAIN.issuperset((type(a), type(b), type(c), type(bias), type(out)))
+        or a.is_meta
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+    ):
+        if recorded:
+            return _Recorded.apply(a, b, c, bias, alpha, beta, options)  # type: ignore[no-any-return,no-untyped-call]
+        return eager.multiply(a, b, c, bias, alpha, beta, options, out)
+
+    if out is not None and options.out_dtype is None:
+        options = Options(out.dtype, *options[1:])
+    call: Any = _Transformed.apply if transformed else _operator
+    result: Tensor = call(a, b, c, bias, alpha, beta, *_texts(options))
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != result.dtype:
+        raise RequestError(f"out is {out.dtype} of {out.shape}, and the result is {result.dtype} of {result.shape}")
+    return out.copy_(result)
