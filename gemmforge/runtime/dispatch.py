@@ -3,6 +3,7 @@
 import base64
 import threading
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any
 
 import attrs
@@ -12,6 +13,7 @@ from gemmforge.core import planner
 from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.launch import Entry
+from gemmforge.core.planner import MAX_ATTEMPTS, no_strategy
 from gemmforge.core.problem import NOTHING, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.device import Device
@@ -91,14 +93,13 @@ def _build_best(
 ) -> Kernel:
     facts, ranking = _rank(device, problem, call, wishes)
     reasons = []
-    for candidate in ranking.candidates:
-        if wanted(candidate.strategy):
-            try:
-                return entry_kernel(registry.backend(device.arch), problem, facts, candidate.strategy)
-            except Refusal as refusal:
-                reasons.append(str(refusal))
-    why = "; ".join(list(dict.fromkeys([*reasons, *ranking.refusals.values()]))[:2]) or "no plugin offers one"
-    raise Refusal(f"{device.arch} has no strategy for {problem.a} × {problem.b} into {problem.d} here: {why}")
+    backend = registry.backend(device.arch)
+    for strategy in islice(filter(wanted, (candidate.strategy for candidate in ranking)), MAX_ATTEMPTS):
+        try:
+            return entry_kernel(backend, problem, facts, strategy)
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+    raise no_strategy(backend, problem, reasons or list(ranking.refusals.values()))
 
 
 def _weights_key(device: Device, problem: Problem, call: Call) -> tuple[Any, ...]:
@@ -120,7 +121,7 @@ def _choose_prepared(device: Device, problem: Problem, call: Call) -> Kernel | N
     if not ready or call["m"] > ready[-1][0]:
         return None
     facts, ranking = _rank(device, problem, call, {})
-    places = {candidate.strategy: place for place, candidate in enumerate(ranking.candidates)}
+    places = {candidate.strategy: place for place, candidate in enumerate(ranking)}
 
     def demerit(item: tuple[int, Kernel]) -> tuple[bool, int, bool, int]:
         m, (entry,) = item[0], item[1].entries

@@ -52,12 +52,15 @@ class Job:
     batch: tuple[int, ...]  # what did not fold into m
     batch_strides: Mapping[str, tuple[int, ...]]  # bytes
 
-    def launches(self, addresses: Mapping[str, int], alpha: float, beta: float) -> Iterator[BoundLaunch]:
-        """In order. `addresses` has each operand's, and the workspace's if there is one."""
+    def calls(self, addresses: Mapping[str, int], alpha: float, beta: float) -> Iterator[dict[str, Any]]:
+        """One for each matrix of the batch. `addresses` has each operand's, and the workspace's if there is one."""
         call = {"c": 0, "bias": 0, "workspace": 0, **addresses, **self.call, "alpha": alpha, "beta": beta}
         for index in itertools.product(*map(range, self.batch)):
-            for name, strides in self.batch_strides.items():
-                call[name] = addresses[name] + sum(map(operator.mul, index, strides))
+            offsets = {name: sum(map(operator.mul, index, strides)) for name, strides in self.batch_strides.items()}
+            yield call | {name: addresses[name] + offset for name, offset in offsets.items()}
+
+    def launches(self, addresses: Mapping[str, int], alpha: float, beta: float) -> Iterator[BoundLaunch]:
+        for call in self.calls(addresses, alpha, beta):
             yield from (bound for launch in self.entry.launches if (bound := launch.bind(call)).grid)
 
 
@@ -290,7 +293,7 @@ def make_job(
     kernel, entry = dispatch.choose(device, problem, call | stand_ins, wishes, kernel)
     workspace = int(evaluate(entry.workspace, call | stand_ins))
     batch = views["d"].shape[:-2]
-    strides = {name: view.strides[:-2] for name, view in views.items() if batch}
+    strides = {name: view.strides[:-2] for name, view in views.items() if batch and 0 not in view.shape}
     return Job(kernel, entry, dispatch.handle(device, kernel), call, workspace, batch, strides)
 
 
