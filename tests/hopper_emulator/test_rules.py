@@ -235,6 +235,7 @@ TWO_PHASES = """@first mbarrier.init.shared.b64 [base], 1; bar.sync 0; setp.lt.u
     [
         ("popc.b32 x, tid;", {}, r"line 13 `popc.b32 x, tid;`: unknown instruction"),
         ("add.sat.s32 x, tid, 1;", {}, "unknown instruction"),
+        ("mov.u32 x, %ctaid.y;", {}, "unknown operand"),
         ("bra nowhere;", {}, "unknown label"),
         ("@first bra end; end: ", {}, "lanes of a warp diverge"),
         ("@never ret;", {}, "never was never written"),
@@ -244,7 +245,7 @@ TWO_PHASES = """@first mbarrier.init.shared.b64 [base], 1; bar.sync 0; setp.lt.u
         ("st.global.v2.u32 [mine], {tid, tid};", {}, "not aligned to 8"),
         ("st.global.u32 [mine+16000], tid;", {}, "outside the result"),
         ("ld.global.nc.u32 x, [0];", {}, "outside the 64-byte blocks"),
-        ("st.global.u32 [mine], tid;", {"grid": 2}, "races with another cluster's store"),
+        ("st.global.u32 [mine], tid;", {"grid": 2}, "both store the byte"),
         ("ld.shared.v4.u32 {a, b, c, d}, [slot];", {}, "not aligned to 16"),
         ("ld.shared.u32 x, [slot+16000];", {}, "outside the workgroup's"),
         ("st.shared.u32 [base], tid;", {}, "two warps race"),

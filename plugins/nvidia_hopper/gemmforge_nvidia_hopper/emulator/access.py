@@ -69,7 +69,8 @@ def _store_global(count: str, bits: str, address: Address, operand: Any, _policy
 
     def step(warps: Warps) -> None:
         cells = _cells(warps, sources, int(bits))
-        warps.store_global(_global_addresses(warps, address, 2 * cells.shape[1]), cells, int(bits) // 16)
+        owners = warps.warp_of(warps.lanes) - warps.workgroup.warps.start
+        warps.store_global(_global_addresses(warps, address, 2 * cells.shape[1]), cells, int(bits) // 16, owners)
 
     return step
 

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,8 @@ class Function:
         with np.errstate(all="ignore"):
             for number in chance.sample(range(clusters), clusters):
                 self._schedule(self._start(grid, number, bound), chance)
-        self._require_one_owner(grid.stores)
+        if clash := grid.owners.clash():
+            raise at_line(clash[0], self._texts[clash[0]], clash[1])
 
     def _check(self, bound: BoundLaunch) -> None:
         launch, directives = bound.launch, self._entry.directives
@@ -104,7 +104,7 @@ class Function:
                 **dict.fromkeys(self._entry.shared, rank << RANK_SHIFT | SHARED_START),
                 "%ntid.x": launch.threads,
                 "%laneid": (LANE % WARP).astype(np.uint64),
-                "%ctaid.x": number * launch.cluster + rank,
+                "%ctaid.x": workgroup.number,
                 "%nctaid.x": bound.grid,
                 "%cluster_ctarank": rank,
                 "%clusterid.x": number,
@@ -146,20 +146,6 @@ class Function:
         except (Fault, CheckFailed) as fault:
             raise at_line(warps.line, self._texts.get(warps.line, ""), f"{fault} ({_who(warps)})") from None
 
-    def _require_one_owner(self, stores: Sequence[tuple[Any, int, int, int]]) -> None:
-        """Nothing orders one cluster's global stores against another's, so they must not overlap."""
-        if len({cluster for _, _, cluster, _ in stores}) < 2:
-            return
-        starts = np.concatenate([addresses for addresses, *_ in stores])
-        order = starts.argsort()
-        counts = [len(addresses) for addresses, *_ in stores]
-        widths, clusters, lines = np.repeat([facts for _, *facts in stores], counts, axis=0)[order].T
-        starts = starts[order]
-        shared = (starts[1:] < np.maximum.accumulate(starts + widths)[:-1]) & (clusters[1:] != clusters[:-1])
-        if shared.any():
-            line, other = lines[shared.argmax() :][:2].tolist()
-            raise at_line(line, self._texts[line], f"races with another cluster's store, at line {other}")
-
 
 def _ready(warps: Warps) -> bool:
     if warps.wait and warps.wait():
@@ -174,6 +160,6 @@ def _rejoin(warps: Warps) -> None:
 
 
 def _who(warps: Warps) -> str:
-    workgroup, cluster = warps.workgroup, warps.cluster
+    workgroup = warps.workgroup
     numbers = ",".join(str(warp - workgroup.warps.start) for warp in warps.numbers)
-    return f"workgroup {cluster.number * len(cluster.workgroups) + workgroup.rank}, warps {numbers}"
+    return f"workgroup {workgroup.number}, warps {numbers}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from attrs import define, field
 
-from gemmforge.emulation import GlobalMemory, InFlight
+from gemmforge.emulation import GlobalMemory, InFlight, Owners
 
 from .ordering import Agent, Clocks, Shadow, line_of, stamp
 from .parse import Name
@@ -36,23 +36,28 @@ class Grid:
     parameters: Mapping[int, Any]  # by address: the bits of a scalar, or a tensor map
     overlapped: bool
     poisoned_at: int = 0  # the last line that read something never written
-    stores: list[tuple[Array, int, int, int]] = field(factory=list)  # addresses, width, cluster, line
+    owners: Owners = field(factory=Owners)
 
 
 class Cluster:
     def __init__(self, grid: Grid, number: int, size: int, threads: int, shared_bytes: int) -> None:
-        self.grid, self.number = grid, number
+        self.grid = grid
         warps = -(-threads // LANES) * 4
         self.clocks = Clocks(size * warps, size)
-        self.workgroups = [Workgroup(self, rank, rank * warps, threads // WARP, shared_bytes) for rank in range(size)]
+        self.workgroups = [
+            Workgroup(self, number * size + rank, rank, rank * warps, threads // WARP, shared_bytes)
+            for rank in range(size)
+        ]
         self.barriers: dict[int, Barrier] = {}
         self.arrivals: dict[int, Barrier] = {}  # what each warp's next barrier.cluster.wait waits for
         self.running: list[Warps] = []
 
 
 class Workgroup:
-    def __init__(self, cluster: Cluster, rank: int, first_warp: int, warps: int, shared_bytes: int) -> None:
-        self.cluster, self.rank = cluster, rank
+    def __init__(
+        self, cluster: Cluster, number: int, rank: int, first_warp: int, warps: int, shared_bytes: int
+    ) -> None:
+        self.cluster, self.rank, self.number = cluster, rank, number
         self.warps = range(first_warp, first_warp + warps)
         self.live = set(self.warps)
         self.shared_bytes = shared_bytes
@@ -118,6 +123,8 @@ class Registers(dict[Name, Value]):
         if isinstance(name, int):
             self[name] = name
             return name
+        if name[0] == "!" or "." in name:
+            raise Fault(f"unknown operand {name}")
         self.warps.grid.poisoned_at = self.warps.line
         return POISON_WORD
 
@@ -224,9 +231,9 @@ class Warps:
             raise Fault("global memory is accessed before griddepcontrol.wait, in an overlapped launch")
         return self.grid.memory
 
-    def store_global(self, addresses: Array, cells: Array, element_cells: int) -> None:
-        """Writes a row of 16-bit `cells` at each address."""
+    def store_global(self, addresses: Array, cells: Array, element_cells: int, owners: Array) -> None:
+        """Writes a row of 16-bit `cells` at each address. No other of the `owners` may, barrier or not."""
         if self.grid.poisoned_at and (cells[:, element_cells - 1 :: element_cells] == POISON).any():
             raise Fault(f"stores poison: line {self.grid.poisoned_at} is the last to use what was never written")
         self.global_memory().scatter(addresses, cells)
-        self.grid.stores.append((addresses.astype(np.int64), 2 * cells.shape[1], self.cluster.number, self.line))
+        self.grid.owners.record(addresses, 2 * cells.shape[1], np.array(self.workgroup.number), owners, 0, self.line)
