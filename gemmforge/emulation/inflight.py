@@ -27,6 +27,12 @@ class InFlight(Generic[Operation]):
         self.pending.append(operation)
         return self.completed + len(self.pending)
 
+    def fork(self) -> "InFlight[Operation]":
+        """A copy, for waves that go their own way from here."""
+        twin = InFlight[Operation]()
+        twin.pending, twin.completed = self.pending.copy(), self.completed
+        return twin
+
     def wait(self, at_most: int) -> list[Operation]:
         """Leaves the newest `at_most` operations in flight and returns the others, oldest first, to be landed."""
         landed = [self.pending.popleft() for _ in range(len(self.pending) - at_most)]

@@ -27,6 +27,12 @@ def _host(width: int) -> NDArray[np.void]:
     return np.asarray(SimpleNamespace(__array_interface__={**space, "version": 3}))
 
 
+def poisoned(size: int) -> Bytes:
+    """Fresh bytes, aligned to 256."""
+    block = np.full(size + 256, POISON, np.uint8)
+    return block[-block.ctypes.data % 256 :][:size]
+
+
 def _runs(array: NDArray[Any]) -> tuple[Addresses, Addresses]:
     """Where each contiguous run of the array's elements starts and ends."""
     starts, length = np.array([array.ctypes.data], np.int64), array.itemsize
@@ -79,9 +85,14 @@ class GlobalMemory:
         return array.ctypes.data
 
     def allocate(self, size: int, name: str) -> int:
-        """Maps `size` writable, poisoned bytes, aligned to 256."""
-        block = np.full(size + 256, POISON, np.uint8)
-        return self.map(block[-block.ctypes.data % 256 :][:size], name, writable=True)
+        """Maps `size` writable, poisoned bytes."""
+        return self.map(poisoned(size), name, writable=True)
+
+    def with_constants(self, data: bytes, name: str) -> tuple["GlobalMemory", int]:
+        """This memory plus a read-only copy of `data`, such as a launch's arguments; and the copy's address."""
+        wider, constants = GlobalMemory(), poisoned(len(data))
+        wider._arrays, constants[:] = self._arrays.copy(), np.frombuffer(data, np.uint8)
+        return wider, wider.map(constants, name)
 
     def gather(self, addresses: NDArray[Any], width: int) -> Bytes:
         """Reads `width` bytes at each address; the result has one more axis, of that length."""

@@ -1,0 +1,58 @@
+"""The memory side of a device that is an emulator."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from gemmforge.core.kernel import Module
+from gemmforge.core.launch import BoundLaunch
+from gemmforge.device import Device
+from gemmforge.emulation.memory import GlobalMemory, poisoned
+
+
+class Emulator(Device):
+    """A view is its own mirror, so nothing is copied. A subclass supplies `execute`."""
+
+    emulated = True
+
+    def __init__(self, arch: str, units: int) -> None:
+        self.name, self.arch, self.units = f"emulator:{arch}", arch, units
+        self._held: dict[int, list[tuple[np.ndarray, str, bool]]] = {}
+
+    @abstractmethod
+    def execute(self, handle: Any, launch: BoundLaunch, memory: GlobalMemory, /) -> None:
+        """Runs one function to its end; raises CheckFailed for a finding."""
+
+    def load(self, module: Module) -> Any:
+        return module
+
+    def launch(self, handle: Any, launch: BoundLaunch, stream: int = 0) -> None:
+        pairs = zip(launch.launch.arguments, launch.values, strict=True)
+        names = {value: argument.name for argument, value in pairs if argument.kind == "pointer"}
+        memory = GlobalMemory()
+        for address, views in list(self._held.items()):
+            for array, name, writable in views:
+                memory.map(array, names.get(address, name), writable=writable)
+        self.execute(handle, launch, memory)
+
+    def allocate(self, size: int) -> int:
+        return self._hold(poisoned(size), "an allocation", True)
+
+    def upload(self, array: np.ndarray, writable: bool = False) -> int:
+        return self._hold(array, "the result" if writable else "an operand", writable)
+
+    def download(self, address: int, array: np.ndarray) -> None:
+        if address != array.ctypes.data:
+            mirror = self._held[address][-1][0]
+            array[...] = mirror if mirror.dtype == array.dtype else mirror.view(array.dtype).reshape(array.shape)
+
+    def free(self, address: int) -> None:
+        """Views that start at one address, such as C and D in place, are released newest first."""
+        self._held[address].pop()
+        if not self._held[address]:
+            del self._held[address]
+
+    def _hold(self, array: np.ndarray, name: str, writable: bool) -> int:
+        self._held.setdefault(array.ctypes.data, []).append((array, name, writable))
+        return array.ctypes.data

@@ -1,0 +1,178 @@
+"""Instructions that reach global memory: scalar, global and buffer accesses, and loads straight into LDS."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmforge.emulation import POISON
+from gemmforge.errors import CheckFailed
+from gemmforge_amd_common.emulator import tensor
+from gemmforge_amd_common.emulator.elements import SUFFIX, lander, stored, width_of
+from gemmforge_amd_common.emulator.values import allow, i64, reader, u8, u32
+from gemmforge_amd_common.emulator.waves import Array, Step, Waves
+from gemmforge_amd_common.listing.chips import Chip
+from gemmforge_amd_common.listing.instruction import Instruction
+from gemmforge_amd_common.listing.operands import Operand
+
+_NAME = re.compile(rf"(buffer|global)_(load|store)_(lds_|async_to_lds_)?{SUFFIX}")
+
+
+class Reach(NamedTuple):
+    """The pieces of memory that an instruction touches: whole accesses, or their dwords if a range check cuts one."""
+
+    addresses: Array  # waves × lanes × pieces
+    width: int
+    live: Array | None  # None if all are
+    cut: Array | None = None  # pieces that straddle the end of a buffer
+
+
+Locator = Callable[[Waves], Reach]
+
+
+def build_scalar(instruction: Instruction, chip: Chip) -> Step:
+    allow(instruction, "offset")
+    if not re.fullmatch(r"s_load_b\d{2,}", instruction.name) or width_of(instruction.name) < 4:
+        raise CheckFailed("unknown instruction")
+    (result,), (base, offset) = instruction.outputs, instruction.inputs
+    pointer, immediate = reader(base, "i64", chip), instruction.number("offset") + int(offset.value)
+    variable = reader(offset._replace(value=0), "u32", chip)
+
+    def step(waves: Waves) -> None:
+        addresses = (pointer(waves) + variable(waves) + immediate)[:, 0]
+        if (addresses % 4).any():
+            raise CheckFailed("a scalar load must be aligned to 4 bytes")
+        words = waves.residents.memory.gather(addresses, 4 * result.size).view(u32)
+        waves.s[result.first : result.first + result.size, :, 0] = words.T
+
+    return step
+
+
+def build(instruction: Instruction, chip: Chip) -> Step:
+    if instruction.name.startswith("tensor"):
+        return tensor.build(instruction, chip)
+    if re.match(r"(buffer|global)_(wb|inv|gl._inv|prefetch)", instruction.name):
+        return lambda waves: None
+    match = _NAME.fullmatch(instruction.name)
+    if not match:
+        raise CheckFailed("unknown instruction")
+    space, suffix, width, operands = match[1], match[4], width_of(match[4]), list(instruction.inputs)
+    allow(instruction, "offset", *(["offen", "lds"] if space == "buffer" else ["scale_offset"]))
+    locator = _buffer if space == "buffer" else _global
+    if match[2] == "store":
+        data = stored(operands.pop(space == "global"), suffix)
+        locate = locator(instruction, chip, width, *operands)
+        return lambda waves: _store(waves, locate(waves), data)
+    if instruction.outputs:
+        land, locate = lander(instruction.outputs[0], suffix, chip), locator(instruction, chip, width, *operands)
+        return lambda waves: land(waves, _load(waves, locate(waves)))
+    target = operands.pop(0 if instruction.counter == "async" else -1)
+    return _into_lds(instruction, chip, suffix, target, locator(instruction, chip, width, *operands))
+
+
+def _global(instruction: Instruction, chip: Chip, width: int, vector: Operand, scalar: Operand) -> Locator:
+    based = scalar.kind == "s"
+    read, base = reader(vector, "u32" if based else "i64", chip), reader(scalar, "i64", chip)
+    offset, scale = instruction.number("offset"), width if "scale_offset" in instruction.modifiers else 1
+
+    def locate(waves: Waves) -> Reach:
+        lanes, live = read(waves).astype(i64, copy=False), None if waves.active is None else waves.active[..., None]
+        if based and chip.family == "cdna5" and (lanes[..., None] >> 31).any(where=True if live is None else live):
+            raise CheckFailed("the guide and LLVM disagree on whether a 32-bit offset is signed")
+        return Reach((base(waves) + offset + lanes * scale)[..., None], width, live)
+
+    return locate
+
+
+def _buffer_of(waves: Waves, first: int) -> tuple[Array, Array]:
+    """The base and size that a raw buffer descriptor gives."""
+    low, high, third, flags = waves.s[first : first + 4].astype(i64)
+    if waves.chip.family == "cdna5":
+        if (flags >> 6).any():
+            raise CheckFailed("the descriptor is not that of a raw buffer")
+        return low | (high & 0x1FFFFFF) << 32, high >> 25 | third << 7 | flags << 39
+    for word in set(flags.ravel().tolist()):
+        if not (word >> 15 & 15 and not word >> 23 & 1 if waves.chip.cdna else word >> 12 & 63 and word >> 28 == 3):
+            raise CheckFailed(f"{word:#x} is not the last word of a raw buffer's descriptor")
+    if (high >> 16).any():
+        raise CheckFailed("a raw buffer's descriptor has a 48-bit base and no stride")
+    return low | high << 32, third
+
+
+def _buffer(
+    instruction: Instruction, chip: Chip, width: int, vector: Operand, descriptor: Operand, scalar: Operand
+) -> Locator:
+    if ("offen" in instruction.modifiers) != (vector.kind == "v"):
+        raise CheckFailed("a buffer access has a vector offset exactly if it has `offen`")
+    read, soffset, immediate = reader(vector, "u32", chip), reader(scalar, "u32", chip), instruction.number("offset")
+    piece, shifted = min(width, 4), scalar.kind == "s" or bool(scalar.value)
+
+    def locate(waves: Waves) -> Reach:
+        base, size = _buffer_of(waves, descriptor.first)
+        offsets = np.empty(waves.v.shape[1:], i64)
+        offsets[:] = read(waves)
+        offsets += immediate
+        total = offsets + soffset(waves) if shifted else offsets
+        active = None if waves.active is None else waves.active[..., None]
+        inside = total <= size - width
+        if inside.all():
+            return Reach((base + total)[..., None], width, active)
+        doubtful = total % 2**32 < size if chip.family != "cdna5" and total.max() >> 32 else False
+        doubtful = (doubtful & (total >> 32 > 0)) | (
+            shifted and chip.cdna and ~inside & (offsets < size) & (total > offsets)
+        )
+        if np.any(doubtful if waves.active is None else doubtful & waves.active):
+            raise CheckFailed("documents disagree on whether this is in range: its offset wraps, or soffset decides")
+        if (inside | (total >= size)).all():
+            return Reach((base + total)[..., None], width, inside[..., None] & (True if active is None else active))
+        starts, size = total[..., None] + np.arange(0, width, piece), size[..., None]
+        live, wanted = starts <= size - piece, True if active is None else active
+        return Reach(base[..., None] + starts, piece, live & wanted, ~live & (starts < size) & wanted)
+
+    return locate
+
+
+def _load(waves: Waves, reach: Reach) -> Array:
+    memory = waves.residents.memory
+    if reach.live is None:
+        data = memory.gather(reach.addresses, reach.width)
+    else:
+        data = np.zeros((*reach.addresses.shape, reach.width), u8)
+        data[reach.live] = memory.gather(reach.addresses[reach.live], reach.width)
+        if reach.cut is not None and waves.chip.cdna:
+            data[reach.cut] = POISON  # zero by LLVM's reports, and memory's own bytes by the guide's formula
+    return data.reshape(*waves.v.shape[1:], -1)
+
+
+def _store(waves: Waves, reach: Reach, data: Callable[[Waves], Array]) -> None:
+    if reach.cut is not None and waves.chip.cdna and reach.cut.any():
+        raise CheckFailed("documents disagree on whether a dword that straddles the end of a buffer is stored")
+    live = np.ones(reach.addresses.shape, bool) if reach.live is None else reach.live
+    rows = live.nonzero()[0]
+    if rows.size:
+        residents, addresses = waves.residents, reach.addresses[live]
+        residents.memory.scatter(addresses, data(waves).reshape(*live.shape, -1)[live])
+        group = residents.ids[waves.group[rows]]
+        residents.owners.record(addresses, reach.width, group, waves.index[rows], waves.barriers, waves.at)
+
+
+def _into_lds(instruction: Instruction, chip: Chip, suffix: str, target: Operand, locate: Locator) -> Step:
+    """On CDNA a wave's data lands from M0 on, lane after lane; on gfx1250 each lane names its own place."""
+    width, base = width_of(suffix), reader(target, "u32", chip)
+    places = np.full(chip.lanes, instruction.number("offset"))
+    if instruction.counter != "async":
+        if width not in chip.lds_load_widths:
+            raise CheckFailed(f"{chip.name} cannot load {width} bytes a lane into LDS")
+        places += np.arange(chip.lanes) * (16 if width > 4 else 4)
+
+    def step(waves: Waves) -> None:
+        reach = locate(waves)
+        if (reach.addresses % min(width, 4)).any(where=True if reach.live is None else reach.live):
+            raise CheckFailed("no document promises that a load into LDS works from an unaligned address")
+        data = _load(waves, reach)
+        if width < 4 and chip.cdna:
+            data = data.view(f"{suffix[0].replace('b', 'u')}{width}").astype(u32)
+        waves.residents.shared.write(waves.access(instruction.counter), base(waves) + places, data, waves.active)
+
+    return step
