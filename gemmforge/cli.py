@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gemmforge
+from gemmforge.bench.cli import bench
 
 if TYPE_CHECKING:
     from gemmforge.runtime.api import Kernel
@@ -214,6 +215,9 @@ def devices(as_json: Json = False) -> None:
     _print_table(
         ("device", "arch", "status"), cells + [(name, "", f"unavailable: {why}") for name, why in missing.items()]
     )
+
+
+app.command()(bench)
 
 
 def _version(wanted: bool) -> None:

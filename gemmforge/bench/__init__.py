@@ -1,1 +1,1 @@
-"""Times gemmforge beside its peers on a GPU. Only `cli` and `shapes` can be imported without torch."""
+"""Times gemmforge beside its peers on a GPU. `cli`, `shapes` and `report` can be imported without torch."""

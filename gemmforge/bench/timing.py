@@ -28,10 +28,15 @@ _MOST_CALLS = 256
 _ROUNDS = 5, 200
 
 
-def empty(rows: int, columns: int, order: str, dtype: torch.dtype, device: Any) -> Tensor:
-    """A dense matrix, row-major for `r`."""
-    strides = (columns, 1) if order == "r" else (1, rows)
-    return torch.empty_strided((rows, columns), strides, dtype=dtype, device=device)
+def draw(shape: Sequence[int], layout: str, dtype: torch.dtype, device: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Dense random A and B, and room for their product."""
+
+    def empty(rows: int, columns: int, order: str) -> Tensor:
+        strides = (columns, 1) if order == "r" else (1, rows)
+        return torch.empty_strided((rows, columns), strides, dtype=dtype, device=device)
+
+    m, n, k = shape
+    return empty(m, k, layout[0]).normal_(), empty(k, n, layout[1]).normal_(), empty(m, n, layout[2])
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -46,14 +51,7 @@ class Inputs:
         m, n, k = shape
         read = (m + n) * k * dtype.itemsize
         count = min(max(2, math.ceil(2 * cache_bytes(device) / read)), _MOST_CALLS)
-        sets = [
-            (
-                empty(m, k, layout[0], dtype, device).normal_(),
-                empty(k, n, layout[1], dtype, device).normal_(),
-                empty(m, n, layout[2], dtype, device),
-            )
-            for _ in range(count)
-        ]
+        sets = [draw(shape, layout, dtype, device) for _ in range(count)]
         least = max(2 * m * n * k / _FLOPS, (read + m * n * dtype.itemsize) / _BYTES)
         return cls(sets, count * min(math.ceil(_REPLAY_SECONDS / least / count), _MOST_CALLS // count))
 
@@ -93,6 +91,12 @@ class Timing:
 
 def cache_bytes(device: Any) -> int:
     return int(torch.cuda.get_device_properties(device).L2_cache_size)
+
+
+def settle() -> None:
+    """Waits for the GPU and gives back the memory of inputs and graphs that are gone."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
 
 @functools.cache

@@ -1,0 +1,57 @@
+# mypy: ignore-errors
+"""Triton as most people use it: one masked loop over k, in a few tiles. Also a kernel that only reads its inputs."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+Tile = tuple[int, int, int, int, int]  # m, n, k, warps, stages
+
+
+def tiles(m: int, n: int) -> list[Tile]:
+    if min(m, n) > 256:
+        return [(128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (64, 128, 64, 4, 4)]
+    rows, columns = (min(64, max(16, triton.next_power_of_2(size))) for size in (m, n))
+    return list(
+        dict.fromkeys([(rows, 128, 64, 4, 4), (rows, columns, 128, 4, 4), (min(rows, 32), min(columns, 32), 256, 4, 3)])
+    )
+
+
+@triton.jit
+def _product(a, b, d, m, n, k, a_m, a_k, b_k, b_n, d_m, d_n, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    band_tiles = 8 * tl.cdiv(n, N)  # bands of eight rows of tiles share B in the cache
+    top, within = tl.program_id(0) // band_tiles * 8, tl.program_id(0) % band_tiles
+    height = tl.minimum(tl.cdiv(m, M) - top, 8)
+    rows = ((top + within % height) * M + tl.arange(0, M))[:, None]
+    columns = (within // height * N + tl.arange(0, N))[None, :]
+    depth = tl.arange(0, K)
+    a += rows.to(tl.int64) * a_m + depth[None, :] * a_k
+    b += columns.to(tl.int64) * b_n + depth[:, None] * b_k
+    total = tl.zeros((M, N), tl.float32)
+    for done in range(0, k, K):
+        left = tl.load(a, (rows < m) & (depth[None, :] < k - done), 0.0)
+        right = tl.load(b, (columns < n) & (depth[:, None] < k - done), 0.0)
+        total = tl.dot(left, right, total)
+        a += K * a_k
+        b += K * b_k
+    where = d + rows.to(tl.int64) * d_m + columns.to(tl.int64) * d_n
+    tl.store(where, total.to(d.dtype.element_ty), (rows < m) & (columns < n))
+
+
+def multiply(tile: Tile, a: Tensor, b: Tensor, out: Tensor) -> None:
+    (m, n), k = out.shape, a.shape[1]
+    grid = (triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]),)
+    strides = (*a.stride(), *b.stride(), *out.stride())
+    _product[grid](a, b, out, m, n, k, *strides, *tile[:3], num_warps=tile[3], num_stages=tile[4])
+
+
+@triton.jit
+def _read(a, b, d, a_size, b_size, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(a + at, at < a_size, 0.0).to(tl.float32) + tl.load(b + at, at < b_size, 0.0).to(tl.float32)
+    tl.store(d + at * 0, total.to(d.dtype.element_ty), total > 1e30)  # never, but the loads must be made
+
+
+def read(a: Tensor, b: Tensor, out: Tensor) -> None:
+    sizes = [each.numel() // 16 * 16 for each in (a, b)]  # whole vectors
+    _read[(max(1, triton.cdiv(max(sizes), 4096)),)](a, b, out, *sizes, 4096, num_warps=8)
