@@ -1,1 +1,28 @@
-"""The conformance suite."""
+"""The conformance suite: one set of cases for every device.
+
+pytest imports this package in every project that has gemmforge installed, so it and `plugin` import little.
+"""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+
+def run(
+    devices: Sequence[str] = (),
+    *,
+    full: bool = False,
+    case: str | None = None,
+    seed: int = 0,
+    shard: str | None = None,
+    junit: str | PathLike[str] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Runs the suite on these devices, or on all that are available, and returns a report that JSON can hold.
+
+    The report counts what `passed`, `failed` and was `skipped`, and lists `devices`, `failures` and `refusals`.
+    """
+    from gemmforge_conformance import runner
+    from gemmforge_conformance.plugin import Selection
+
+    return runner.run(Selection(tuple(devices), full, case or "", seed, shard or "1/1"), junit, quiet)

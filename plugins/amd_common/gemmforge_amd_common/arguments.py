@@ -4,20 +4,14 @@ import ctypes
 from typing import Any
 
 from gemmforge.core.launch import BoundLaunch
+from gemmforge_amd_common.codeobject import argument_places
 
-_TYPES: dict[str, Any] = {
-    "i32": ctypes.c_int32,
-    "i64": ctypes.c_int64,
-    "pointer": ctypes.c_uint64,
-    "f32": ctypes.c_float,
-    "f64": ctypes.c_double,
-}
+_FLOATS: dict[str, Any] = {"f32": ctypes.c_float, "f64": ctypes.c_double}
 
 
 def pack(launch: BoundLaunch) -> bytes:
-    """Each argument is naturally aligned."""
-    packed = b""
-    for argument, value in zip(launch.launch.arguments, launch.values, strict=True):
-        field = bytes(_TYPES[argument.kind](value))
-        packed += bytes(-len(packed) % len(field)) + field
+    packed, arguments = b"", launch.launch.arguments
+    for argument, value, (offset, size) in zip(arguments, launch.values, argument_places(arguments), strict=True):
+        field = _FLOATS.get(argument.kind, ctypes.c_uint64)(value)
+        packed = packed.ljust(offset, b"\0") + bytes(field)[:size]
     return packed

@@ -1,0 +1,92 @@
+"""The conditions that a target's kernels differ in, and rows of them that cover every pair."""
+
+import itertools
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gemmforge.core.problem import VECTOR, Facts, Problem, Shape
+from gemmforge.core.target import Target
+from gemmforge.core.types import BF16, F16, F32, DType
+
+# The alignment of A, B and D in bytes; 1 stands for that of an element.
+_ALIGNMENTS = {
+    "aligned": (VECTOR, VECTOR, VECTOR),
+    "odd": (1, 1, 1),
+    "oddA": (1, VECTOR, VECTOR),
+    "oddB": (VECTOR, 1, VECTOR),
+    "oddD": (VECTOR, VECTOR, 1),
+    "by4": (4, 8, 4),
+    "by8": (8, 4, 8),
+}
+# What steers the planner to its various tiles. Each size leaves a remainder, for the mode that makes it a constant.
+_SHAPES = {
+    "large": Shape(4112, 4144, 4176),
+    "small": Shape(208, 176, 336),
+    "flat": Shape(16, 4144, 4176),
+}
+_SAMPLES = 64  # rows drawn for each one that is kept
+
+
+class Row(NamedTuple):
+    inputs: tuple[DType, DType, DType]  # A, B and the sums
+    result: int  # which of the types that the sums can be stored as
+    layout: str
+    alignment: str
+    addends: str
+    shape: str
+
+    @property
+    def problem(self) -> Problem:
+        a, b, sums = self.inputs
+        d = (sums, BF16, F16)[self.result] if sums == F32 else sums
+        c, bias = {"plain": (None, None), "c": (d, None), "bias": (None, d), "both": (sums, sums)}[self.addends]
+        return Problem(a, b, d, c, bias, sums, self.layout, _SHAPES[self.shape])
+
+    @property
+    def facts(self) -> Facts:
+        sizes = (self.problem.dtype(matrix).size for matrix in "abd")
+        a, b, d = map(max, _ALIGNMENTS[self.alignment], sizes)
+        return Facts(a, b, d, ordinary=True)
+
+    def __str__(self) -> str:
+        problem = self.problem
+        types = dict.fromkeys((problem.a, problem.b))
+        return "-".join(map(str, (*types, problem.d, *self[2:])))
+
+
+def factors(target: Target) -> list[Sequence[Any]]:
+    """The values of each field of a Row, the usual one first."""
+    inputs = list(dict.fromkeys(atom.types for atom in target.atoms))
+    layouts = ["".join(letters) for letters in itertools.product("rc", "cr", "rc")]
+    return [inputs, (1, 0, 2), layouts, list(_ALIGNMENTS), ("plain", "c", "bias", "both"), list(_SHAPES)]
+
+
+class Crossing:
+    """Deals rows greedily, each bringing as many values, and pairs of values, as possible that none before it had."""
+
+    def __init__(self, factors: Sequence[Sequence[Hashable]], seed: int) -> None:
+        self._factors, self._random = factors, random.Random(seed)
+        values = [[(index, value) for value in factor] for index, factor in enumerate(factors)]
+        pairs = (pair for two in itertools.combinations(values, 2) for pair in itertools.product(*two))
+        self._singles, self._pairs = set(itertools.chain(*values)), dict.fromkeys(pairs)
+
+    def deal(self, fixed: dict[int, Any] | None = None) -> tuple[Any, ...]:
+        """The next row; `fixed` gives some of its values by position."""
+
+        def draw() -> tuple[tuple[int, Any], ...]:
+            return tuple((dict(enumerate(map(self._random.choice, self._factors))) | (fixed or {})).items())
+
+        def news(row: tuple[tuple[int, Any], ...]) -> tuple[int, int]:
+            return len(self._singles.intersection(row)), sum(p in self._pairs for p in itertools.combinations(row, 2))
+
+        best = max((draw() for _ in range(_SAMPLES)), key=news)
+        self._singles.difference_update(best)
+        for pair in itertools.combinations(best, 2):
+            self._pairs.pop(pair, None)
+        return tuple(value for _, value in best)
+
+    def rest(self) -> Iterator[tuple[Any, ...]]:
+        """Rows until no pair is left."""
+        while self._pairs:
+            yield self.deal(dict(next(iter(self._pairs))))

@@ -1,0 +1,188 @@
+"""The kinds of case: each provokes one way in which GEMM libraries have failed in the field."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from gemmforge.core.launch import Entry
+from gemmforge.core.problem import NARROW_PITCH, Problem
+from gemmforge.device import Device
+from gemmforge.verify import Case, Placement, Values
+
+_SCALES = ((1.0, 1.0), (-1.5, 0.25), (2.0, -3.0), (0.75, 1.0))  # alpha and beta, short enough to keep sums exact
+_GRID_LIMIT = 1 << 16
+FEW_UNITS = 4
+
+
+@attrs.frozen
+class Setting:
+    """One entry of a kernel on one device."""
+
+    problem: Problem
+    entry: Entry
+    device: Device
+    full: bool
+    random: random.Random
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.entry.strategy.tile
+
+    @property
+    def thorough(self) -> bool:
+        """On a chip a case costs next to nothing."""
+        return self.full or not self.device.emulated
+
+    @property
+    def ring(self) -> int:
+        """A k that has been through every slot, and one more."""
+        return (self.entry.strategy.stages + 1) * self.tile[2]
+
+    def case(self, m: int | None = None, n: int | None = None, k: int | None = None, **changes: Any) -> Case:
+        """The nearest case that the entry serves. A size that is left out is drawn, and leaves a remainder."""
+        draw, (tile_m, tile_n, tile_k) = self.random.randrange, self.tile
+        drawn = (draw(2, tile_m), draw(2, tile_n), tile_k + draw(1, tile_k))
+        shape = [own if size is None else size for size, own in zip((m, n, k), drawn, strict=True)]
+        alpha, beta = (1.0, 1.0) if self.problem.accumulate.integer else self.random.choice(_SCALES)
+        c = self.random.choice((None, Placement.DENSE)) if self.problem.c == self.problem.d else Placement.DENSE
+        case = Case(self.problem, shape, c=c, alpha=alpha, beta=beta, seed=draw(1 << 16))
+        return attrs.evolve(case.fitted(self.entry), **changes)
+
+    def loose(self, placement: Placement) -> dict[str, Any]:
+        """That placement for each matrix of whose alignment the entry assumes nothing."""
+        problem, facts = self.problem, self.entry.facts
+        return {name: placement for name in "abd" if facts.alignment(problem, name) == problem.dtype(name).size}
+
+    def some(self, cases: list[Case], count: int) -> list[Case]:
+        return cases if self.thorough else self.random.sample(cases, min(count, len(cases)))
+
+
+Kind = Callable[[Setting], Iterator[Case]]
+USUAL: dict[str, Kind] = {}  # run on every kernel
+SPECIAL: dict[str, Kind] = {}
+
+
+def _kind(table: dict[str, Kind]) -> Callable[[Kind], Kind]:
+    return lambda function: table.setdefault(function.__name__.replace("_", "-"), function)
+
+
+@_kind(USUAL)
+def edges(at: Setting) -> Iterator[Case]:
+    """An edge smaller than the tile or a vector."""
+    ms, ns = ((1, 3, 17, size - 1, size + 1) for size in at.tile[:2])
+    yield at.case(at.tile[0] + 1, at.tile[1] + 1, at.ring + 1)
+    if at.thorough:
+        yield from (at.case(m, n) for m in ms for n in ns)
+        yield at.case(*at.tile)
+        # Each place where a remainder picks another body, or another wave.
+        yield from (at.case(m=size * at.tile[0] // 8 + 1) for size in range(1, 8))
+        yield from (at.case(n=size * at.tile[1] // 8 + 1) for size in range(1, 8))
+    else:
+        yield at.case(at.random.choice(ms[:4]), at.random.choice(ns[:4]))
+
+
+@_kind(USUAL)
+def k_tail(at: Setting) -> Iterator[Case]:
+    depth = at.tile[2]
+    sizes = (1, 2, 7, depth // 2 + 1, depth - 1, depth, depth + 1, 2 * depth, 2 * depth + 9, at.ring - 1, at.ring)
+    yield from at.some([at.case(k=k) for k in sizes], 1)
+
+
+@_kind(USUAL)
+def nan_leak(at: Setting) -> Iterator[Case]:
+    """Only the rows and columns that hold an infinity or a NaN give one."""
+    yield at.case(at.tile[0] - 1, at.tile[1] - 1, 37, values=Values.POISONED)
+    if at.thorough:
+        yield at.case(at.tile[0] + 9, at.tile[1] + 9, at.ring + 5, values=Values.POISONED)
+        yield at.case(17, 19, 37, values=Values.POISONED, **at.loose(Placement.DENSE))
+
+
+@_kind(USUAL)
+def alignment(at: Setting) -> Iterator[Case]:
+    """Alignment assumed, and a read past the allocation."""
+    for placement in (Placement.LAST, Placement.SHIFTED, Placement.DENSE)[: 3 if at.thorough else 1]:
+        yield at.case(**at.loose(placement))
+
+
+@_kind(USUAL)
+def beta_zero(at: Setting) -> Iterator[Case]:
+    """D, C if there is one and, in an emulator, the workspace are full of NaN."""
+    yield at.case(beta=0.0)
+
+
+@_kind(USUAL)
+def offsets(at: Setting) -> Iterator[Case]:
+    """32-bit offsets wrap: few rows far apart where the entry takes those, or else many at its largest pitch."""
+    far = (Placement.FAR, Placement.FARTHER) if at.full or at.device.emulated else (Placement.FAR,)
+    ordinary, cases = at.entry.facts.ordinary, []
+    for name in "abdc" if at.problem.c else "abd":
+        sizes: dict[str, Any] = {"m": 5, "n": 6, "k": 24}
+        if ordinary:
+            sizes[at.problem.dimensions(name)[0]] = 2**32 // NARROW_PITCH + 17
+        cases += [at.case(**sizes | {name: placement}) for placement in ((Placement.WIDE,) if ordinary else far)]
+    yield from at.random.sample(cases, 1) if ordinary and not at.full else cases
+
+
+@_kind(SPECIAL)
+def strides(at: Setting) -> Iterator[Case]:
+    """Rows that share memory."""
+    yield at.case(c=Placement.REPEATED)
+    if not at.entry.facts.ordinary:
+        yield at.case(a=Placement.REPEATED, b=Placement.OVERLAPPING)
+        yield at.case(a=Placement.OVERLAPPING, b=Placement.REPEATED)
+
+
+@_kind(SPECIAL)
+def empty(at: Setting) -> Iterator[Case]:
+    if not at.entry.facts.ordinary:
+        yield from (at.case(k=0), at.case(m=0), at.case(n=0))
+
+
+@_kind(USUAL)
+def rounding(at: Setting) -> Iterator[Case]:
+    """Random values stay within the bound, with the same bits each time."""
+    scales: dict[str, Any] = {} if at.problem.accumulate.integer else {"alpha": 0.7, "beta": -1.3}
+    yield at.case(values=Values.RANDOM, runs=1 if at.device.emulated else 20, **scales)
+
+
+@_kind(USUAL)
+def few_units(at: Setting) -> Iterator[Case]:
+    """Persistent loops wrap: the kernel is told that the device has FEW_UNITS."""
+    m, n = 2 * at.tile[0] + 5, (FEW_UNITS * max(at.entry.strategy.resident, 1) - 3) * at.tile[1] + 3
+    yield from at.some([at.case(m, n), at.case(m, n, 3), at.case(m, n, at.ring + at.tile[2])], 1)
+
+
+@_kind(SPECIAL)
+def filling(at: Setting) -> Iterator[Case]:
+    """On a chip: every compute unit gets several tiles, and the bits stay the same."""
+    across = math.isqrt(2 * at.device.units * max(at.entry.strategy.resident, 1)) + 1
+    yield at.case(across * at.tile[0] + 5, across * at.tile[1] + 3, at.ring + at.tile[2] + 7, runs=3)
+    if at.full:
+        yield at.case(across * at.tile[0] - 1, across * at.tile[1] - 1, 1029, values=Values.RANDOM, runs=5)
+
+
+@_kind(SPECIAL)
+def every_k(at: Setting) -> Iterator[Case]:
+    """Every k to past the end of the ring; in an emulator, by default, one from each step."""
+    depth = at.tile[2]
+    sizes = range(1, at.ring + 2)
+    drawn = [start + at.random.randrange(1, depth) for start in range(0, at.ring + 1, depth)]
+    yield from (at.case(19, 21, k) for k in (sizes if at.thorough else drawn))
+
+
+@_kind(SPECIAL)
+def grid_limits(at: Setting) -> Iterator[Case]:
+    """More tiles along one dimension than a grid's second axis takes."""
+    yield at.case(1, _GRID_LIMIT * at.tile[1] + 3, 2, **at.loose(Placement.DENSE))
+    yield at.case(_GRID_LIMIT * at.tile[0] + 3, 1, 2, **at.loose(Placement.DENSE))
+
+
+@_kind(SPECIAL)
+def lanes(at: Setting) -> Iterator[Case]:
+    """Each result is one element of one operand, so a failure names the element that came in its place."""
+    m, n, k = at.tile
+    yield at.case(m, max(n, k), k, values=Values.PROBE_A, alpha=1.0, beta=0.0)
+    yield at.case(max(m, k), n, k, values=Values.PROBE_B, alpha=1.0, beta=0.0)

@@ -1,0 +1,170 @@
+"""The kernels under test, derived from a target's atoms, edge strategies and candidate strategies."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from gemmforge import registry
+from gemmforge.core import planner
+from gemmforge.core.kernel import Backend, Kernel
+from gemmforge.core.problem import NOTHING, Shape
+from gemmforge.core.strategy import AUTO, Mode, Wishes
+from gemmforge.core.target import Atom
+from gemmforge.device import Device
+from gemmforge.errors import CheckFailed, Refusal
+from gemmforge.runtime import dispatch
+from gemmforge_conformance.crossing import Crossing, Row, factors
+
+_PREFETCHES = (0, 1, 2)
+_OFFERED = ("lowering", "routes", "swap", "cluster", "overlap", "resident")  # forced to each value that a plugin offers
+_OFFERED_IN_FULL = ("tile", "stages", "subtile", "waves")
+_BUILDS = 3  # candidates that are built for one wish and row, and refused, before the next is tried
+
+
+class Declined(Exception):
+    """A forced strategy was refused, with a reason. Its cases are skipped, and never count as passed."""
+
+
+@attrs.frozen(eq=False)
+class Subject:
+    """The first kernel that nothing refuses, going through the rows and, for each, the wishes.
+
+    In a wish for a triple, None stands for what the planner would choose.
+    """
+
+    name: str
+    rows: Sequence[Row]
+    wishes: Sequence[Wishes] = ({},)
+    required: bool = False  # a refusal is a failure
+    whole: bool = False  # all entries, as from `generate`, rather than one, as `matmul` builds them
+    general: bool = False  # the entry that assumes nothing
+    only: tuple[str, ...] = ()  # kinds of case, if not the usual ones
+    also: tuple[str, ...] = ()
+
+    def kernel(self, device: Device) -> Kernel:
+        found = _build(self, registry.backend(device.arch), device.units)
+        if isinstance(found, Kernel):
+            return found
+        raise CheckFailed(f"always refused: {found}") if self.required or not found else Declined(found)
+
+
+@functools.lru_cache(maxsize=4)
+def _build(subject: Subject, backend: Backend, units: int) -> Kernel | str:
+    reasons: list[str] = []
+    for row, wishes in itertools.product(subject.rows, subject.wishes):
+        problem, facts = row.problem, NOTHING if subject.general else row.facts
+        if subject.whole:
+            return dispatch.total_kernel(backend, attrs.evolve(problem, c=problem.d), {})
+        if Mode.IGNORE in wishes.get("remainders", ()):
+            problem = attrs.evolve(problem, shape=_multiple(backend, row, units))
+        usual = next(iter(planner.rank(backend, problem, facts, {}, units)), None)
+        filled = {name: _fill(value, usual and getattr(usual.strategy, name)) for name, value in wishes.items()}
+        ranking = planner.rank(backend, problem, facts, filled, units)
+        for candidate in itertools.islice(ranking, _BUILDS if wishes else planner.MAX_ATTEMPTS):
+            try:
+                return dispatch.entry_kernel(backend, problem, facts, candidate.strategy)
+            except Refusal as refusal:
+                reasons.insert(0, str(refusal))
+        reasons += ranking.refusals.values()
+    return next(iter(reasons), "")
+
+
+def _multiple(backend: Backend, row: Row, units: int) -> Shape:
+    """The row's shape, rounded up to whole tiles."""
+    usual = next(iter(planner.rank(backend, row.problem, row.facts, {}, units)), None)
+    tile = usual.strategy.tile if usual else (1, 1, 1)
+    return Shape(*(size + -size % step for size, step in zip(row.problem.shape, tile, strict=True)))
+
+
+def _fill(wish: Any, usual: Any) -> Any:
+    if isinstance(wish, tuple) and None in wish:
+        return tuple(
+            own if own is not None else usual[axis] if usual else Mode.GENERAL for axis, own in enumerate(wish)
+        )
+    return wish
+
+
+def _spread(field: str, value: Any, other: Any, masks: str) -> list[Wishes]:
+    """Wishes that put `value` where a mask has an x."""
+    return [{field: tuple(value if mark == "x" else other for mark in mask)} for mask in masks.split()]
+
+
+def _variants(backend: Backend, rows: Sequence[Row], full: bool) -> Iterator[Subject]:
+    """Each choice that a strategy can make, forced in turn."""
+    for mode in Mode:
+        yield Subject(f"remainders={mode}", rows, _spread("remainders", mode, None, "xxx xx. ..x"))
+        for name, mask in zip("mnk", ("x..", ".x.", "..x"), strict=True) if full else ():
+            yield Subject(f"remainders={mode}-in-{name}", rows, _spread("remainders", mode, None, mask))
+    for depth in _PREFETCHES:
+        wishes = [{"prefetch": depth}, {"prefetch": depth, "stages": depth + 1}]
+        yield Subject(f"prefetch={depth}", rows, wishes, also=("every-k",))
+    for edge in backend.edges:
+        yield Subject(f"edge={edge.name}", rows, _spread("edges", edge.name, AUTO, "xxx xx. x.. .x. ..x"), True)
+        for name, mask in zip("abd", ("x..", ".x.", "..x"), strict=True) if full else ():
+            yield Subject(f"edge={edge.name}-for-{name}", rows, _spread("edges", edge.name, AUTO, mask))
+    offers = [(row, offer) for row in rows for offer in backend.strategies(row.problem, row.facts, {})]
+    for field in _OFFERED + _OFFERED_IN_FULL * full:
+        values = {getattr(offer, field): offer for _, offer in offers}
+        for value, offer in values.items() if len(values) > 1 else ():
+            name = next(item for item in str(offer).split(",") if item.startswith(f"{field}="))
+            offering = list(dict.fromkeys(row for row, each in offers if getattr(each, field) == value))
+            yield Subject(name.replace("/", "+"), offering, [{field: value}], True)
+
+
+def _probe(backend: Backend, atom: Atom, rows: Sequence[Row]) -> Subject:
+    """A kernel on this atom, with few of them in its tile, that stores its sums as they are."""
+    usual = Row(atom.types, 0, *(values[0] for values in factors(backend.target)[2:]))._replace(shape="small")
+    i, j, k = atom.shape
+    tiles = [(i * times, j * times, k * deep) for times in (1, 2) for deep in (4, 8)]
+    wishes: list[Wishes] = [{"atom": atom.name}]
+    wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
+    others = [row._replace(inputs=atom.types, result=0) for row in rows[:8]]
+    return Subject(f"atom={atom.name}", [usual, *others], wishes, True, only=("lanes", "checkers"))
+
+
+def _sample(atoms: Sequence[Atom], seed: int) -> list[Atom]:
+    """One of each family that differs only in its width."""
+    shuffled = random.Random(seed).sample(atoms, len(atoms))
+    return list({(atom.types, atom.shape[0], atom.shape[2]): atom for atom in shuffled}.values())
+
+
+def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
+    backend = registry.backend(device.arch)
+    values = factors(backend.target)
+    crossing, long = Crossing(values, seed), full or not device.emulated
+    usual = Row(*(each[0] for each in values))
+    covering = [Row(*row) for row in Crossing(values, seed).rest()]
+
+    def deal(**fixed: Any) -> Row:
+        return Row(*crossing.deal({Row._fields.index(name): value for name, value in fixed.items()}))
+
+    anything = ("strides", "empty")
+    extras = (*anything, "planned", *["mutants"] * device.emulated)
+    yield Subject("generate", [deal(**usual._asdict())], required=True, whole=True, also=extras)
+    for layout in values[2]:
+        row = deal(layout=layout)
+        yield Subject(f"matmul-{row}", [row], required=True, also=("lazy",))
+        if long:
+            row = deal(layout=layout, addends="bias" if layout[0] == "r" else "c")
+            yield Subject(f"generate-{row}", [row], required=True, whole=True, also=anything)
+    for layout in ("crc", "rcr") if long else ("crc",):
+        row = deal(layout=layout, addends="both")
+        yield Subject(f"general-{row}", [row], required=True, general=True, also=anything)
+    for variant in _variants(backend, covering, False):
+        yield attrs.evolve(variant, rows=[deal(), *variant.rows])
+    for atom in backend.target.atoms if long else _sample(backend.target.atoms, seed):
+        yield _probe(backend, atom, covering)
+    if long:
+        row = usual._replace(alignment="odd", shape="small")
+        yield Subject("many-tiles", [row], required=True, only=("grid-limits",))
+        for each in list(crossing.rest()):
+            yield Subject(f"pairs-{Row(*each)}", [Row(*each)], required=True)
+    if full:
+        variants = {variant.name: variant for variant in _variants(backend, covering, True)}
+        for *fields, name in Crossing([*values, list(variants)], seed).rest():
+            row = Row(*fields)
+            yield Subject(f"{name}-{row}", [row], variants[name].wishes)

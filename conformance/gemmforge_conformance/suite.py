@@ -1,0 +1,159 @@
+"""Crosses the kernels under test with the kinds of case, and runs one such check."""
+
+import contextlib
+import copy
+import fcntl
+import fnmatch
+import functools
+import glob
+import random
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import attrs
+
+import gemmforge
+from gemmforge import registry, verify
+from gemmforge.core.kernel import Kernel
+from gemmforge.device import Device
+from gemmforge.errors import CheckFailed, RequestError, Unavailable
+from gemmforge.verify import Case, Placement
+from gemmforge_conformance import faults
+from gemmforge_conformance.plugin import Selection
+from gemmforge_conformance.subjects import Declined, Subject, subjects
+
+_GIGABYTES = {Placement.WIDE, Placement.FAR, Placement.FARTHER}
+_SYNCHRONIZING = ("wait", "barrier", "nop")
+
+
+class Check(NamedTuple):
+    group: str  # device and kernel
+    kind: str
+    run: Callable[[], None]
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}/{self.kind}"
+
+
+@attrs.frozen
+class _Trial:
+    """One kernel on one device. Each public method is a kind of check."""
+
+    device: Device
+    subject: Subject
+    selection: Selection
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.subject.kernel(self.device)
+
+    def _cases(self, kind: str) -> list[Case]:
+        """For each entry. They depend on the seed and the names alone, so one check can be run again by itself."""
+        kernel, make = self.kernel, (faults.USUAL | faults.SPECIAL)[kind]
+        draw = random.Random(f"{self.selection.seed} {self.subject.name} {kind}")
+        at = (faults.Setting(kernel.problem, each, self.device, self.selection.full, draw) for each in kernel.entries)
+        return list(dict.fromkeys(case for setting in at for case in make(setting)))
+
+    def _check(self, case: Case, device: Device, multiply: verify.Multiply | None = None) -> verify.Outcome:
+        with _turn(device, case):
+            try:
+                return verify.check(case, device, multiply or gemmforge.Kernel(self.kernel))
+            except gemmforge.Error as failure:
+                entries = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in self.kernel.entries)
+                raise CheckFailed(f"{failure}{entries}\n{self._again()}") from None
+
+    def _again(self) -> str:
+        options = f"--device {self.device.name} --seed {self.selection.seed}" + " --full" * self.selection.full
+        return f"To repeat: gemmforge conform {options} --case '/{self.subject.name}/'"
+
+    def fault(self, kind: str) -> None:
+        device = self.device
+        if kind == "few-units":
+            device = copy.copy(device)
+            device.units = faults.FEW_UNITS
+        for case in self._cases(kind):
+            self._check(case, device)
+
+    def checkers(self) -> None:
+        if findings := registry.backend(self.device.arch).assembler.check(self.kernel.module):
+            raise CheckFailed("\n".join([*findings[:10], self._again()]))
+
+    def lazy(self) -> None:
+        """`matmul` reaches the entry by itself, from the arrays and a strategy."""
+        multiply = functools.partial(gemmforge.matmul, strategy=self.kernel.entries[0].strategy)
+        self._check(self._cases("k-tail")[0], self.device, multiply)
+
+    def planned(self) -> None:
+        """`matmul` with nothing but its arrays."""
+        problem, more = attrs.evolve(self.kernel.problem, c=None), self.selection.full or not self.device.emulated
+        for shape in [(67, 35, 129), (5, 6, 0), (0, 6, 7), *[(1, 1, 1), (1, 1000, 520), (520, 264, 72)] * more]:
+            self._check(Case(problem, shape, seed=self.selection.seed), self.device, gemmforge.matmul)
+
+    def emulator_agrees(self) -> None:
+        """Bit for bit, on exact cases."""
+        emulator = registry.device(f"emulator:{self.device.arch}")
+        count = 3 if self.selection.full else 1
+        kinds = ("edges", "nan-leak", "k-tail", "alignment", "beta-zero", "strides", "empty")[: 3 * count]
+        for case in (case for kind in kinds for case in self._cases(kind)[:count]):
+            if self._check(case, self.device) != self._check(case, emulator):
+                raise CheckFailed(f"{self.device.name} and {emulator.name} give different bits for {case}")
+
+    def mutants(self) -> None:
+        """The aligned entry without its waits, its barriers or its hazard padding does not pass."""
+        kernel, case = self.kernel, self._cases("edges")[0]
+        check, tried = registry.backend(self.device.arch).assembler.check, 0
+        for word in _SYNCHRONIZING:
+            text, dropped = re.subn(rf"^[ \t]*(@\S+ )?\w[\w.:]*{word}.*$", "", kernel.module.assembly, flags=re.M)
+            module, tried = attrs.evolve(kernel.module, assembly=text), tried + dropped
+            with contextlib.suppress(CheckFailed):
+                if dropped and not check(module):
+                    verify.check(case, self.device, gemmforge.Kernel(attrs.evolve(kernel, module=module)))
+                    raise AssertionError(f"nothing objects when the {dropped} instructions with {word!r} are dropped")
+        if not tried:
+            raise Declined(f"no instruction's name holds any of {_SYNCHRONIZING}")
+
+
+@contextlib.contextmanager
+def _turn(device: Device, case: Case) -> Iterator[None]:
+    """Workers that share a chip take turns at the cases that span gigabytes of its memory."""
+    with open(__file__, "rb") as lock:
+        if not device.emulated and _GIGABYTES & {case.a, case.b, case.c, case.d}:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _has_emulator(device: Device) -> bool:
+    try:
+        return not device.emulated and registry.device(f"emulator:{device.arch}").emulated
+    except Unavailable:
+        return False
+
+
+def _checks(device: Device, selection: Selection) -> Iterator[list[Check]]:
+    """By kernel."""
+    comparable = _has_emulator(device)
+    for subject in subjects(device, selection.full, selection.seed):
+        trial = _Trial(device, subject, selection)
+        usual = ["checkers", *faults.USUAL, *["filling"] * (not device.emulated), *["emulator-agrees"] * comparable]
+        yield [
+            Check(
+                f"{device.name}/{subject.name}",
+                kind,
+                getattr(trial, kind.replace("-", "_"), functools.partial(trial.fault, kind)),
+            )
+            for kind in (*(subject.only or usual), *subject.also)
+        ]
+
+
+def select(selection: Selection) -> list[Check]:
+    """A shard takes whole kernels."""
+    share, pattern = selection.share(), "*".join(["", *map(glob.escape, selection.case.strip().split("*")), ""])
+    groups = [group for device in selection.open() for group in _checks(device, selection)]
+    matching = [[check for check in group if fnmatch.fnmatchcase(check.name, pattern)] for group in groups]
+    if groups and not any(matching):
+        kinds = ", ".join(dict.fromkeys(check.kind for group in groups for check in group))
+        example = groups[0][0].name
+        raise RequestError(f"no case's name holds {selection.case!r}; names look like {example}, and end in {kinds}")
+    return [check for group in list(filter(None, matching))[share] for check in group]

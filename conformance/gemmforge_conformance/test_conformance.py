@@ -1,0 +1,27 @@
+"""What pytest collects: `pytest --pyargs gemmforge_conformance`."""
+
+import pytest
+
+from gemmforge.errors import CheckFailed
+from gemmforge_conformance import suite
+from gemmforge_conformance.plugin import Selection
+from gemmforge_conformance.subjects import Declined
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    def marks(check: suite.Check) -> list[pytest.MarkDecorator]:
+        """One worker takes all the cases of a kernel, so that it is generated once."""
+        return [pytest.mark.xdist_group(str(groups[check.group]))] * hasattr(metafunc.config, "workerinput")
+
+    checks = suite.select(Selection.of(metafunc.config))
+    groups = {check.group: index for index, check in enumerate(checks)}
+    metafunc.parametrize("check", [pytest.param(check, id=check.name, marks=marks(check)) for check in checks])
+
+
+def test(check: suite.Check) -> None:
+    try:
+        check.run()
+    except Declined as refusal:
+        pytest.skip(str(refusal))
+    except CheckFailed as failure:
+        raise pytest.fail.Exception(str(failure), pytrace=False) from None
