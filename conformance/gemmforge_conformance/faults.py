@@ -122,7 +122,9 @@ def offsets(at: Setting) -> Iterator[Case]:
         sizes: dict[str, Any] = {"m": 5, "n": 6, "k": 24}
         if ordinary:
             sizes[at.problem.dimensions(name)[0]] = 2**32 // NARROW_PITCH + 17
-        cases += [at.case(**sizes | {name: placement}) for placement in ((Placement.WIDE,) if ordinary else far)]
+        for placement in (Placement.WIDE,) if ordinary else far:
+            sizes[name] = placement
+            cases.append(at.case(**sizes))
     yield from at.random.sample(cases, 1) if ordinary and not at.full else cases
 
 
