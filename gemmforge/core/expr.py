@@ -337,12 +337,12 @@ def _divide(value: Expr, divisor: Expr) -> Expr:
         return whole + _node("div", (rest, divisor), None, rest.lo // by, rest.hi // by, divides)
     if rest.lo < 0:
         lift = -(rest.lo // by)
-        return whole - lift + bounded(_opaque(rest + lift * by) // by, 0, rest.hi // by + lift)
+        return whole - lift + bounded(opaque(rest + lift * by) // by, 0, rest.hi // by + lift)
     shift = next(s for s in range(128) if (-(1 << s) % by) * rest.hi < 1 << s)
-    return whole + bounded(_opaque(rest) * -(-(1 << shift) // by) // (1 << shift), rest.lo // by, rest.hi // by)
+    return whole + bounded(opaque(rest) * -(-(1 << shift) // by) // (1 << shift), rest.lo // by, rest.hi // by)
 
 
-def _opaque(value: Expr) -> Expr:
+def opaque(value: Expr) -> Expr:
     """`value` as a single term, which later arithmetic does not distribute over."""
     return _node("bounded", (value,), None, value.lo, value.hi, value.divisor) if value.op == "sum" else value
 
@@ -443,7 +443,8 @@ def substitute(value: Expr, values: Mapping[str, Integer]) -> Expr:
     if value.op == "bounded":
         return bounded(args[0], value.lo, value.hi)
     builders: dict[str, Callable[..., Any]] = {"min": minimum, "max": maximum, "eq": equal, "lt": operator.lt}
-    return wrap((OPERATORS | builders | {"select": select, "argument": argument})[value.op](*args))
+    builders |= {"select": select, "argument": argument}
+    return wrap((OPERATORS | builders)[value.op](*args))
 
 
 def to_data(value: Expr) -> Any:

@@ -21,6 +21,7 @@ The same calls take expressions, which gives addresses and masks, and numpy arra
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -143,7 +144,7 @@ class Layout:
                     axis,
                     start if not low <= start < span else start * hands if start < pile else start // pile * low,
                 )
-                for start, stop in zip(cuts, cuts[1:], strict=False)
+                for start, stop in itertools.pairwise(cuts)
             ]
 
         inputs = {name: [piece for digit in digits for piece in renumber(digit)] for name, digits in self.inputs}

@@ -83,6 +83,7 @@ class Strategy:
     resident: int = _field(lambda text: _count(text, 0), 1)  # workgroups a compute unit; 0: one for each tile
     group: int = _field(_count, 8)  # the walk goes down this many tiles along m before it moves along n
     overlap: Overlap = _field(Overlap, Overlap.NONE)
+    chunk: int = _field(lambda text: _count(text, 0), 0)  # stored at a time, along the atom's second axis; 0: all
     remainders: tuple[Mode, Mode, Mode] = _field(Mode, (Mode.SPLIT,) * 3, 3, "/")
     edges: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")
 

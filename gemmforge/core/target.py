@@ -34,6 +34,7 @@ class Atom:
     evidence: str = attrs.field(validator=_check_evidence)
     reads_shared: bool = False
     asynchronous: bool = False  # finishes only at a Retire, and can start a sum afresh on a run-time flag
+    burst: int = 1  # this many, along k, share one fragment, whose columns the selector may deal out in any order
 
     def __attrs_post_init__(self) -> None:
         i, j, k = self.shape

@@ -1,0 +1,189 @@
+"""Runs the tile IR on numpy arrays, to test the core apart from any chip.
+
+It is adversarial: copies land at their Wait, asynchronous multiplies at their Retire, and whatever is undefined is NaN.
+"""
+
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, evaluate
+from gemmforge.core.formula import ON_ARRAYS, Formula
+from gemmforge.errors import CheckFailed
+
+
+def interpret(programs: Sequence[ir.Program], call: Mapping[str, Any], memory: np.ndarray) -> None:
+    """Runs each program's whole grid. The call's addresses are indices into `memory`, an array of bytes."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        for program in programs:
+            for workgroup in reversed(range(evaluate(program.grid, call))):
+                ring = [_Slot() for _ in range(program.strategy.stages)]
+                _run_together([_Waves(program, {**call, "workgroup": workgroup}, memory, ring).run(program.body)])
+
+
+def _run_together(roles: list[Iterator[bool]]) -> None:
+    """Each role yields False while it waits, and True when it has got further."""
+    while roles:
+        steps = [(role, next(role, None)) for role in roles]
+        if all(progress is False for _, progress in steps):
+            raise CheckFailed("deadlock: every wave waits for a slot of the ring")
+        roles = [role for role, progress in steps if progress is not None]
+
+
+class _Slot:
+    """Goes round free → acquired → committed → landed → free."""
+
+    def __init__(self) -> None:
+        self.state = "free"
+        self.tiles: dict[str, np.ndarray] = {}
+
+    def move(self, before: str, after: str) -> Iterator[bool]:
+        while self.state != before:
+            yield False
+        self.state = after
+        yield True
+
+
+class _Waves:
+    """The waves of one role, acting as one."""
+
+    def __init__(self, program: ir.Program, values: Mapping[str, Any], memory: np.ndarray, ring: list[_Slot]) -> None:
+        self.program, self.memory, self.ring = program, memory, ring
+        self.values = ChainMap({}, dict(values))
+        self.fragments: dict[ir.Fragment, np.ndarray] = {}
+        self.multiplies: deque[Callable[[], None]] = deque()
+
+    def number(self, value: Expr) -> int:
+        return int(evaluate(value, self.values))
+
+    def run(self, block: ir.Block) -> Iterator[bool]:
+        for op in block:
+            match op:
+                case ir.Loop():
+                    for value in range(*map(self.number, (op.start, op.stop, op.step))):
+                        self.values[op.variable.detail] = value
+                        yield from self.run(op.body)
+                case ir.If():
+                    yield from self.run(op.then if self.number(op.condition) else op.otherwise)
+                case ir.Roles():
+                    roles = (op.producer, op.consumer)
+                    _run_together([_Waves(self.program, self.values, self.memory, self.ring).run(r) for r in roles])
+                case ir.Acquire():
+                    yield from self.slot(op.slot).move("free", "acquired")
+                    self.slot(op.slot).tiles = {o.name: np.full(o.shape, np.nan) for o in self.program.operands}
+                case ir.Commit():
+                    yield from self.slot(op.slot).move("acquired", "committed")
+                case ir.Wait():
+                    yield from self.slot(op.slot).move("committed", "landed")
+                case ir.Release():
+                    yield from self.slot(op.slot).move("landed", "free")
+                case _:
+                    self.execute(op)
+
+    def execute(self, op: ir.Op) -> None:
+        match op:
+            case ir.Note():
+                pass
+            case ir.Assign():
+                self.values[op.variable.detail] = self.number(op.value)
+            case ir.Copy():
+                outside = 0.0 if op.operand.edge.zero_fills else np.nan
+                self.place(op.destination, "acquired")()[:] = self.gather(op.source, op.source.matrix, outside)
+            case ir.Write():
+                self.place(op.destination, "acquired")()[:] = self.place(op.source)()
+            case ir.Read():
+                self.place(op.destination)()[:] = self.place(op.source)()
+            case ir.Clear():
+                for view in op.views:
+                    self.place(view)()[:, : self.number(op.columns)] = 0
+            case ir.Mask():
+                self.place(op.fragment)()[:, max(self.number(op.valid), 0) :] = 0
+            case ir.Zero():
+                self.place(op.fragment)()[:] = 0
+            case ir.Mma():
+                self.multiply(op)
+            case ir.Retire():
+                while len(self.multiplies) > op.pending:
+                    self.multiplies.popleft()()
+            case ir.Compute():
+                result = self.apply(op.formula, self.place(op.source)(), op.window)
+                self.place(op.destination)()[:] = result.astype(op.destination.dtype.numpy)
+            case ir.Store():
+                source = _part(self.place(op.source)(), op.origin, op.window.shape)
+                self.scatter(op.window, self.apply(op.formula, source, op.window))
+            case ir.Transfer():
+                self.scatter(op.destination, self.gather(op.source, op.source.matrix, np.nan))
+            case _:
+                raise CheckFailed(f"unknown operation {op}")
+
+    def slot(self, slot: ir.Slot) -> _Slot:
+        return self.ring[self.number(slot.index)]
+
+    def place(self, where: ir.Fragment | ir.View, state: str = "landed") -> Callable[[], np.ndarray]:
+        """Fixes which data is meant now, and returns a function that reaches it, checking its slot's state then."""
+        if isinstance(where, ir.Fragment):
+            array = self.fragments.setdefault(where, np.full(where.shape, np.nan))
+            return lambda: array
+        slot = self.slot(where.slot)
+
+        def reach() -> np.ndarray:
+            if slot.state != state:
+                raise CheckFailed(f"{where.operand.name} is used in a slot that is {slot.state}, not {state}")
+            return _part(slot.tiles[where.operand.name], where.origin, where.shape)
+
+        return reach
+
+    def multiply(self, op: ir.Mma) -> None:
+        a, b, accumulate = self.place(op.a), self.place(op.b), self.number(op.accumulate)
+        sums = _part(self.place(op.accumulator)(), op.origin, (op.a.shape[0], op.b.shape[0]))
+
+        def finish() -> None:
+            sums[:] = a() @ b().T + (sums if accumulate else 0)
+
+        if self.program.atom.asynchronous:
+            self.multiplies.append(finish)
+        else:
+            finish()
+
+    def apply(self, formula: Formula, source: np.ndarray, window: ir.Window) -> np.ndarray:
+        def visit(node: Formula, args: list[Any]) -> Any:
+            if node.op in ON_ARRAYS:
+                return ON_ARRAYS[node.op](*args)
+            if node.op == "load":
+                return self.gather(window, node.detail, np.nan)
+            return self.values[node.detail] if node.op == "scalar" else source
+
+        return np.asarray(formula.fold(visit))
+
+    def elements(self, window: ir.Window, matrix: ir.Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The byte indices of the window's elements, which of them are in the matrix, and which precede their row."""
+        positions = []
+        for axis, valid in enumerate(window.valid):
+            position = self.number(window.origin[axis]) + np.arange(window.shape[axis]) * window.step[axis]
+            before_end = position < self.number(matrix.extents[axis])
+            claimed = np.arange(window.shape[axis]) < (window.shape[axis] if valid is None else self.number(valid))
+            if (claimed != before_end).any():
+                raise CheckFailed(f"a window of {matrix.name} is wrong about where axis {axis} ends")
+            positions.append(np.where(before_end, position, np.iinfo(np.int32).max))
+        grid = np.broadcast_arrays(*np.ix_(*positions))
+        inner, outer = grid[matrix.contiguous], grid[1 - matrix.contiguous]
+        inside = (np.minimum(inner, outer) >= 0) & (np.maximum(inner, outer) < np.iinfo(np.int32).max)
+        first = self.number(matrix.address) + (outer * self.number(matrix.pitch) + inner)[inside] * matrix.dtype.size
+        return first[:, None] + np.arange(matrix.dtype.size), inside, inner < 0
+
+    def gather(self, window: ir.Window, matrix: ir.Matrix, outside: float) -> np.ndarray:
+        indices, inside, early = self.elements(window, matrix)
+        tile = np.where(early, np.nan, outside)
+        tile[inside] = self.memory[indices].view(matrix.dtype.numpy).ravel()
+        return tile
+
+    def scatter(self, window: ir.Window, tile: np.ndarray) -> None:
+        indices, inside, _ = self.elements(window, window.matrix)
+        self.memory[indices] = tile[inside].astype(window.matrix.dtype.numpy).view(np.uint8).reshape(indices.shape)
+
+
+def _part(array: np.ndarray, origin: tuple[int, int], shape: tuple[int, int]) -> np.ndarray:
+    return array[origin[0] : origin[0] + shape[0], origin[1] : origin[1] + shape[1]]

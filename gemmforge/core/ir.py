@@ -1,0 +1,329 @@
+"""The tile IR: what one workgroup does, in whole tiles. Which lane does what is left to layouts, at selection.
+
+Operands are rows × k, so A is m × k and B is n × k; the accumulator and D are m × n. Conditions and loop bounds are the
+same in every lane. A host-level variable is a kernel argument.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from gemmforge.core.expr import Expr, Integer, Level, variable, wrap
+from gemmforge.core.formula import Formula
+from gemmforge.core.problem import Facts, Problem
+from gemmforge.core.strategy import Route, Strategy
+from gemmforge.core.target import Atom, Target
+from gemmforge.core.types import DType
+
+if TYPE_CHECKING:
+    from gemmforge.core.edges import EdgeStrategy
+
+MAX_TILES = (1 << 30) - 1
+WORKGROUP = variable("workgroup", hi=MAX_TILES, level=Level.WAVE)
+
+
+@attrs.frozen(cache_hash=True)
+class Matrix:
+    """A matrix in global memory."""
+
+    name: str
+    dtype: DType
+    address: Expr
+    extents: tuple[Expr, Expr]
+    contiguous: int  # the axis whose stride is 1
+    pitch: Expr  # the other axis's stride, in elements
+    alignment: int  # bytes, of every row's start
+
+    def locate(self, row: Integer, column: Integer) -> Expr:
+        """An element's distance from the first, in bytes."""
+        outer, inner = (row, column) if self.contiguous else (column, row)
+        return (self.pitch * outer + inner) * self.dtype.size
+
+
+@attrs.frozen(cache_hash=True)
+class Window:
+    """Element (i, j) of the window is element origin + (i, j) × step of the matrix.
+
+    Along each axis the first `valid` elements lie before the matrix's end: any integer, so perhaps none or more than
+    all. None says that all do.
+    """
+
+    matrix: Matrix
+    origin: tuple[Expr, Expr]
+    shape: tuple[int, int]
+    valid: tuple[Expr | None, Expr | None]
+    step: tuple[int, int] = (1, 1)
+
+    def position(self, row: Integer, column: Integer) -> tuple[Expr, Expr]:
+        return self.origin[0] + row * self.step[0], self.origin[1] + column * self.step[1]
+
+    def inside(self, row: Integer, column: Integer) -> Expr:
+        rows, columns = (wrap(1 if n is None else wrap(x) < n) for x, n in zip((row, column), self.valid, strict=True))
+        return rows & columns
+
+    def part(self, origin: tuple[Integer, Integer], shape: tuple[int, int]) -> Window:
+        rows, columns = (None if valid is None else valid - x for valid, x in zip(self.valid, origin, strict=True))
+        return Window(self.matrix, self.position(*origin), shape, (rows, columns), self.step)
+
+
+@attrs.frozen(cache_hash=True)
+class Operand:
+    """A or B on its way to the matrix unit. Unless its route avoids shared memory, each slot holds a `shape` of it."""
+
+    name: str
+    axis: int  # of the accumulator that its rows run along
+    matrix: Matrix
+    shape: tuple[int, int]
+    route: Route
+    edge: EdgeStrategy
+    step: int = 1  # between the rows of one tile
+    shifted: bool = False  # whether steps along k may start anywhere, even up to a vector before column 0
+
+    @property
+    def k_major(self) -> bool:
+        return self.matrix.contiguous == 1
+
+
+@attrs.frozen(cache_hash=True)
+class Slot:
+    """A place in the ring. `lap` is the parity of the times that its owner has gone round."""
+
+    index: Expr
+    lap: Expr = attrs.field(factory=lambda: wrap(0))
+
+
+@attrs.frozen(cache_hash=True)
+class View:
+    """Part of an operand's tile in a slot, and the window that was copied there."""
+
+    operand: Operand
+    slot: Slot
+    origin: tuple[int, int]
+    shape: tuple[int, int]
+    source: Window | None = None  # for edge strategies whose arrangement in the slot depends on the addresses
+
+
+@attrs.frozen(cache_hash=True)
+class Fragment:
+    """A tile in registers, spread over the waves. It can be written again, and keeps its value round a loop."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, int]
+    operand: Operand | None = None  # None: laid out as the accumulator
+
+
+class Op:
+    """The base of the operations."""
+
+    __slots__ = ()
+
+
+Block = tuple[Op, ...]
+
+
+@attrs.frozen
+class Assign(Op):
+    """Gives a wave-level variable a value. Expressions that mention it mean its value when their operation runs."""
+
+    variable: Expr
+    value: Expr
+
+
+@attrs.frozen
+class Loop(Op):
+    """for variable in range(start, stop, step); the body changes none of the four."""
+
+    variable: Expr
+    start: Expr
+    stop: Expr
+    step: Expr
+    body: Block
+
+
+@attrs.frozen
+class If(Op):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@attrs.frozen
+class Roles(Op):
+    """Runs `producer` on one more wave, beside `consumer` on those that multiply."""
+
+    producer: Block
+    consumer: Block
+
+
+@attrs.frozen
+class Note(Op):
+    """A comment in the assembly."""
+
+    text: str
+
+
+@attrs.frozen
+class Acquire(Op):
+    """Waits until every wave has released what the slot held."""
+
+    slot: Slot
+
+
+@attrs.frozen
+class Commit(Op):
+    """Ends the copies and writes into an acquired slot."""
+
+    slot: Slot
+
+
+@attrs.frozen
+class Wait(Op):
+    """Waits until all that was committed to the slot, by every wave, has landed."""
+
+    slot: Slot
+    younger: int = 0  # at least this many commits have followed the slot's; they may stay in flight
+
+
+@attrs.frozen
+class Release(Op):
+    """Says that this wave's reads of the slot are over."""
+
+    slot: Slot
+
+
+@attrs.frozen
+class Copy(Op):
+    """Starts loading a window through the operand's edge strategy.
+
+    What lies outside the matrix arrives as zeros if that strategy `zero_fills`, and as anything at all otherwise; so do
+    the elements before the start of a row, always.
+    """
+
+    operand: Operand
+    source: Window
+    destination: View | Fragment
+
+
+@attrs.frozen
+class Write(Op):
+    """Puts what a Copy brought into registers in its slot."""
+
+    source: Fragment
+    destination: View
+
+
+@attrs.frozen
+class Clear(Op):
+    """Zeroes the first `columns`, less than a vector, of views that have landed. All multiplying waves take part."""
+
+    views: tuple[View, ...]
+    columns: Expr
+
+
+@attrs.frozen
+class Read(Op):
+    source: View
+    destination: Fragment
+
+
+@attrs.frozen
+class Mask(Op):
+    """Zeroes a fragment's columns from `valid` on."""
+
+    fragment: Fragment
+    valid: Expr
+
+
+@attrs.frozen
+class Zero(Op):
+    fragment: Fragment
+
+
+@attrs.frozen
+class Mma(Op):
+    """accumulator[origin onward] = a @ b.T + (what it held, if `accumulate`; always 1 for a synchronous atom)."""
+
+    accumulator: Fragment
+    origin: tuple[int, int]
+    a: Fragment | View
+    b: Fragment | View
+    accumulate: Expr
+
+
+@attrs.frozen
+class Retire(Op):
+    """Waits until at most the last `pending` asynchronous Mma operations are unfinished."""
+
+    pending: int
+
+
+@attrs.frozen
+class Compute(Op):
+    """destination = formula(source), rounded to its type. `window` places the tile for the formula's loads."""
+
+    formula: Formula
+    source: Fragment
+    window: Window
+    destination: Fragment
+
+
+@attrs.frozen
+class Store(Op):
+    """Writes formula(source[origin onward]), rounded to the matrix's type, to the valid part of the window."""
+
+    formula: Formula
+    source: Fragment
+    origin: tuple[int, int]
+    window: Window
+    edge: EdgeStrategy
+
+
+@attrs.frozen
+class Transfer(Op):
+    """Copies the valid part of a window, at any alignment, to one of the same shape in aligned scratch memory.
+
+    Both have contiguous rows. The rest of a destination row's last vector may be overwritten with anything.
+    """
+
+    source: Window
+    destination: Window
+
+
+@attrs.frozen(eq=False)
+class Program:
+    """One device function. One without operands is a pass before the GEMM, which uses no ring and no atom."""
+
+    name: str
+    target: Target
+    problem: Problem
+    facts: Facts
+    strategy: Strategy
+    grid: Expr
+    body: Block
+    operands: tuple[Operand, ...] = ()
+
+    @property
+    def atom(self) -> Atom:
+        return self.target.atom(self.strategy.atom)
+
+
+def walk(block: Block) -> Iterator[Any]:
+    """Every operation of a block, nested ones too, in the order of the text."""
+    for op in block:
+        yield op
+        match op:
+            case Loop():
+                yield from walk(op.body)
+            case If():
+                yield from walk(op.then + op.otherwise)
+            case Roles():
+                yield from walk(op.producer + op.consumer)
+
+
+def assigned(block: Block) -> frozenset[str]:
+    """The names of the variables that a block changes."""
+    return frozenset(op.variable.detail for op in walk(block) if isinstance(op, Assign | Loop))

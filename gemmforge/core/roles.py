@@ -1,0 +1,124 @@
+"""The pipeline lowered to roles: one wave fills the ring while the others empty it, both running on across tiles."""
+
+import functools
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.body import Gemm
+from gemmforge.core.expr import Expr, equal, select
+from gemmforge.core.formula import ACCUMULATOR
+from gemmforge.core.remainders import drive, guarded
+from gemmforge.core.state import State
+from gemmforge.core.strategy import Overlap, Route
+from gemmforge.core.tiles import Tile
+from gemmforge.errors import Refusal
+
+
+def lower(state: State, gemm: Gemm) -> None:
+    if set(state.strategy.routes) - {Route.SHARED, Route.DIRECT}:
+        raise Refusal("a producer wave copies straight to shared memory: the routes are shared and direct")
+    producer, consumer = state.fork(), state.fork()
+    _produce(producer, gemm)
+    _consume(consumer, gemm)
+    state.emit(ir.Roles(producer.block, consumer.block))
+
+
+def _produce(state: State, gemm: Gemm) -> None:
+    slot = _first_slot(state)
+    with gemm.walk.loop(state) as (each_tile, index):
+        tile = gemm.walk.tile(each_tile, index)
+        with each_tile.loop("step", 0, tile.steps) as (each_step, step):
+            each_step.emit(ir.Acquire(slot))
+            gemm.load(each_step, tile, step, slot, guarded(state, gemm.depth(state, tile, step)))
+            each_step.emit(ir.Commit(slot))
+            _advance(each_step, slot)
+
+
+def _consume(state: State, gemm: Gemm) -> None:
+    strategy, asynchronous = state.strategy, state.atom.asynchronous
+    # With no fragments to overwrite, a step's multiplies can still be running while the next step's are issued.
+    lagging = asynchronous and set(strategy.routes) == {Route.SHARED} and strategy.stages > 1
+    slot = _first_slot(state)
+    previous = ir.Slot(state.declare("previous_slot", 0, hi=strategy.stages - 1)) if lagging else slot
+    deferred = _Deferred(state, gemm) if strategy.overlap == Overlap.DEFERRED else None
+    with gemm.walk.loop(state) as (each_tile, index):
+        tile = gemm.walk.tile(each_tile, index)
+        gemm.start(each_tile, tile)
+        with each_tile.loop("step", 0, tile.steps) as (each_step, step):
+            each_step.emit(ir.Wait(slot))
+            depth = gemm.depth(state, tile, step)
+            drive(each_step, [depth], lambda state, extent: gemm.multiply(state, tile, step, slot, extent))
+            if lagging:
+                each_step.emit(ir.Retire(1))
+                with each_step.when(step > 0) as later:
+                    later.emit(ir.Release(previous))
+                each_step.assign(previous.index, slot.index)
+            if deferred:
+                deferred.store_part(each_step, step)
+            if not lagging:
+                each_step.emit(*[ir.Retire(0)] * asynchronous, ir.Release(slot))
+            _advance(each_step, slot)
+        if lagging:
+            each_tile.emit(ir.Retire(0))
+            with each_tile.when(tile.steps > 0) as any_steps:
+                any_steps.emit(ir.Release(previous))
+        if deferred:
+            deferred.hold(each_tile, tile, gemm.walk.is_last(index))
+        else:
+            gemm.finish(each_tile, tile)
+
+
+class _Deferred:
+    """Keeps a finished tile in registers, and stores one part of it in each of the next tile's first steps."""
+
+    def __init__(self, state: State, gemm: Gemm) -> None:
+        strategy = state.strategy
+        if not strategy.resident:
+            raise Refusal("only a persistent workgroup has a next tile to defer its stores to")
+        self.gemm = gemm
+        self.held = attrs.evolve(gemm.accumulator, name="held", dtype=gemm.result.dtype)
+        first, second = (1, 0) if strategy.swap else (0, 1)
+        sizes = {first: gemm.granules[first], second: strategy.chunk or strategy.tile[second]}
+        rows, columns = (
+            [range(start, min(start + sizes[axis], size)) for start in range(0, size, sizes[axis])]
+            for axis, size in enumerate(strategy.tile[:2])
+        )
+        self.parts = [(each, other) for each in rows for other in columns]
+        self.pending = state.declare("pending", 0, hi=len(self.parts))  # parts of the held tile to store
+        self.tile = gemm.walk.tile(state, gemm.walk.first, "held")
+        state.emit(ir.Zero(self.held))
+
+    def store_part(self, state: State, step: Expr) -> None:
+        with state.when(step < self.pending) as storing:
+            storing.emit(ir.Note("store part of the previous tile"))
+            last = len(self.parts) - 1
+            storing.branch(
+                [
+                    (i == last or equal(step, i), functools.partial(self._store, part))
+                    for i, part in enumerate(self.parts)
+                ]
+            )
+
+    def hold(self, state: State, tile: Tile, last: Expr) -> None:
+        self.gemm.hold(state, tile, self.held)
+        for kept, origin in zip(self.tile.origin, tile.origin, strict=True):
+            state.assign(kept, origin)
+        # A next tile whose origin of k differs may take one step less than this one.
+        now = last | (tile.steps - int(tile.lead.hi > 0) < len(self.parts))
+        state.assign(self.pending, select(now, 0, len(self.parts)))
+        with state.when(now) as at_once:
+            self._store(None, at_once)
+
+    def _store(self, part: tuple[range, range] | None, state: State) -> None:
+        self.gemm.store(state, self.tile, ACCUMULATOR, self.held, part)
+
+
+def _first_slot(state: State) -> ir.Slot:
+    return ir.Slot(state.declare("slot", 0, hi=state.strategy.stages - 1), state.declare("lap", 0, hi=1))
+
+
+def _advance(state: State, slot: ir.Slot) -> None:
+    wraps = equal(slot.index, state.strategy.stages - 1)
+    state.assign(slot.lap, slot.lap ^ wraps)
+    state.assign(slot.index, select(wraps, 0, slot.index + 1))

@@ -1,0 +1,181 @@
+"""The pipeline lowered to a single stream: every wave copies and multiplies, the copies running ahead.
+
+`strategy.prefetch` is how many steps lie between a copy and the last multiply of the same trip round the loop:
+
+    prefetch  stages  one trip
+    0         any     copy t;      read t;  multiply t
+    1         2       copy t + 1;  read t;  multiply t
+    2         2       copy t + 1;  finish multiplying t − 1, from registers;  read t;  begin multiplying t
+
+A staged operand is loaded into registers one trip before it is written to its slot. K's tail goes first, so the loop
+holds clean copies only; those past the end load nothing, so it needs no drain but the carried multiply. The ring
+starts afresh for each tile, and its slots have no laps.
+"""
+
+import functools
+from typing import NamedTuple
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.body import Gemm
+from gemmforge.core.expr import Expr, Integer, bounded, is_power_of_two, negate, select, wrap
+from gemmforge.core.problem import K
+from gemmforge.core.remainders import Dimension, Extent, drive, remainder
+from gemmforge.core.state import State
+from gemmforge.core.strategy import Mode, Overlap, Route
+from gemmforge.core.tiles import Tile
+from gemmforge.errors import Refusal
+
+
+def lower(state: State, gemm: Gemm) -> None:
+    pipeline, walk = _Pipeline(state, gemm), gemm.walk
+    early = state.strategy.resident and state.strategy.prefetch
+    if early:
+        pipeline.request(state, walk.tile(state, walk.first, "first"))
+    with walk.loop(state) as (each_tile, index):
+
+        def request_next(state: State) -> None:
+            pipeline.request(state, walk.tile(state, index + walk.stride, "next"))
+
+        tile = walk.tile(each_tile, index)
+        if not early:
+            pipeline.request(each_tile, tile)
+        pipeline.begin(each_tile, tile)
+        carried = pipeline.steady(each_tile, tile)
+        if early:
+            each_tile.branch([(negate(walk.is_last(index)), request_next), (1, pipeline.request_nothing)])
+        each_tile.emit(*[ir.Note("drain")] * bool(carried), *carried)
+        gemm.finish(each_tile, tile)
+
+
+class _Step(NamedTuple):
+    number: Expr
+    tail: bool = False
+
+
+class _Pipeline:
+    def __init__(self, state: State, gemm: Gemm) -> None:
+        strategy = state.strategy
+        if strategy.prefetch > strategy.stages:
+            raise Refusal(f"prefetch {strategy.prefetch} needs at least as many stages")
+        if any(operand.step > 1 for operand in gemm.operands):
+            raise Refusal("the skewed lowering starts K at column 0, so it cannot interleave rows")
+        if strategy.overlap != Overlap.NONE:
+            raise Refusal("the skewed lowering overlaps tiles by starting the next one's copies; it defers no stores")
+        self.gemm, self.stages, self.depth = gemm, strategy.stages, strategy.tile[2]
+        self.ahead = min(strategy.prefetch, strategy.stages - 1)
+        self.carries = strategy.prefetch > self.ahead and not state.atom.asynchronous
+        self.staged = [operand for operand in gemm.operands if operand.route == Route.STAGED]
+        self.stages_early = strategy.prefetch > 0
+        self.tail_slot = ir.Slot(wrap(self.stages - 1))
+
+        # In the general mode every step is guarded, the last one included, and there is no tail.
+        self.general = strategy.remainders[2] == Mode.GENERAL
+        known = remainder(state, 2)
+        self.rest = wrap(0) if self.general else K % self.depth if known is None else wrap(known)
+        self.steps = (K + self.depth - 1 if self.general else K) // self.depth
+        self.tail = _Step(self.steps, tail=True)
+        self.opening = [self.tail] * bool(self.rest.hi) + [_Step(wrap(0))] * self.stages_early
+
+    def request(self, state: State, tile: Tile) -> None:
+        """The part of the prologue that waits for no load, and so can precede the previous tile's epilogue."""
+        state.emit(ir.Note("prologue"))
+        for step in self.opening:
+            self._stage(state, tile, step)
+        if not self.staged:
+            self._fill_ring(state, tile)
+
+    def request_nothing(self, state: State) -> None:
+        """Writes the registers that `request` would, so that no path seems to need their old contents."""
+        state.emit(*(ir.Zero(_staging(operand, step)) for step in self.opening for operand in self.staged))
+
+    def begin(self, state: State, tile: Tile) -> None:
+        """The rest of the prologue, and K's tail."""
+        state.emit(ir.Zero(self.gemm.accumulator))
+        if self.staged:
+            self._fill_ring(state, tile)
+        with state.when(self.rest > 0) as ragged:
+            ragged.emit(ir.Note("K tail"), ir.Wait(self.tail_slot, self.ahead))
+            multiply = functools.partial(self._multiply, tile, self.steps, self.tail_slot)
+            drive(ragged, [Dimension(2, self.rest, self.gemm.granules[2])], multiply)
+            ragged.emit(ir.Release(self.tail_slot))
+
+    def steady(self, state: State, tile: Tile) -> list[ir.Mma]:
+        """The loop over whole steps. Returns the multiplies that its last trip leaves undone."""
+        index = state.declare("slot", 0, hi=self.stages - 1)
+        slot, filling = ir.Slot(index), ir.Slot(self._after(index, self.ahead))
+        with state.loop("step", 0, self.steps) as (trip, step):
+            work = trip.fork()
+            self._multiply(tile, step, slot, work, Extent(self.depth, K - step * self.depth if self.general else None))
+            carried = [op for op in work.ops[-1:] if self.carries and isinstance(op, ir.Mma)]
+            trip.emit(ir.Note("main loop"), ir.Acquire(filling))
+            if self.ahead:
+                trip.emit(ir.Wait(slot, self.ahead - 1))
+            self._fill(trip, tile, _Step(step + self.ahead), filling)
+            if not self.ahead:
+                trip.emit(ir.Wait(slot))
+            trip.emit(*carried, *work.ops[: len(work.ops) - len(carried)], ir.Release(slot))
+            trip.assign(index, self._after(index, 1))
+            # The first trip finishes a step that never was: a product of zeros.
+            state.emit(*(ir.Zero(each) for op in carried for each in (op.a, op.b) if isinstance(each, ir.Fragment)))
+        for late in range(self.ahead):
+            unused = ir.Slot(self._after(index, late))
+            state.emit(ir.Wait(unused), ir.Release(unused))
+        return carried
+
+    def _multiply(self, tile: Tile, step: Expr, slot: ir.Slot, state: State, depth: Extent) -> None:
+        self.gemm.multiply(state, tile, step, slot, depth, zeroed=True)
+        if state.atom.asynchronous:
+            state.emit(ir.Retire(0))
+
+    def _after(self, index: Expr, steps: int) -> Expr:
+        if self.stages == 2:
+            return index ^ steps % 2
+        if is_power_of_two(self.stages):
+            return (index + steps) % self.stages
+        return bounded(
+            select(index + steps < self.stages, index + steps, index + steps - self.stages), 0, self.stages - 1
+        )
+
+    def _fill_ring(self, state: State, tile: Tile) -> None:
+        with state.when(self.rest > 0) as ragged:
+            ragged.emit(ir.Acquire(self.tail_slot))
+            self._fill(ragged, tile, self.tail, self.tail_slot)
+        for number in map(wrap, range(self.ahead)):
+            state.emit(ir.Acquire(ir.Slot(number)))
+            self._fill(state, tile, _Step(number), ir.Slot(number))
+
+    def _fill(self, state: State, tile: Tile, step: _Step, slot: ir.Slot) -> None:
+        """Brings a step into an acquired slot, and starts the next one towards the staging registers."""
+        if not (step.tail or self.stages_early):
+            self._stage(state, tile, step)
+        for operand in self.gemm.operands:
+            window = self._window(state, operand, tile, step)
+            view = ir.View(operand, slot, (0, 0), operand.shape, window)
+            if operand.route == Route.STAGED:
+                state.emit(ir.Write(_staging(operand, step), view))
+            elif operand.route != Route.REGISTERS:
+                state.emit(ir.Copy(operand, window, view))
+        state.emit(ir.Commit(slot))
+        if self.stages_early and not step.tail:
+            self._stage(state, tile, _Step(step.number + 1))
+
+    def _stage(self, state: State, tile: Tile, step: _Step) -> None:
+        for operand in self.staged:
+            state.emit(ir.Copy(operand, self._window(state, operand, tile, step), _staging(operand, step)))
+
+    def _window(self, state: State, operand: ir.Operand, tile: Tile, step: _Step) -> ir.Window:
+        def window(valid: Integer) -> ir.Window:
+            return self.gemm.window(state, operand, tile, step.number, Extent(self.depth, wrap(valid)))
+
+        if step.tail or self.general:
+            return window(self.rest if step.tail else K - step.number * self.depth)
+        # Whole steps see a matrix that ends before the tail, so each is valid entirely or not at all.
+        whole = attrs.evolve(operand.matrix, extents=(operand.matrix.extents[0], self.steps * self.depth))
+        return attrs.evolve(window((self.steps - step.number) * self.depth), matrix=whole)
+
+
+def _staging(operand: ir.Operand, step: _Step) -> ir.Fragment:
+    name = f"{operand.name}_{'tail' if step.tail else 'staged'}"
+    return ir.Fragment(name, operand.matrix.dtype, operand.shape, operand)

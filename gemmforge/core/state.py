@@ -1,0 +1,122 @@
+"""One generation in progress: the program so far, the facts of the branch being written, and the decisions taken."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, Integer, Level, argument, negate, round_up, variable, wrap
+from gemmforge.core.problem import WORKSPACE, Facts, Problem
+from gemmforge.core.strategy import Strategy
+from gemmforge.core.target import Atom, Target
+
+
+@attrs.define
+class Ledger:
+    """What all branches of one entry add to."""
+
+    requirements: list[Expr] = attrs.Factory(list)  # of a call, beyond the facts
+    decisions: list[str] = attrs.Factory(list)
+    workspace: Expr = attrs.Factory(lambda: wrap(0))
+    preparations: list[tuple[Expr, Callable[[State, Expr], None]]] = attrs.Factory(list)  # workgroups, and their work
+
+
+@attrs.define
+class State:
+    target: Target
+    problem: Problem
+    facts: Facts
+    strategy: Strategy
+    ledger: Ledger = attrs.Factory(Ledger)
+    ops: list[ir.Op] = attrs.Factory(list)
+    known: frozenset[Expr] = frozenset()  # conditions that hold on this branch
+
+    @property
+    def atom(self) -> Atom:
+        return self.target.atom(self.strategy.atom)
+
+    @property
+    def block(self) -> ir.Block:
+        return tuple(self.ops)
+
+    def emit(self, *ops: ir.Op) -> None:
+        self.ops += ops
+
+    def fork(self, *conditions: Expr) -> State:
+        """An empty block in which these conditions hold too."""
+        return attrs.evolve(self, ops=[], known=self.known.union(conditions))
+
+    def fold(self, condition: Integer) -> Expr:
+        """The condition, or a constant if this branch has settled it."""
+        condition = wrap(condition)
+        if condition.op != "const" and not self.known.isdisjoint((condition, negate(condition))):
+            return wrap(condition in self.known)
+        return condition
+
+    def decide(self, decision: str) -> None:
+        if decision not in self.ledger.decisions:
+            self.ledger.decisions.append(decision)
+
+    def require(self, condition: Expr) -> None:
+        """Leaves calls of which this does not hold to a later entry."""
+        self.ledger.requirements.append(condition)
+
+    def reserve(self, size: Expr) -> Expr:
+        """The address of `size` bytes of workspace."""
+        address = argument(WORKSPACE + self.ledger.workspace)
+        self.ledger.workspace += round_up(size, 256)
+        return address
+
+    def declare(self, name: str, value: Integer, hi: int | None = None, lo: int | None = None) -> Expr:
+        """A new variable that starts as `value`. Give its bounds if it will be assigned again."""
+        value = wrap(value)
+        if hi is None and value.op == "const":
+            return value
+        divisor = value.divisor if hi is None else 1
+        lo, hi = (value.lo, value.hi) if hi is None else (lo or 0, hi)
+        declared = variable(name, lo=lo, hi=hi, divisor=divisor, level=Level.WAVE)
+        self.assign(declared, value)
+        return declared
+
+    def assign(self, name: Expr, value: Integer) -> None:
+        if name.op != "const":  # a variable with one possible value is that value
+            self.emit(ir.Assign(name, wrap(value)))
+            self._forget(name.variables)
+
+    def _forget(self, names: frozenset[str]) -> None:
+        self.known = frozenset(condition for condition in self.known if condition.variables.isdisjoint(names))
+
+    @contextmanager
+    def loop(self, name: str, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[tuple[State, Expr]]:
+        """Yields the state of the loop's body and its counter."""
+        start, stop = wrap(start), wrap(stop)
+        counter = variable(name, lo=start.lo, hi=max(stop.hi - 1, start.lo + 1), level=Level.WAVE)
+        # The body may change any variable, and that takes effect at its top too.
+        body = attrs.evolve(self, ops=[], known=frozenset(c for c in self.known if c.level == Level.HOST))
+        yield body, counter
+        self.emit(ir.Loop(counter, start, stop, wrap(step), body.block))
+        self._forget(ir.assigned(body.block))
+
+    @contextmanager
+    def when(self, condition: Integer) -> Iterator[State]:
+        """Yields the state of a block that runs only if the condition holds."""
+        then = self.fork(wrap(condition))
+        yield then
+        self.branch([(condition, lambda state: state.emit(*then.ops))])
+
+    def branch(self, cases: Sequence[tuple[Integer, Callable[[State], None]]]) -> None:
+        """Runs the first case whose condition holds. Cases that cannot be reached are not written."""
+        if not cases:
+            return None
+        condition, write = self.fold(cases[0][0]), cases[0][1]
+        if condition.op == "const":
+            return write(self) if condition else self.branch(cases[1:])
+        then, otherwise = self.fork(condition), self.fork(negate(condition))
+        write(then)
+        otherwise.branch(cases[1:])
+        if then.ops or otherwise.ops:
+            self.emit(ir.If(condition, then.block, otherwise.block))
+        return self._forget(ir.assigned(then.block + otherwise.block))

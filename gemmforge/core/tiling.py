@@ -1,0 +1,61 @@
+"""How a strategy's waves and atoms cover a tile: the rules that it must obey, and the layouts that follow."""
+
+from gemmforge.core.layout import COLUMN, ROW, Layout
+from gemmforge.core.problem import Problem
+from gemmforge.core.strategy import Route, Strategy
+from gemmforge.core.target import Atom
+from gemmforge.errors import Refusal
+
+MAX_TILE = 1024
+
+
+def atom_shape(atom: Atom, strategy: Strategy) -> tuple[int, int, int]:
+    """Along m, n and k."""
+    first, second, depth = atom.shape
+    return (second, first, depth) if strategy.swap else atom.shape
+
+
+def granules(atom: Atom, strategy: Strategy) -> tuple[int, int, int]:
+    """What the waves cover with one atom each."""
+    m, n, k = atom_shape(atom, strategy)
+    return m * strategy.waves[0], n * strategy.waves[1], k * atom.burst
+
+
+def fragment_rows(strategy: Strategy) -> tuple[int, int]:
+    return strategy.subtile[0] or strategy.tile[0], strategy.subtile[1] or strategy.tile[1]
+
+
+def check(problem: Problem, atom: Atom, strategy: Strategy) -> None:
+    """Refuses a strategy whose parts do not fit each other or the problem."""
+    order = -1 if strategy.swap else 1
+    if (*(problem.a, problem.b)[::order], problem.accumulate) != atom.types:
+        raise Refusal(f"{atom.name} does not multiply {problem.a} by {problem.b} into {problem.accumulate}")
+    if max(strategy.tile) > MAX_TILE:
+        raise Refusal(f"a tile has at most {MAX_TILE} elements along each dimension")
+    parts = (*fragment_rows(strategy), strategy.tile[2])
+    for name, size, part, granule in zip("mnk", strategy.tile, parts, granules(atom, strategy), strict=True):
+        if size % part or part % granule:
+            raise Refusal(f"the tile's {size} along {name} is not made of whole subtiles of whole atoms ({granule})")
+    for name, route, layout in zip("AB", strategy.routes, (atom.first, atom.second)[::order], strict=True):
+        if not (atom.reads_shared if route == Route.SHARED else layout):
+            raise Refusal(f"{atom.name} cannot take {name} by the route {route}")
+
+
+def accumulator_layout(atom: Atom, strategy: Strategy) -> Layout:
+    """Over (wave, lane, register). Registers count through an atom, then atoms along n, then along m."""
+    layout = atom.accumulator.transposed() if strategy.swap else atom.accumulator
+    layout = layout.repeat("wave", strategy.waves[0], ROW).repeat("wave", strategy.waves[1], COLUMN)
+    for axis in (COLUMN, ROW):
+        layout = layout.repeat("register", strategy.tile[axis] // layout.shape[axis], axis)
+    return layout
+
+
+def fragment_layout(atom: Atom, strategy: Strategy, axis: int, shape: tuple[int, int]) -> Layout:
+    """Of part of A (axis 0) or B (axis 1). Registers count through an atom, then atoms along k, then along rows."""
+    layout = (atom.first, atom.second)[axis ^ strategy.swap]
+    assert layout is not None
+    for each, waves in enumerate(strategy.waves):
+        layout = layout.repeat("wave", waves, ROW if each == axis else None)
+    for each in (COLUMN, ROW):
+        layout = layout.repeat("register", shape[each] // layout.shape[each], each)
+    return layout
