@@ -54,7 +54,10 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000).print(table)
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as capture:
+        console.print(table)
+    print(*map(str.rstrip, capture.get().splitlines()), sep="\n")
 
 
 def _entries(kernel: "Kernel") -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from gemmforge.core.planner import MAX_ATTEMPTS, no_strategy
 from gemmforge.core.problem import NOTHING, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.device import Device
-from gemmforge.errors import CheckFailed, Refusal, RequestError
+from gemmforge.errors import Refusal, RequestError
 from gemmforge.runtime import cache, first_use, manifest
 
 Call = Mapping[str, int]
@@ -72,8 +72,7 @@ def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
 
     def build() -> Kernel:
         kernel = planner.build_kernel(backend, problem, wishes)
-        if findings := backend.assembler.check(kernel.module):
-            raise CheckFailed(f"the checkers reject this {kernel.arch} kernel: " + "; ".join(findings[:5]))
+        first_use.require_no_finding(kernel)
         return kernel
 
     return _remembered(backend, (problem, tuple(sorted(wishes.items()))), build)

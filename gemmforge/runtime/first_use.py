@@ -5,11 +5,17 @@ import json
 import attrs
 
 import gemmforge
-from gemmforge import verify
+from gemmforge import registry, verify
 from gemmforge.core.kernel import Kernel
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed
 from gemmforge.runtime import cache, manifest
+
+
+def require_no_finding(kernel: Kernel) -> None:
+    if findings := registry.backend(kernel.arch).assembler.check(kernel.module):
+        more = f" (and {len(findings) - 1} more)" * (len(findings) > 1)
+        raise CheckFailed(f"the checkers reject this {kernel.arch} kernel: {findings[0]}{more}")
 
 
 def check(device: Device, kernel: Kernel) -> None:
@@ -18,6 +24,7 @@ def check(device: Device, kernel: Kernel) -> None:
     key = f"first use of {cache.digest(plan + kernel.module.binary)} on {device.identity}"
     if cache.read(key):
         return
+    require_no_finding(kernel)  # a missing wait may well pass a few runs
     for entry in kernel.entries:
         alone = gemmforge.Kernel(attrs.evolve(kernel, entries=(entry,)))
         cases = verify.first_use_cases(kernel.problem, entry.strategy.tile, device.units)

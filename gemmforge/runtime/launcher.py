@@ -127,9 +127,9 @@ def identifier(text: str) -> str:
 class _Body:
     """Statements, with each subexpression computed once."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "_Body | None" = None) -> None:
         self.lines: list[str] = []
-        self._names: dict[Expr, str] = {}
+        self._names: dict[Expr, str] = dict(outer._names) if outer else {}
 
     def value(self, value: Expr) -> str:
         if value.op == "const":
@@ -173,15 +173,14 @@ def _entry(name: str, driver: Driver, index: int, entry: Entry, slots: Iterator[
     body = _Body()
     for launch in entry.launches:
         slot, grid = next(slots), body.value(launch.grid)
-        names = [f"argument{slot}_{position}" for position in range(len(launch.arguments))]
-        known, body.lines, outer = dict(body._names), [], body.lines
+        block, names = _Body(body), [f"argument{position}" for position in range(len(launch.arguments))]
         for each, argument in zip(names, launch.arguments, strict=True):
-            body.argument(each, argument)
+            block.argument(each, argument)
         shape = f"{launch.threads}, {launch.dynamic_shared_bytes}, {launch.cluster}, {launch.overlapped:d}"
-        body.lines.append(f"void *arguments[] = {{{', '.join(f'&{each}' for each in names)}}};")
-        body.lines.append(f"TRY(launch(kernel->functions[{slot}], (unsigned){grid}, {shape}, stream, arguments));")
-        outer += [f"if ({grid} > INT32_MAX) return {driver.invalid};", f"if ({grid} > 0) {{"]
-        body.lines, body._names = [*outer, *(f"    {line}" for line in body.lines), "}"], known
+        block.lines.append(f"void *arguments[] = {{{', '.join(f'&{each}' for each in names)}}};")
+        block.lines.append(f"TRY(launch(kernel->functions[{slot}], (unsigned){grid}, {shape}, stream, arguments));")
+        body.lines += [f"if ({grid} > INT32_MAX) return {driver.invalid};", f"if ({grid} > 0) {{"]
+        body.lines += [*(f"    {line}" for line in block.lines), "}"]
     body.lines.append("return 0;")
     signature = f"entry{index}(const {name}_kernel *kernel, const values *v, {driver.stream} stream)"
     return f"/* Assumes {entry.facts}. */\n" + body.function(f"static {driver.status} {signature}")

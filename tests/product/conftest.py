@@ -1,0 +1,149 @@
+"""A stand-in for the generator and a chip, so that the runtime's own logic is tested on thousands of calls."""
+
+from types import SimpleNamespace
+
+import attrs
+import numpy as np
+import pytest
+
+from gemmforge import registry
+from gemmforge.core.expr import variable, wrap
+from gemmforge.core.kernel import Kernel, Module
+from gemmforge.core.launch import Argument, Entry, Launch
+from gemmforge.core.planner import Ranking
+from gemmforge.core.problem import ALIGNED, NOTHING
+from gemmforge.core.strategy import Strategy
+from gemmforge.core.target import Costs, Target
+from gemmforge.core.types import dtype
+from gemmforge.device import Device, DeviceFamily
+from gemmforge.errors import Refusal
+from gemmforge.hookspecs import hookimpl
+from gemmforge.runtime import dispatch, manifest
+
+ARGUMENTS = (
+    *(Argument(name, "i64", variable(name, hi=1 << 57)) for name in sorted(manifest.INTEGERS)),
+    *(Argument(name, "f32", name) for name in manifest.FLOATS),
+)
+
+
+class Planner:
+    """Prefers the tile nearest to m, and refuses the one of 32 rows."""
+
+    def __init__(self):
+        self.built = []
+
+    def rank(self, backend, problem, facts, wishes, units):
+        tiles = sorted((16, 32, 64, 128), key=lambda rows: abs(rows - problem.shape.m))
+        strategies = [attrs.evolve(Strategy((rows, 8, 8), (1, 1), "toy"), **wishes) for rows in tiles]
+        return Ranking(strategies, np.arange(4), {})
+
+    def build_entry(self, backend, problem, facts, strategy):
+        self.built.append(strategy)
+        if strategy.tile[0] == 32:
+            raise Refusal("out of registers")
+        launch = Launch("toy", wrap(1), 64, ARGUMENTS)
+        entry = Entry("toy", facts, strategy, facts.condition(problem), wrap(256), (launch,))
+        types = " ".join(str(problem.dtype(name)) for name in ("a", "b", "c", "d", "bias"))
+        text = f"{problem.layout} {types}\n{facts}\n{strategy}\n"
+        return Kernel(problem, "toy", (entry,), Module(text, text.encode(), {"toy": {}}, (".s", ".hsaco")))
+
+    def build_kernel(self, backend, problem, wishes):
+        strategy = attrs.evolve(Strategy((16, 8, 8), (1, 1), "toy"), **wishes)
+        fast, total = (self.build_entry(backend, problem, facts, strategy) for facts in (ALIGNED, NOTHING))
+        return attrs.evolve(fast, entries=fast.entries + total.entries)
+
+
+class Chip(Device):
+    """Computes a launch with numpy, a row at a time, from nothing but its arguments."""
+
+    name, arch, units, emulated = "toy:0", "toy", 2, True
+
+    def __init__(self):
+        self.calls, self.loads, self.held, self.error = [], 0, [], 0
+
+    def load(self, module):
+        self.loads += 1
+        return module.assembly.splitlines()[0].split()
+
+    def launch(self, handle, launch, stream=0):
+        call = {argument.name: value for argument, value in zip(ARGUMENTS, launch.values, strict=True)}
+        self.calls.append(call | {"layout": handle[0]})
+        types = dict(zip(("a", "b", "c", "d", "bias"), handle[1:], strict=True))
+
+        def matrix(name, rows, columns, letter):
+            kind = dtype(types[name]).numpy
+            if not rows * columns:
+                return np.zeros((rows, columns), kind)
+            strides = (call.get(f"ld{name}", 0) * kind.itemsize, kind.itemsize)[:: 1 if letter == "r" else -1]
+            where = {"data": (call[name], False), "shape": (rows, columns), "strides": strides, "version": 3}
+            assert call[name] % kind.itemsize == 0
+            return np.asarray(SimpleNamespace(__array_interface__=where | {"typestr": f"|V{kind.itemsize}"})).view(kind)
+
+        (m, n, k), (a, b, d) = (call[size] for size in "mnk"), handle[0]
+        for row in range(m):
+            total = matrix("a", m, k, a)[row].astype(float) @ matrix("b", k, n, b).astype(float) * call["alpha"]
+            if call["reads_c"]:
+                total += call["beta"] * matrix("c", m, n, d)[row].astype(float)
+            if types["bias"] != "None":
+                total += matrix("bias", 1, n, "r")[0].astype(float)
+            matrix("d", m, n, d)[row] = total + self.error
+
+    def allocate(self, size):
+        self.held.append(256)
+        return 256
+
+    def upload(self, array, writable=False):
+        assert min(array.strides, default=0) >= 0 or 1 in array.shape
+        self.held.append(array.ctypes.data)
+        return array.ctypes.data
+
+    def download(self, address, array):
+        pass
+
+    def free(self, address):
+        self.held.remove(address)
+
+
+class Plugin:
+    def __init__(self):
+        self.target = Target("toy", "toy", 2, 0, 0, (), Costs(1, 1, 1, 1, 1, 1), aliases=("Toy9000",))
+        self.chip, self.planner = Chip(), Planner()
+        self.assembler = SimpleNamespace(version="1", check=lambda module: [])
+
+    @hookimpl
+    def gemmforge_targets(self):
+        return [self.target]
+
+    @hookimpl
+    def gemmforge_instruction_selector(self, target):
+        return print if target is self.target else None
+
+    @hookimpl
+    def gemmforge_register_allocator(self, target):
+        return print if target is self.target else None
+
+    @hookimpl
+    def gemmforge_assembler(self, target):
+        return self.assembler if target is self.target else None
+
+    @hookimpl
+    def gemmforge_devices(self):
+        return [DeviceFamily("toy", lambda: ["toy:0"], lambda name: self.chip)]
+
+    def restart(self):
+        """Forgets what a new process would not know."""
+        for memory in (dispatch._built, dispatch._handles, dispatch._prepared):
+            memory.clear()
+
+
+@pytest.fixture
+def toy(monkeypatch, tmp_path):
+    plugin = Plugin()
+    monkeypatch.setenv("GEMMFORGE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(dispatch, "planner", plugin.planner)
+    for memory in ("_built", "_handles", "_prepared"):
+        monkeypatch.setattr(dispatch, memory, {})
+    registry.register(plugin, "toy")
+    yield plugin
+    registry.unregister("toy")
+    assert not plugin.chip.held

@@ -1,0 +1,120 @@
+"""The C launcher, compiled against stand-in drivers, makes the launches that Python makes from the same plan."""
+
+import ctypes
+import random
+import subprocess
+import sys
+from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_uint, c_void_p
+from operator import attrgetter
+from pathlib import Path
+
+import attrs
+import pytest
+
+import gemmforge
+from gemmforge.core.expr import evaluate, maximum, minimum, select
+from gemmforge.core.launch import Argument, TensorMap
+from gemmforge.core.problem import MAX_SIZE, K, M, N
+
+UNITS, STREAM, INVALID = 12, 77, 1
+SCALARS = {"i32": c_int32, "i64": c_int64, "pointer": c_int64, "f32": c_float, "f64": c_double}
+CONFIGURATION = attrgetter("threads", "dynamic_shared_bytes", "cluster", "overlapped")
+HOOK = ctypes.CFUNCTYPE(None, c_char_p, c_uint, c_uint, c_uint, c_uint, c_int, c_void_p, POINTER(c_void_p))
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("m", "n", "k", "a", "lda", "b", "ldb", "c", "ldc", "d", "ldd", "bias")),
+        *((name, c_double) for name in ("alpha", "beta")),
+        *((name, c_int64) for name in ("workspace", "workspace_bytes")),
+    )
+
+
+def read_argument(argument, address):
+    if argument.kind != "tensor_maps":
+        return SCALARS[argument.kind].from_address(address).value
+    maps = []
+    for size, base, rank, swizzle, *rest in (c_int64 * 16 * len(argument.value)).from_address(address):
+        maps.append(TensorMap(size, base, (*rest[:rank],), (*rest[4 : 3 + rank],), (*rest[8 : 8 + rank],), swizzle))
+    return tuple(maps)
+
+
+class Launcher:
+    def __init__(self, kernel, folder):
+        source, library = kernel.write(folder, "gemm")["launcher"], folder / "gemm.so"
+        flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-O1", "-shared", "-nostdlib", "-fno-sanitize=all"]
+        include = Path(__file__).with_name("stand_ins")
+        subprocess.run(
+            [sys.executable, "-m", "ziglang", "cc", *flags, "-I", include, source, "-o", library], check=True
+        )
+        launches = {launch.function: launch for entry in kernel.entries for launch in entry.launches}
+
+        def record(function, grid, threads, shared_bytes, cluster, overlapped, stream, pointers):
+            launch = launches[function.decode()]
+            values = tuple(read_argument(each, pointers[index]) for index, each in enumerate(launch.arguments))
+            self.made.append((launch.function, grid, threads, shared_bytes, cluster, overlapped, stream, values))
+
+        self.library, self.state, self.hook = ctypes.CDLL(str(library)), (c_void_p * 32)(), HOOK(record)
+        self.library.gemm_workspace.restype = ctypes.c_size_t
+        c_void_p.in_dll(self.library, "on_launch").value = ctypes.cast(self.hook, c_void_p).value
+        assert self.library.gemm_load(self.state) == 0
+        assert ctypes.string_at(self.state[0], len(kernel.binary)) == kernel.binary
+
+    def __call__(self, call):
+        self.made, packed = [], Call(**{name: call[name] for name, _ in Call._fields_})
+        workspace = self.library.gemm_workspace(self.state, byref(packed))
+        return self.library.gemm_launch(self.state, byref(packed), c_void_p(STREAM)), workspace, self.made
+
+
+def some_call(draw, problem):
+    aligned = draw.random() < 0.5
+    call = {size: draw.choice([1, 7, 64, 300, 4097, 50257]) * (8 if aligned else 1) for size in "mnk"}
+    call["k"] *= draw.random() < 0.9
+    for index, name in enumerate("abcd", 1):
+        call[name] = (index << 40) + (0 if aligned else 2 * draw.randrange(16))
+        call[f"ld{name}"] = call[problem.dimensions(name)[1]] + draw.choice([0, 8] * 8 + [1 << 24])
+    call |= {"bias": 5 << 40, "workspace": 6 << 40, "workspace_bytes": 1 << 50, "alpha": 0.5, "units": UNITS}
+    return call | draw.choice([{"beta": -2.0, "reads_c": 1}, {"beta": 0.0, "reads_c": 0, "c": 0, "ldc": 0}])
+
+
+def assert_agrees(kernel, launcher):
+    draw, taken = random.Random(0), set()
+    for _ in range(150):
+        call = some_call(draw, kernel.problem)
+        index, entry = next(item for item in enumerate(kernel.entries) if evaluate(item[1].condition, call))
+        taken.add(index)
+        wanted = [
+            (each.function, bound.grid, *CONFIGURATION(each), STREAM, bound.values)
+            for each in entry.launches
+            if (bound := each.bind(call)).grid
+        ]
+        assert launcher(call) == (0, evaluate(entry.workspace, call), wanted)
+    assert len(taken) == len(kernel.entries)
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "sm90"])
+def test_generated_kernels(arch, tmp_path):
+    kernel = gemmforge.generate(arch, shape="200x200x256", epilogue="bias")
+    assert_agrees(kernel, Launcher(kernel, tmp_path))
+
+
+def test_every_operation_and_refusal(toy, tmp_path):
+    built = gemmforge.generate("toy", epilogue="bias").built
+    values = [(M - N) // 24, (M - N) % 24, (K - 99) // 64, M * N // (K + 1), M % N, M ^ N, M | K, M & N]
+    values += [minimum(M, N - K), maximum(M - N, K), select(M < N, K, M * (1 << 33) - 5)]
+    launch = attrs.evolve(
+        built.entries[0].launches[0], grid=K // 64, arguments=tuple(Argument("x", "i64", x) for x in values)
+    )
+    entries = [attrs.evolve(entry, launches=(launch, launch)) for entry in built.entries]
+    kernel = gemmforge.Kernel(attrs.evolve(built, entries=tuple(entries)))
+    launcher = Launcher(kernel, tmp_path)
+    assert_agrees(kernel, launcher)
+
+    call = some_call(random.Random(0), kernel.problem) | {"m": 9, "n": 9, "k": 640, "beta": 1, "c": 256}
+    call |= dict.fromkeys(("lda", "ldb", "ldc", "ldd"), 640)
+    assert len(launcher(call)[2]) == 2 and launcher(call | {"m": 0}) == (0, 0, [])
+    for name, value in [
+        *[("m", -1), ("k", MAX_SIZE + 1), ("a", 0), ("b", 257), ("c", 0), ("bias", 0), ("lda", -640), ("ldd", 8)],
+        *[("ldb", 1 << 40), ("workspace", 0), ("workspace", 128), ("workspace_bytes", 255)],
+    ]:
+        assert launcher(call | {name: value})[::2] == (INVALID, []), name
