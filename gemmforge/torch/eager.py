@@ -55,7 +55,6 @@ class _Recipe:
         self.reads_c = used[2] is not None
         self.launches: dict[tuple[int, ...], list[Prepared]] = {}  # by the addresses modulo PERIOD
         self.direct: list[Prepared] | None = None  # the only launches, once a call without a batch has packed them
-        self.absent_c: int | None = self.job.call.get("c") if self.job else None
 
     def near(self, addresses: list[int]) -> list[int | None]:
         """How far each operand lies from `out`, where they could overlap: the plan depends on that."""
@@ -151,7 +150,7 @@ def multiply(
         recipe.run(operands, alpha, beta)
     else:
         if not recipe.reads_c:
-            addresses[2] = addresses[3] if recipe.absent_c is None else recipe.absent_c
+            addresses[2] = 0
         # Freed on return, and safely: torch's allocator hands it out again only to later work on this stream.
         workspace = torch.empty(recipe.workspace, dtype=torch.uint8, device=recipe.place) if recipe.workspace else None
         moving = (*addresses, 0 if workspace is None else workspace.data_ptr(), alpha, beta)

@@ -25,9 +25,9 @@ def torch_type(dtype: types.DType) -> torch.dtype:
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:
-    """The same memory. torch itself converts no type that numpy lacks."""
+    """The same memory, if it is not empty. torch itself converts no type that numpy lacks."""
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return tensor.detach().view(integers[tensor.itemsize]).numpy().view(types.dtype(tensor.dtype).numpy)
+    return tensor.detach().resolve_neg().view(integers[tensor.itemsize]).numpy().view(types.dtype(tensor.dtype).numpy)
 
 
 @attrs.frozen

@@ -1,0 +1,23 @@
+"""The runtime's toy chip, which multiplies any type at the addresses that it is given."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+toy = runpy.run_path(str(Path(__file__).parents[1] / "product" / "conftest.py"))["toy"]
+
+
+@pytest.fixture(params=["mirrored", "resident"])
+def chip(request, toy, monkeypatch):
+    """With `resident`, CPU tensors take the path of tensors on a GPU."""
+    import torch
+
+    from gemmforge.torch import eager, tensors
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(eager, "_recipes", {})
+    if getattr(request, "param", "") == "resident":
+        monkeypatch.setattr(tensors.TorchArrays, "resident", True)
+        monkeypatch.setattr(eager, "_current_stream", lambda index: 0)
+    return toy.chip
