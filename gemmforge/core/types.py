@@ -3,7 +3,6 @@
 from typing import Any
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from gemmforge.errors import RequestError
@@ -13,8 +12,14 @@ from gemmforge.errors import RequestError
 class DType:
     name: str
     bits: int
-    numpy: np.dtype[Any] = attrs.field(converter=np.dtype, eq=False)
+    numpy_name: str = attrs.field(eq=False)  # torch's too
     aliases: tuple[str, ...] = attrs.field(default=(), eq=False)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        import ml_dtypes  # slow to import, and generating a kernel does not need it
+
+        return np.dtype(getattr(ml_dtypes, self.numpy_name, self.numpy_name))
 
     @property
     def size(self) -> int:
@@ -29,21 +34,21 @@ class DType:
         return self.name
 
 
-F64 = DType("f64", 64, np.float64, ("double", "fp64"))
-F32 = DType("f32", 32, np.float32, ("float", "fp32"))
-TF32 = DType("tf32", 32, np.float32, ("xf32",))
-F16 = DType("f16", 16, np.float16, ("half", "fp16"))
-BF16 = DType("bf16", 16, ml_dtypes.bfloat16)
-E4M3 = DType("e4m3", 8, ml_dtypes.float8_e4m3fn)
-E5M2 = DType("e5m2", 8, ml_dtypes.float8_e5m2)
-E4M3FNUZ = DType("e4m3fnuz", 8, ml_dtypes.float8_e4m3fnuz)
-E5M2FNUZ = DType("e5m2fnuz", 8, ml_dtypes.float8_e5m2fnuz)
-I32 = DType("i32", 32, np.int32)
-I8 = DType("i8", 8, np.int8)
-U8 = DType("u8", 8, np.uint8)
+F64 = DType("f64", 64, "float64", ("double", "fp64"))
+F32 = DType("f32", 32, "float32", ("float", "fp32"))
+TF32 = DType("tf32", 32, "float32", ("xf32",))
+F16 = DType("f16", 16, "float16", ("half", "fp16"))
+BF16 = DType("bf16", 16, "bfloat16")
+E4M3 = DType("e4m3", 8, "float8_e4m3fn")
+E5M2 = DType("e5m2", 8, "float8_e5m2")
+E4M3FNUZ = DType("e4m3fnuz", 8, "float8_e4m3fnuz")
+E5M2FNUZ = DType("e5m2fnuz", 8, "float8_e5m2fnuz")
+I32 = DType("i32", 32, "int32")
+I8 = DType("i8", 8, "int8")
+U8 = DType("u8", 8, "uint8")
 
 TYPES = (F64, F32, TF32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I32, I8, U8)
-_BY_NAME = {name: each for each in reversed(TYPES) for name in (each.name, each.numpy.name, *each.aliases)}
+_BY_NAME = {name: each for each in reversed(TYPES) for name in (each.name, each.numpy_name, *each.aliases)}
 
 
 def dtype(spelling: Any) -> DType:

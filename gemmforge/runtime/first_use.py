@@ -5,7 +5,7 @@ import json
 import attrs
 
 import gemmforge
-from gemmforge import registry, verify
+from gemmforge import registry
 from gemmforge.core.kernel import Kernel
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed
@@ -24,6 +24,8 @@ def check(device: Device, kernel: Kernel) -> None:
     key = f"first use of {cache.digest(plan + kernel.module.binary)} on {device.identity}"
     if cache.read(key):
         return
+    from gemmforge import verify  # which a warm cache never needs
+
     require_no_finding(kernel)  # a missing wait may well pass a few runs
     for entry in kernel.entries:
         alone = gemmforge.Kernel(attrs.evolve(kernel, entries=(entry,)))
