@@ -58,7 +58,8 @@ class _Intervals:
         self._starts, self._ends = starts[np.append(True, gaps)], ends[np.append(gaps, True)]
 
     def hold(self, addresses: Addresses, width: int) -> NDArray[np.bool_]:
-        return (addresses <= self._ends[self._starts.searchsorted(addresses, "right") - 1] - width) & (addresses > 0)
+        ends: Addresses = self._ends[self._starts.searchsorted(addresses, "right") - 1]
+        return (addresses <= ends - width) & (addresses > 0)
 
 
 class GlobalMemory:

@@ -16,10 +16,9 @@ class Owners:
 
     def record(self, addresses: Integers, width: int, group: Integers, wave: Integers, barriers: int, at: int) -> None:
         """`group` and `wave` have an entry for each address; `at` names the instruction."""
-        columns = np.empty((6, len(addresses)), np.int64)
-        for column, values in zip(columns, (addresses, width, group, barriers, wave, at), strict=True):
-            column[:] = values
-        self._stores.append(columns)
+        log = np.empty((6, len(addresses)), np.int64)
+        log[0], log[1], log[2], log[3], log[4], log[5] = addresses, width, group, barriers, wave, at
+        self._stores.append(log)
 
     def clash(self) -> tuple[int, str] | None:
         """An instruction that stores what another wave stores too, and the finding."""

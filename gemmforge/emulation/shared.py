@@ -38,9 +38,9 @@ class SharedMemory:
         self.data = np.full(groups * self._pitch, POISON, np.uint8)
         self._cell = 16  # bytes that share a record; it shrinks when an access needs it to
         cells = self.data.size // self._cell
-        self._writer = np.zeros(cells, np.int16)
-        self._written = np.zeros(cells, np.int32)
-        self._read = np.zeros((cells, agents), np.int32)
+        self._writer: Integers = np.zeros(cells, np.int16)
+        self._written: Integers = np.zeros(cells, np.int32)
+        self._read: Integers = np.zeros((cells, agents), np.int32)
 
     def read(self, access: Access, offsets: Integers, width: int, active: NDArray[np.bool_] | None = None) -> Bytes:
         """Reads `width` bytes at `offsets` (rows × lanes) into rows × lanes × width; inactive lanes get poison."""
@@ -66,7 +66,7 @@ class SharedMemory:
         unseen = self._read.take(cells, axis=0) > seen[rows]
         if unseen.any():
             other = np.broadcast_to(np.arange(seen.shape[1]), unseen.shape)[unseen][0]
-            raise self._race(access, rows, cells, unseen.any(axis=-1), "overwrites", int(other), "read")
+            raise self._race(access, rows, cells, unseen.sum(axis=-1) > 0, "overwrites", int(other), "read")
         agent = access.agent[rows]
         self._writer[cells], self._written[cells] = agent, access.time
         lost = self._writer[cells] != agent

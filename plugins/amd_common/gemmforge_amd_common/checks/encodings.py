@@ -16,8 +16,6 @@ _FLOATS = [sign * size for size in (0.5, 1.0, 2.0, 4.0) for sign in (1, -1)] + [
 _INLINE = {
     *range(-16, 65),
     *range(2**32 - 16, 2**32),
-    *_FLOATS,
-    0.15915494309189532,
     *(int.from_bytes(struct.pack(code, each), "little") for each in _FLOATS for code in ("<f", "<d")),
 }
 _INLINE_16 = {*range(2**16 - 16, 2**16), *(int.from_bytes(struct.pack("<e", each), "little") for each in _FLOATS)}
@@ -94,9 +92,9 @@ def _matrix(instruction: Instruction, chip: Chip) -> Iterator[str]:
 
 
 def _is_literal(source: Operand, name: str) -> bool:
-    return (
-        source.kind == "constant" and source.value not in _INLINE and not ("16" in name and source.value in _INLINE_16)
-    )
+    if isinstance(source.value, float):
+        return round(source.value, 8) not in (0, *_FLOATS)
+    return source.value not in _INLINE and not ("16" in name and source.value in _INLINE_16)
 
 
 def _constants(instruction: Instruction, chip: Chip) -> Iterator[str]:

@@ -18,7 +18,8 @@ Opening = tuple[str, int, int]  # the hazard, its registers, and the wait states
 Exposure = tuple[str, int]
 
 MATRIX_RESULT = "a matrix result is used"
-MATRIX_STORED = "a matrix result is stored"
+MATRIX_READ = "an f64 matrix result is read"
+MATRIX_STORED = "an f64 matrix result is stored"
 MATRIX_FACTOR = "a matrix result is used as A or B"
 MATRIX_ADDEND = "a matrix result is used as another's C"
 MATRIX_CHAINED = "a two-pass matrix result is used as C"
@@ -79,20 +80,21 @@ def _mfma(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
     form, result, (a, b, c, *scales) = form_of(instruction, chip), instruction.writes, instruction.inputs
     count, newest = passes(form, chip), chip.family == "cdna4"
     if form.a == "f64":
-        use, stored, addend, source = (19, 18, 17, 0) if newest else (11, 18, 9, 0)
+        use, addend, source = 11, 17 if newest else 9, 0
+        yield MATRIX_STORED, result, 18
+        yield MATRIX_READ, result, 19 * newest
+    elif chip.family == "cdna2":
+        use, addend, source = count + 3, count, count - 1
+    elif form.a == "f32":
+        use, addend, source = count + 2, count, 0
     else:
-        if chip.family == "cdna2":
-            use, addend, source = count + 3, count, count - 1
-        elif form.a == "f32":
-            use, addend, source = count + 2, count, 0
-        else:
-            use, addend, source = count + 3 + (newest and count > 2), count + 1 + newest, count - 1
-        stored = use
+        use, addend, source = count + 3 + (newest and count > 2), count + 1 + newest, count - 1
     yield MATRIX_RESULT, result, use
-    yield MATRIX_STORED, result, stored
     yield MATRIX_ADDEND, result, addend
     yield MATRIX_SOURCE, c.bits & ~result, source
-    yield MATRIX_RESULT, a.bits | b.bits | sum({each.bits for each in scales})
+    factors = a.bits | b.bits | sum({each.bits for each in scales})
+    yield MATRIX_RESULT, factors
+    yield MATRIX_READ, factors
     yield MATRIX_ADDEND, c.bits
     if count == 2 and chip.family != "cdna2":
         yield MATRIX_CHAINED, result, 2
@@ -116,7 +118,7 @@ def _cdna(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
         yield M0_LOAD, writes & 1 << M0, 1
     elif unit in (Unit.VMEM, Unit.LDS):
         yield MATRIX_STORED, reads
-        yield MATRIX_RESULT, writes
+        yield MATRIX_RESULT, reads | writes
         yield MATRIX_SOURCE, writes
         if unit is Unit.VMEM:
             yield SGPR_MEMORY, reads & SCALAR_BITS
@@ -128,6 +130,7 @@ def _cdna(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
         yield VALU_MATRIX, vector, 2
         yield VALU_LANES, vector, 2
         yield MATRIX_RESULT, reads | writes
+        yield MATRIX_READ, reads
         yield MATRIX_SOURCE, vector
         yield STORE_DATA, vector
         if scalar:

@@ -59,4 +59,4 @@ def _walk(
                     live[hazard], last[hazard] = [], now
                 live[hazard].append((now + length, registers, at))
                 last[hazard] = max(last[hazard], now + length)
-    return [(hazard, (end - now, *rest)) for hazard, entries in live.items() for end, *rest in entries if end > now]
+    return [(hazard, (end - now, held, at)) for hazard in live for end, held, at in live[hazard] if end > now]

@@ -57,8 +57,10 @@ def _transfer(program: Program, span: range, before: Ages, findings: dict[int, s
             _wait(ages, instruction, chip)
             busy = _union(sum(ages.values(), ()))
             continue
-        if replays and instruction.counter and instruction.unit is not Unit.LDS:
+        if replays and instruction.counter in ("load", "store", "scalar"):
             _note_sources(ages, instruction)
+        elif replays and instruction.name == "s_set_vgpr_msb":  # it drains xcnt, which LLVM's code relies on
+            ages.pop("replay", None)
         if (instruction.reads | instruction.writes) & busy and (finding := _conflict(ages, instruction, chip)):
             findings[at] = finding
         if counter := instruction.counter:
@@ -74,7 +76,7 @@ def _note_sources(ages: Ages, instruction: Instruction) -> None:
     if bool(_union(older) & _SCALAR) != scalar:
         older = ()
     marks = _SCALAR if scalar else 1 << EXEC | _STORE * (instruction.counter != "load")
-    ages["replay"] = (instruction.reads * (instruction.counter != "tensor") | marks, *older)
+    ages["replay"] = (instruction.reads | marks, *older)
 
 
 def _wait(ages: Ages, instruction: Instruction, chip: Chip) -> None:

@@ -212,9 +212,9 @@ _family("T T -> T", "v_{}_B", "u16 u32", **{name: LOGIC[name] for name in ("and"
 _family("T T -> T", "v_{}_T", "u16 i16 u32 i32 u64 i64", add=np.add, sub=np.subtract, subrev=_swapped(np.subtract))
 _family("T T -> T", "v_{}_T", "u16 i16 u32 i32 u64 i64", min=np.minimum, max=np.maximum, mul_lo=np.multiply)
 _family("T T T -> T", "v_{}_T", "u16 i16 u32", mad=lambda a, b, c: a * b + c, mad_legacy=lambda a, b, c: a * b + c)
-_family("T T T -> T", "v_{}_T", "u32 i32 f32", med3=_median)
-_family("T T T -> T", "v_{}_T", "u32 i32 f32", min3=lambda a, b, c: np.fmin(np.fmin(a, b), c))
-_family("T T T -> T", "v_{}_T", "u32 i32 f32", max3=lambda a, b, c: np.fmax(np.fmax(a, b), c))
+_family("T T T -> T", "v_{}_T", "u16 i16 u32 i32 f16 f32", med3=_median)
+_family("T T T -> T", "v_{}_T", "u16 i16 u32 i32 f16 f32", min3=lambda a, b, c: np.fmin(np.fmin(a, b), c))
+_family("T T T -> T", "v_{}_T", "u16 i16 u32 i32 f16 f32", max3=lambda a, b, c: np.fmax(np.fmax(a, b), c))
 _family("T T T -> T", "v_{}_T", "u32 i32", minmax=lambda a, b, c: np.maximum(np.minimum(a, b), c))
 _family("T T T -> T", "v_{}_T", "u32 i32", maxmin=lambda a, b, c: np.minimum(np.maximum(a, b), c))
 _family("T T T -> T", "v_{}_T", "u32 i32", add_min=lambda a, b, c: np.minimum(a + b, c))
@@ -275,6 +275,7 @@ _family("T T -> mask", "v_cmp_n{}_T", _FLOATS, **{name: _negated(order) for name
 _family("T T -> scc", "s_cmp_{}_T", "f16 f32", **_FLOAT_ORDERS)
 _family("T T -> scc", "s_cmp_n{}_T", "f16 f32", **{name: _negated(order) for name, order in _FLOAT_ORDERS.items()})
 _family("T u32 -> mask", "v_cmp_{}_T", _FLOATS, **{"class": _in_class})
+_family("T T T -> T", "v_{}_T", "f32", mad=lambda a, b, c: a * b + c, mac=lambda a, b, c: a * b + c)
 _family("T i32 -> T", "v_{}_T", "f32 f64", ldexp=np.ldexp)
 
 # Conversions. A result is converted to its type as it is written, rounding to nearest even.

@@ -1,5 +1,6 @@
 """Runs a launch: starts workgroups as the descriptor says, steps their waves, and holds them at barriers."""
 
+import re
 from collections import deque
 from enum import Enum, auto
 from functools import lru_cache
@@ -31,7 +32,11 @@ _BUILDERS = {
     Unit.VMEM: vmem.build,
     Unit.SMEM: vmem.build_scalar,
 }
-_HINTS = {"s_nop", "v_nop", "s_setprio", "s_sleep", "s_clause", "s_delay_alu", "s_set_vgpr_msb"}
+# What changes no result: timing, and setting the replay mode or the rounding that is in force anyway.
+_HINT = re.compile(
+    r"[sv]_nop|s_(wait|setprio|sleep|clause|delay_alu|set_vgpr_msb|set_inst_prefetch)|s_sendmsg .*MSG_DEALLOC_VGPRS"
+    r"|s_setreg_imm32_b32 .*(SCHED_MODE|MODE, 25, 1\)|MODE, [02], 2\), 0$)"
+)
 
 
 @frozen
@@ -72,13 +77,9 @@ def _build(instruction: Instruction, chip: Chip) -> _Built:
         step, flow = Waves.signal, _Flow.BARRIER
     elif name in ("s_barrier_signal", "s_barrier_wait") and instruction.inputs[0].value in (-1, 0xFFFF):
         step, flow = (Waves.signal, None) if name == "s_barrier_signal" else (step, _Flow.BARRIER)
-    elif not (name in _HINTS or name.startswith("s_wait") or _changes_no_result(instruction.text)):
+    elif not _HINT.match(instruction.text):
         raise CheckFailed("unknown instruction")
     return _Built(step, instruction, instruction.reads | instruction.writes, bool(instruction.writes & EXEC_BITS), flow)
-
-
-def _changes_no_result(text: str) -> bool:
-    return any(each in text for each in ("MSG_DEALLOC_VGPRS", "MODE, 25, 1)", "SCHED_MODE", "s_set_inst_prefetch"))
 
 
 @lru_cache(maxsize=64)
@@ -170,7 +171,7 @@ def _taken(waves: Waves, name: str) -> Array:
         return waves.scc[:, 0] if condition == "scc1" else ~waves.scc[:, 0]
     if condition not in ("vccz", "vccnz", "execz", "execnz"):
         raise CheckFailed("unknown instruction")
-    nonzero: Array = waves.lanes_of(VCC if "vcc" in name else EXEC).any(axis=1)
+    nonzero = np.asarray(waves.lanes_of(VCC if "vcc" in name else EXEC).any(axis=1))
     return nonzero if name.endswith("nz") else ~nonzero
 
 

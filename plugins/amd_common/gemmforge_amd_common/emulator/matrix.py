@@ -28,7 +28,7 @@ def _place(lane: Array, slot: Array, kind: str, chip: Chip) -> Array:
     """Where an element is, in a wave's registers laid end to end; an f64 lies at its low word."""
     per_register = max(32 // bits(kind), 1)
     register = slot * 2 if kind == "f64" else slot // per_register
-    return (register * chip.lanes + lane) * per_register + slot % per_register
+    return np.asarray((register * chip.lanes + lane) * per_register + slot % per_register)
 
 
 @cache
@@ -63,7 +63,7 @@ def _values(kind: str, signed: bool, chip: Chip) -> Array:
     dtype = ml_dtypes.float4_e2m1fn if kind == "fp4" else TYPES.get(kind) or float8(kind, chip)
     values = codes.view(dtype).astype(f64)
     if chip.family == "cdna2":  # it flushes denormal inputs (CDNA2 7.1)
-        values[abs(values) < float(ml_dtypes.finfo(dtype).smallest_normal)] = 0
+        values[abs(values) < (2.0**-14 if kind == "f16" else 2.0**-126)] = 0
     return values
 
 

@@ -1,6 +1,7 @@
 """Instructions on several elements of a register: packed and mixed arithmetic, dot products, 8-bit floats."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def _element(source: Operand, kind: str, chip: Chip, high: int, negate: int) -> 
     if source.kind == "constant":  # the documents disagree on a constant's high dword
         return reader(source._replace(value=POISON) if high and source.value else source, kind, chip)
     if source.kind == "s" and chip.family == "cdna5":
-        high = 0  # gfx1250 reads one SGPR for both elements
+        high = 0  # one SGPR serves both elements (CDNA5 7.7.1)
     return reader(source._replace(first=source.first + high, size=1), kind, chip)
 
 
@@ -117,7 +118,7 @@ def _to_float8(instruction: Instruction, chip: Chip, kind: str) -> Built:
     return compute, [writer(instruction.outputs[0], "u16", chip, "lh"[instruction.flags("op_sel")[2]])]
 
 
-_BUILDERS: list[tuple[re.Pattern[str], Any]] = [
+_BUILDERS: list[tuple[re.Pattern[str], Callable[..., Built]]] = [
     (re.compile(r"v_pk_(\w+)"), _packed),
     (re.compile(r"v_fma_mix(|lo|hi)_(f32|f16|bf16)(_bf16)?"), _mixed),
     (re.compile(r"v_dot(\d)c?_([a-z]+\d+)_([a-z]+\d+)"), _dot),

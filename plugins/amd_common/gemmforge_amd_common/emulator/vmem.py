@@ -175,4 +175,11 @@ def _into_lds(instruction: Instruction, chip: Chip, suffix: str, target: Operand
             data = data.view(f"{suffix[0].replace('b', 'u')}{width}").astype(u32)
         waves.residents.shared.write(waves.access(instruction.counter), base(waves) + places, data, waves.active)
 
-    return step
+    def step_within_lds(waves: Waves) -> None:
+        """A lane that names a place beyond the chip's LDS is dropped (CDNA5 3.3.3), which is how Triton masks."""
+        active, within = waves.active, base(waves) + places < chip.lds
+        waves.active = within if active is None else within & active
+        step(waves)
+        waves.active = active
+
+    return step if chip.cdna else step_within_lds

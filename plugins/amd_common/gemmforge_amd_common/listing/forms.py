@@ -14,8 +14,8 @@ _SELECTED = ("fp8", "bf8", "fp6", "bf6", "fp4")  # by cbsz and blgp
 _BITS = {"f64": 64, "f32": 32, "xf32": 32, "i32": 32, "f16": 16, "bf16": 16, "fp4": 4, "iu4": 4}
 
 # The depths of each kind of operand; on CDNA at 16x16, with half of each at 32x32 and a shallow form in many blocks.
-_CDNA = {"f32": (4,), "f64": (4,), "f16": (16,), "bf16": (16,)}
-_RDNA = {"f16": (16,), "bf16": (16,), "iu8": (16,), "iu4": (16,)}
+_CDNA: dict[str, tuple[int, ...]] = {"f32": (4,), "f64": (4,), "f16": (16,), "bf16": (16,)}
+_RDNA: dict[str, tuple[int, ...]] = {"f16": (16,), "bf16": (16,), "iu8": (16,), "iu4": (16,)}
 _DEPTHS: dict[str, dict[str, tuple[int, ...]]] = {
     "cdna2": {**_CDNA, "bf16": (8, 16), "i8": (16,)},
     "cdna3": {**_CDNA, "xf32": (8,), "i8": (32,), "fp8": (32,), "bf8": (32,)},
@@ -48,6 +48,8 @@ def form_of(instruction: Instruction, chip: Chip) -> Form:
         raise CheckFailed(f"unknown matrix instruction on {chip.name}")
     d, size, depth, a = match[1], int(match[2]), int(match[3]), match[4]
     blocks = instruction.outputs[0].size * 32 * chip.lanes // (size * size * bits(d)) if chip.cdna else 1
+    if a == "f64" and size == 4:
+        raise CheckFailed("the 4x4 form of f64 has a layout of its own, which is not emulated")
     full_depth = depth * blocks * size // 16
     if full_depth not in _DEPTHS[chip.family].get(a, ()) and not (blocks > 1 and a in ("i8", "bf16") and depth <= 4):
         raise CheckFailed(f"{chip.name} has no such matrix instruction")

@@ -119,7 +119,7 @@ class _Shape(NamedTuple):
 def _shape(mnemonic: str, chip: Chip) -> _Shape:
     name = mnemonic
     for pattern, spelling in _SPELLINGS:
-        name = pattern.sub(spelling, name)  # type: ignore[call-overload]
+        name = pattern.sub(spelling, name)
     accumulates = bool(_ACCUMULATES.match(name))
     if _CONTROL.match(name):
         return _Shape(name, Unit.CONTROL, 0)

@@ -127,10 +127,10 @@ def read(assembly: str, arch: str) -> Program:
             program.labels[label[1]], line = len(program.code), line[label.end() :]
         try:
             if line.startswith(".amdhsa_"):
-                field, value = line.removeprefix(".amdhsa_").split()
+                field, value = line.removeprefix(".amdhsa_").split(maxsplit=1)
                 if field == "kernel":
                     program.kernels[value] = Descriptor(value, number, program.chip, fields := {})
-                else:
+                elif field != "inst_pref_size":  # a hint, which compilers give as an expression
                     fields[field] = int(value, 0)
             elif line.startswith((".macro", ".rept", ".if", ".irp")):
                 raise CheckFailed("the listing must be plain instructions, with no macros")
