@@ -27,7 +27,7 @@ def pad_hazards(program: Program, rules: HazardRules, make_padding: Callable[[in
     for block in program.blocks:
         writers: dict[int, list[tuple[int, Instruction]]] = {}
         readers: dict[int, list[tuple[int, Instruction]]] = {}
-        for between, earlier in _recent(block, predecessors, 0, rules.window):
+        for between, earlier in sorted(_recent(block, predecessors, 0, rules.window), key=lambda seen: -seen[0]):
             for table, units in ((writers, earlier.writes), (readers, earlier.reads)):
                 for unit in units:
                     table.setdefault(unit, []).append((-between, earlier))
@@ -43,20 +43,19 @@ def pad_hazards(program: Program, rules: HazardRules, make_padding: Callable[[in
                 (readers, instruction.writes, rules.after_read),
             ):
                 for unit in units:
-                    for then, earlier in table.get(unit, ()):
-                        if then > horizon:
-                            due = max(due, then + rule(earlier, instruction, unit))
+                    for then, earlier in reversed(table.get(unit, ())):
+                        if then <= horizon:
+                            break
+                        due = max(due, then + rule(earlier, instruction, unit))
             if due > now:
                 result += make_padding(due - now)
             if instruction is not block.branch:
                 result.append(instruction)
             now = due + 1
             event = (now, instruction)
-            for unit in instruction.reads:
-                readers.setdefault(unit, []).append(event)
-            for unit in instruction.writes:
-                writers[unit] = [event]
-                readers.pop(unit, None)
+            for table, units in ((readers, instruction.reads), (writers, instruction.writes)):
+                for unit in units:
+                    table.setdefault(unit, []).append(event)
         padded[block] = result
     for block, instructions in padded.items():
         block.instructions = instructions

@@ -139,6 +139,13 @@ class Program:
         """A unit that only orders the instructions that name it."""
         return self.register(()).units[0]
 
+    def copy(self) -> Program:
+        """The same instructions in new blocks, which a pass may add to."""
+        twins = {block: attrs.evolve(block, instructions=list(block.instructions)) for block in self.blocks}
+        for twin in twins.values():
+            twin.target = twin.target and twins[twin.target]
+        return Program(list(twins.values()), self.owners)
+
     def successors(self) -> dict[Block, list[Block]]:
         following: list[Block | None] = [*self.blocks[1:], None]
         return {

@@ -1,1 +1,58 @@
-"""AMD CDNA."""
+"""gemmforge's plugin for AMD CDNA: gfx90a, gfx942 and gfx950."""
+
+from collections.abc import Iterable
+
+from gemmforge.core.adapters import Realign
+from gemmforge.core.edges import EdgeStrategy
+from gemmforge.core.kernel import Allocator, Assembler, Selector
+from gemmforge.core.problem import Facts, Problem
+from gemmforge.core.strategy import Strategy, Wishes
+from gemmforge.core.target import Target
+from gemmforge.device import Device, DeviceFamily
+from gemmforge.hookspecs import hookimpl
+from gemmforge_amd_cdna.backend import CdnaAssembler, allocate_registers, select
+from gemmforge_amd_cdna.chips import FAMILY, TARGETS
+from gemmforge_amd_cdna.strategies import strategies
+from gemmforge_amd_common.edges import Bounds, Predicate
+from gemmforge_amd_common.hip import HIP
+
+
+@hookimpl
+def gemmforge_targets() -> Iterable[Target]:
+    return TARGETS
+
+
+@hookimpl
+def gemmforge_strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterable[Strategy] | None:
+    return strategies(target, problem, facts, wishes) if target.family == FAMILY else None
+
+
+@hookimpl
+def gemmforge_instruction_selector(target: Target) -> Selector | None:
+    return select if target.family == FAMILY else None
+
+
+@hookimpl
+def gemmforge_register_allocator(target: Target) -> Allocator | None:
+    return allocate_registers if target.family == FAMILY else None
+
+
+@hookimpl
+def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
+    return [Bounds(), Predicate(), Realign()] if target.family == FAMILY else None
+
+
+@hookimpl
+def gemmforge_assembler(target: Target) -> Assembler | None:
+    return CdnaAssembler(target) if target.family == FAMILY else None
+
+
+@hookimpl
+def gemmforge_devices() -> Iterable[DeviceFamily]:
+    return [HIP, DeviceFamily("emulator", lambda: [f"emulator:{target.name}" for target in TARGETS], _open_emulator)]
+
+
+def _open_emulator(name: str) -> Device:
+    from gemmforge_amd_common.emulator import AmdEmulator
+
+    return AmdEmulator(name.partition(":")[2])

@@ -1,0 +1,63 @@
+"""The wait states that CDNA leaves to software (CDNA 4 ISA, 4.5 and 7.6, with the values that LLVM 22 inserts)."""
+
+import attrs
+
+from gemmforge.machine.program import Instruction, Register
+from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind
+
+_VALU = (Kind.VECTOR, Kind.TRANSCENDENTAL)
+_VECTOR_MEMORY = (Kind.LOAD, Kind.STORE)
+_CYCLES_PER_PASS = 4
+
+
+def _kind(instruction: Instruction) -> Kind | None:
+    """None for a matrix instruction."""
+    opcode = OPCODES.get(instruction.name)
+    return opcode.kind if opcode else None
+
+
+def _holds(operand: object, unit: int) -> bool:
+    if not isinstance(operand, Register):
+        return False
+    file, index = operand.place
+    return 0 <= unit - file.first_unit - index < operand.size
+
+
+@attrs.frozen
+class Hazards:
+    """One chip's rules. Those of a matrix instruction are its passes plus a margin."""
+
+    result_margin: int  # its result, then any use but as the next one's accumulator
+    overlap_margin: int  # its result, then an accumulator that overlaps it in part
+    forwarding: bool  # gfx942 and later forward results, which adds rules between vector instructions
+    window: int = 20
+
+    def after_write(self, first: Instruction, second: Instruction, unit: int) -> int:
+        producer, consumer = _kind(first), _kind(second)
+        if first.pipe.matrix:
+            passes = first.pipe.interval // _CYCLES_PER_PASS
+            if not second.pipe.matrix or any(_holds(factor, unit) for factor in second.operands[1:3]):
+                return passes + self.result_margin
+            chained = first.name == second.name and first.writes == second.writes
+            return 0 if chained else passes + self.overlap_margin
+        if unit not in second.reads:
+            return 0
+        if producer is Kind.SCALAR:
+            return int(unit == SPECIAL.first_unit + M0)
+        if producer not in _VALU:
+            return 0
+        if unit < VGPR.first_unit:
+            return 5 if consumer in _VECTOR_MEMORY else 2 * (self.forwarding and consumer in _VALU)
+        if second.pipe.matrix:
+            return 2
+        slow = second.name == "v_readfirstlane_b32" or (producer is Kind.TRANSCENDENTAL and consumer in _VALU)
+        return int(self.forwarding and slow)
+
+    def after_read(self, first: Instruction, second: Instruction, unit: int) -> int:
+        if first.pipe.matrix:
+            overwrites_accumulator = not second.pipe.matrix and _holds(first.operands[3], unit)
+            return first.pipe.interval // _CYCLES_PER_PASS - 1 if overwrites_accumulator else 0
+        wide_store = _kind(first) is Kind.STORE and first.name.endswith("x4")
+        if wide_store and unit >= VGPR.first_unit and (second.pipe.matrix or _kind(second) in _VALU):
+            return 1 + self.forwarding
+        return 0

@@ -1,0 +1,82 @@
+"""AMD's edge strategies."""
+
+from gemmforge.core import ir
+from gemmforge.core.edges import Access, EdgeStrategy, Overhead
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.strategy import Route
+from gemmforge_amd_common import copies, epilogue
+from gemmforge_amd_common.context import Context, direct_load, transposing_read
+from gemmforge_amd_common.reach import Offsets, Pointers
+
+
+class AmdEdge(EdgeStrategy):
+    """Loads and stores through one kind of `Reach`."""
+
+    reach: type[Offsets] | type[Pointers]
+
+    def width(self, matrix: ir.Matrix) -> int:
+        """Bytes of the widest access."""
+        raise NotImplementedError
+
+    def refusal(self, access: Access) -> str | None:
+        problem = access.problem
+        if access.name == "d":
+            others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in epilogue.TYPES]
+            return f"the epilogue has no {others[0]}, only {epilogue.TYPES}" if others else None
+        if access.shifted or access.step > 1:
+            return "it does not serve interleaved rows"
+        return None if access.route in (Route.DIRECT, Route.STAGED) else "its routes are direct and staged"
+
+    def select(self, selector: Context, op: ir.Copy | ir.Store) -> None:
+        if isinstance(op, ir.Store):
+            epilogue.store(selector, op, self.reach, self.width(op.window.matrix))
+        elif isinstance(op.destination, ir.View):
+            copies.load_direct(selector, op, op.destination)
+        else:
+            copies.load_staged(selector, op, op.destination, self.reach(selector, op.source))
+
+
+class Bounds(AmdEdge):
+    """Buffer accesses, whose range check drops the lanes past an edge. Unaligned rows are staged in registers."""
+
+    name = "bounds"
+    reach = Offsets
+
+    def width(self, matrix: ir.Matrix) -> int:
+        return VECTOR
+
+    def refusal(self, access: Access) -> str | None:
+        if not access.ordinary:
+            return "its offsets have 32 bits"
+        if access.route == Route.DIRECT:
+            if not direct_load(access.target, access.alignment):
+                return "loads into LDS need rows that start on a dword"
+            if not access.k_major and not transposing_read(access.target):
+                return f"{access.target.name} transposes an operand only on the staged route"
+        return super().refusal(access)
+
+    def overhead(self, access: Access) -> Overhead:
+        """An unaligned line of a tile touches one more cache line; a staged or narrow copy takes more instructions."""
+        rows, width = access.shape
+        traffic = 1 if access.alignment == VECTOR else 1 + 128 / (width * access.dtype.size)
+        if access.name == "d":
+            return Overhead(traffic=traffic)
+        load = direct_load(access.target, access.alignment)
+        factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else 1
+        return Overhead(step=factor * rows * width * access.dtype.size / 1024, traffic=traffic)
+
+
+class Predicate(AmdEdge):
+    """One element at a time through 64-bit pointers, with the lanes past an edge switched off: right for any call."""
+
+    name = "predicate"
+    reach = Pointers
+
+    def width(self, matrix: ir.Matrix) -> int:
+        return matrix.dtype.size
+
+    def refusal(self, access: Access) -> str | None:
+        return "it loads into registers only" if access.route == Route.DIRECT else super().refusal(access)
+
+    def overhead(self, access: Access) -> Overhead:
+        return Overhead(traffic=VECTOR / access.dtype.size)

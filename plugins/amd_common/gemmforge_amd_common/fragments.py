@@ -1,0 +1,110 @@
+"""Selects the reads of fragments from LDS, their masks, and the matrix instructions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, select
+from gemmforge.core.layout import COLUMN
+from gemmforge.core.problem import VECTOR
+from gemmforge.machine.program import Instruction, Pipe, Register
+from gemmforge_amd_common.context import READS, Context
+
+
+class Fragments:
+    """Each atom's read and mask is put off until its first use, which keeps the fewest registers live.
+
+    The scheduler then moves them up as far as there is room.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._postponed: dict[Register, list[Callable[[], None]]] = {}
+
+    def atoms(self, fragment: ir.Fragment) -> list[Register]:
+        assert fragment.operand
+        atoms = self.context.storage[fragment.operand.name].spread.atoms(0, fragment.shape[0])
+        return [self.context.registers((fragment, atom), VECTOR // 4) for atom in atoms]
+
+    def flush(self, *registers: Register) -> None:
+        """Emits what was put off for these registers, or for all."""
+        for register in registers or list(self._postponed):
+            for emit in self._postponed.pop(register, ()):
+                emit()
+
+    def read(self, op: ir.Read) -> None:
+        context, view, size = self.context, op.source, op.destination.dtype.size
+        storage = context.storage[view.operand.name]
+        name, width = (storage.transposing.name, storage.transposing.width) if storage.transposing else _WIDEST
+        steps = storage.reads.size("step")
+        parts = range(0, VECTOR // size, width // size)
+
+        def source(thread: Any, index: tuple[int, int, int]) -> Any:
+            step, atom, register = index
+            lane, wave = thread % context.lanes, context.wave_along(thread, view.operand.axis)
+            position = storage.reads.coordinates(lane=lane, wave=wave, step=step, atom=atom, register=register)
+            return [storage.layout.offset(*position)]
+
+        everything = storage.spread.atoms(0, storage.spread.rows)
+        indices = [(step, atom, part) for step in range(steps) for atom in everything for part in parts]
+        sources = context.remembered(
+            view.operand.name, lambda: dict(zip(indices, context.families(source, indices), strict=True))
+        )
+
+        def emit(result: Register, index: tuple[int, int, int]) -> None:
+            (offset,), (more,) = sources[index]
+            address, modifiers = context.lds_address(view, offset, more)
+            context.code.emit(name, result, address, modifiers=modifiers, reads=[context.landed]).joins = READS
+
+        step = view.origin[1] * steps // view.operand.shape[1]
+        atoms = storage.spread.atoms(view.origin[0], view.shape[0])
+        for atom, register in zip(atoms, self.atoms(op.destination), strict=True):
+            self._postponed[register] = [
+                functools.partial(emit, register[part * size // 4 :][: width // 4], (step, atom, part))
+                for part in parts
+            ]
+
+    def mask(self, op: ir.Mask) -> None:
+        """The masks depend on the lane alone, so all atoms of both operands share them."""
+        assert op.fragment.operand
+        context, layout = self.context, self.context.storage[op.fragment.operand.name].fragments
+        lane = context.thread % context.lanes
+        columns = [layout.coordinates(lane=lane, register=2 * word)[COLUMN] for word in range(VECTOR // 4)]
+        masks: list[Expr] = [select(each + 1 < op.valid, -1, select(each < op.valid, 0xFFFF, 0)) for each in columns]
+
+        def emit(register: Register) -> None:
+            for word, mask in zip(register, masks, strict=True):
+                context.code.emit("v_and_b32", word, context.integers.word(mask), word)
+
+        for register in self.atoms(op.fragment):
+            self._postponed.setdefault(register, []).append(functools.partial(emit, register))
+
+    def multiply(self, op: ir.Mma) -> None:
+        assert isinstance(op.a, ir.Fragment) and isinstance(op.b, ir.Fragment)
+        context, atom = self.context, self.context.program.atom
+        pipe, words = _matrix_pipe(int(atom.cycles)), VECTOR // 4 // atom.burst
+        down, across = (
+            dict(zip(storage.spread.atoms(start, fragment.shape[0]), self.atoms(fragment), strict=True))
+            for storage, start, fragment in zip(context.storage.values(), op.origin, (op.a, op.b), strict=True)
+        )
+        for i, a in down.items():
+            for word in range(0, a.size, words):
+                for j, b in across.items():
+                    self.flush(a, b)
+                    first, second = (each[word : word + words] for each in ((b, a) if context.first else (a, b)))
+                    total = context.accumulators[i, j]
+                    reads = first.units + second.units + total.units
+                    context.code.sink().append(
+                        Instruction(atom.name, pipe, (total, first, second, total), reads, total.units)
+                    )
+
+
+_WIDEST = "ds_read_b128", VECTOR
+
+
+@functools.cache
+def _matrix_pipe(cycles: int) -> Pipe:
+    return Pipe("matrix", latency=2 * cycles, interval=cycles, matrix=True)

@@ -1,0 +1,170 @@
+"""Two ways for lanes to reach the valid elements of a window of global memory: by buffer offsets, and by pointers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, all_of, maximum, minimum, opaque, select, wrap
+from gemmforge.core.problem import VECTOR
+from gemmforge.machine.program import Instruction, Register
+from gemmforge_amd_common.code import Source
+from gemmforge_amd_common.context import Context
+from gemmforge_amd_common.isa import BUFFER_OFFSETS, EXEC, TO_LDS
+
+_RECORDS = 1 << 31  # a descriptor's size; offsets within a tile of ordinary strides stay below it
+_OUTSIDE = 0xC0000000  # an offset that fails the range check, and the inline constant -2.0
+_LOADS = {2: "ushort", 4: "dword", 8: "dwordx2", 16: "dwordx4"}
+_STORES = _LOADS | {2: "short"}
+
+
+class Place(NamedTuple):
+    """Each lane's (row, column) in a window: expressions that many places share, plus constants."""
+
+    lane: tuple[Expr, ...]
+    more: tuple[int, ...]
+
+    def along(self, axis: int) -> Expr:
+        return self.lane[axis] + self.more[axis]
+
+    def moved(self, axis: int, by: int) -> Place:
+        return Place(self.lane, tuple(more + by * (each == axis) for each, more in enumerate(self.more)))
+
+
+class Reach(Protocol):
+    """An access happens in the lanes whose first element is valid. The others load anything, and store nothing."""
+
+    def load(self, result: Register, place: Place, width: int) -> None: ...
+
+    def store(self, data: Register, place: Place, width: int) -> None: ...
+
+
+class _Guards:
+    """A window's edges: those that cut through it guard each lane, the others enable or disable it as a whole."""
+
+    def __init__(self, window: ir.Window) -> None:
+        self.inner, self.outer = window.matrix.contiguous, 1 - window.matrix.contiguous
+        self.start = window.matrix.address + window.matrix.locate(*window.origin)
+        edges = [(axis, valid, window.shape[axis]) for axis, valid in enumerate(window.valid) if valid is not None]
+        self.enabled = all_of(valid // size > 0 for _, valid, size in edges if valid.divisor % size == 0)
+        self.valid = {axis: maximum(minimum(valid, size), 0) for axis, valid, size in edges if valid.divisor % size}
+
+    def inside(self, place: Place, axis: int) -> Expr:
+        return place.along(axis) < self.valid[axis] if axis in self.valid else wrap(1)
+
+
+def overhang(window: ir.Window, place: Place) -> Expr:
+    """Bytes by which to pull back a vector load, so that it stays within the aligned vectors that hold its row.
+
+    Only the last, partial vector of an unaligned row is ever pulled back; `shift_down` undoes it.
+    """
+    guards, matrix = _Guards(window), window.matrix
+    if matrix.alignment == VECTOR or guards.inner not in guards.valid:
+        return wrap(0)
+    size, column = matrix.dtype.size, place.along(guards.inner)
+    into = (guards.start % VECTOR + matrix.locate(place.along(0), place.along(1))) % VECTOR
+    return select(into + (guards.valid[guards.inner] - column) * size <= VECTOR, into, 0)
+
+
+def shift_down(context: Context, vector: Register, by: Expr) -> Register:
+    """A loaded vector without its first `by` bytes; its last ones become anything."""
+    if by.hi == 0:
+        return vector
+    code, integers, words = context.code, context.integers, list(vector)
+    bits, result = integers.vector(by * 8), code.vgpr(vector.size)
+    for distance in (2, 1):  # whole words first, since v_alignbit_b32 takes only the low five bits
+
+        def is_far(bit: int = 32 * distance) -> tuple[Source, Source]:
+            return 0, code.vector("v_and_b32", bit, bits)
+
+        far = integers.recent_mask((by, distance), "v_cmp_ne_u32", is_far)
+        words[:-distance] = [
+            code.vector("v_cndmask_b32", *pair, far) for pair in zip(words, words[distance:], strict=False)
+        ]
+    for part, low, high in zip(result, words, [*words[1:], words[-1]], strict=True):
+        code.emit("v_alignbit_b32", part, high, low, bits)
+    return result
+
+
+class Offsets:
+    """A descriptor that starts at the window, and 32-bit offsets; invalid lanes get one that is out of range.
+
+    The descriptor starts BUFFER_OFFSETS bytes early, so that an offset can make up for the instruction's own.
+    """
+
+    def __init__(self, context: Context, window: ir.Window) -> None:
+        self.context, self.matrix, self.guards = context, window.matrix, _Guards(window)
+        code, integers = context.code, context.integers
+
+        def descriptor() -> Register:
+            made = code.sgpr(4)
+            code.copy(made[3], [code.dialect.buffer_format])
+            return made
+
+        self.descriptor = integers.shared((self.matrix.name, "descriptor"), frozenset(), descriptor)
+        address = self.guards.start - self.matrix.address + opaque(self.matrix.address - BUFFER_OFFSETS)
+        code.copy(self.descriptor[:2], integers.words(address, 2))
+        integers.choose(self.descriptor[2], self.guards.enabled, _RECORDS, 0)
+
+    def load(self, result: Register, place: Place, width: int, back: Expr | None = None) -> None:
+        offset, modifiers = self._address(place, back)
+        self.context.code.emit(f"buffer_load_{_LOADS[width]}", result, offset, self.descriptor, 0, modifiers=modifiers)
+
+    def store(self, data: Register, place: Place, width: int) -> None:
+        offset, modifiers = self._address(place)
+        self.context.code.emit(f"buffer_store_{_STORES[width]}", data, offset, self.descriptor, 0, modifiers=modifiers)
+
+    def load_to_lds(self, name: str, place: Place, field: int) -> Instruction:
+        """Loads to M0 + `field`. The field moves the source too, so the offset takes it back."""
+        offset = self._guarded(place, self._offset(place) - field)
+        return self.context.code.emit(
+            name + TO_LDS, offset, self.descriptor, 0, modifiers=_modifiers(field), reads=[self.context.free]
+        )
+
+    def _address(self, place: Place, back: Expr | None = None) -> tuple[Register, str]:
+        inner = self.guards.inner
+        field = place.more[inner] * self.matrix.dtype.size % BUFFER_OFFSETS
+        return self._guarded(place, self._offset(place) - field - (0 if back is None else back)), _modifiers(field)
+
+    def _offset(self, place: Place) -> Expr:
+        lane = opaque(self.matrix.locate(*place.lane) + BUFFER_OFFSETS)
+        return lane + self.matrix.locate(*place.more)
+
+    def _guarded(self, place: Place, offset: Expr) -> Register:
+        guards = self.guards
+        if not self.matrix.pitch.hi and guards.outer in guards.valid:  # every row is the first
+            del guards.valid[guards.outer]
+        for axis in (guards.outer, guards.inner):
+            offset = select(guards.inside(place, axis), offset, _OUTSIDE)
+        return self.context.integers.vector(offset)
+
+
+def _modifiers(field: int) -> str:
+    return f"offen offset:{field}" if field else "offen"
+
+
+class Pointers:
+    """A 64-bit address in each lane; invalid lanes are switched off."""
+
+    def __init__(self, context: Context, window: ir.Window) -> None:
+        self.context, self.matrix, self.guards = context, window.matrix, _Guards(window)
+
+    def load(self, result: Register, place: Place, width: int) -> None:
+        self._access(place, f"global_load_{_LOADS[width]}", result, self._address(place))
+
+    def store(self, data: Register, place: Place, width: int) -> None:
+        self._access(place, f"global_store_{_STORES[width]}", self._address(place), data)
+
+    def _address(self, place: Place) -> Register:
+        lane = opaque(self.guards.start + self.matrix.locate(*place.lane))
+        return self.context.integers.vector(lane + self.matrix.locate(*place.more), 2)
+
+    def _access(self, place: Place, name: str, *operands: Register) -> None:
+        code, guards = self.context.code, self.guards
+        active, move = code.special[EXEC], f"s_mov_b{self.context.lanes}"
+        mask = self.context.integers.mask(guards.enabled & guards.inside(place, 0) & guards.inside(place, 1))
+        code.start()  # a block of its own, so that nothing else is scheduled under the mask
+        code.emit(move, active, mask)
+        code.emit(name, *operands, "off", reads=active.units)
+        code.emit(move, active, -1).effect = True
+        code.start()

@@ -1,0 +1,165 @@
+"""The instruction selector: walks the tile IR, and handles control flow and the ring's barriers itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.launch import Launch
+from gemmforge.core.strategy import Route
+from gemmforge.errors import Refusal
+from gemmforge.machine.program import MARKER, Instruction, Program, Register
+from gemmforge_amd_common import copies
+from gemmforge_amd_common.codeobject import argument_places
+from gemmforge_amd_common.context import COPIES, READS, Context
+from gemmforge_amd_common.fragments import Fragments
+from gemmforge_amd_common.isa import MOVE, SGPR, VGPR, Kind
+
+_MAX_THREADS = 1024
+_KERNARG_POINTER, _WORKGROUP_ID = 0, 2  # SGPRs, as the kernel descriptor enables them
+
+
+class Selector(Context):
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.lds_bytes = self.slot_bytes * program.strategy.stages
+        if self.lds_bytes > program.target.shared_bytes:
+            raise Refusal(f"its ring takes {self.lds_bytes} bytes of LDS, and there are {program.target.shared_bytes}")
+        if self.threads > _MAX_THREADS or program.strategy.cluster != (1, 1):
+            raise Refusal(f"{program.target.name} has no clusters, and at most {_MAX_THREADS} threads in a workgroup")
+        self.fragments = Fragments(self)
+        self._lazy_barrier = attrs.evolve(self.code.dialect.pipes[Kind.BARRIER], lazy=True)
+
+    def select(self) -> tuple[Launch, Program]:
+        code, variables = self.code, self.integers.variables
+        variables["thread"] = code.program.pinned(VGPR, 0)
+        variables[ir.WORKGROUP.detail] = code.program.pinned(SGPR, _WORKGROUP_ID)
+        variables["wave"] = code.scalar("s_lshr_b32", self._first_thread(), self.lanes.bit_length() - 1)
+        body = self._nested(self.program.body, frozenset())
+        self._load_arguments()
+        code.sink().extend(body)
+        code.emit("s_endpgm")
+        launch = Launch(self.program.name, self.program.grid, self.threads, tuple(self.arguments))
+        return launch, code.finish(code.sink())
+
+    def _first_thread(self) -> Register:
+        self.code.emit("v_readfirstlane_b32", first := self.code.sgpr(), self.integers.variables["thread"])
+        return first
+
+    def _load_arguments(self) -> None:
+        pointer = self.code.program.pinned(SGPR, _KERNARG_POINTER, 2)
+        done, end = 0, max(offset + size for offset, size in argument_places(self.arguments)) // 4
+        while done < end:
+            count = min(16, 1 << (end - done).bit_length() - 1)
+            name = "s_load_dword" + f"x{count}" * (count > 1)
+            self.code.emit(name, self.argument_registers[done : done + count], pointer, 4 * done)
+            done += count
+
+    def _nested(self, block: ir.Block, changing: frozenset[str], sealed: bool = True) -> list[Any]:
+        with self.integers.values.block(ir.assigned(block) | changing, sealed) as items:
+            for op, also in _merge_barriers(block, self.program):
+                if not isinstance(op, ir.Read | ir.Mask | ir.Mma):
+                    self.fragments.flush()
+                self._operation(op, also)
+            self.fragments.flush()
+        return items
+
+    def _operation(self, op: ir.Op, acquires: bool) -> None:
+        code = self.code
+        match op:
+            case ir.Assign():
+                self.integers.assign(op.variable, op.value)
+            case ir.Loop():
+                self._loop(op)
+            case ir.If():
+                self._if(op)
+            case ir.Note():
+                code.start(code.new_block(comment=op.text))
+            case ir.Acquire():
+                code.emit("s_barrier", writes=[self.landed, self.free]).awaits = [(READS, 0)]
+            case ir.Wait():
+                barrier = code.emit("s_barrier", writes=[self.landed, self.order, *[self.free] * acquires])
+                barrier.awaits = [(COPIES, op.younger + 1), *[(READS, 0)] * acquires]
+                barrier.pipe = barrier.pipe if acquires else self._lazy_barrier
+            case ir.Commit():
+                tokens = [self.free, self.order]
+                code.sink().append(Instruction("commit", MARKER, writes=tokens, effect=True, commits=COPIES))
+            case ir.Release():
+                pass  # the next Acquire waits for this wave's reads, and then for the other waves
+            case ir.Copy():
+                op.operand.edge.select(self, op)
+            case ir.Store():
+                op.edge.select(self, op)
+            case ir.Write():
+                copies.write_staged(self, op)
+            case ir.Transfer():
+                copies.transfer(self, op)
+            case ir.Read():
+                self.fragments.read(op)
+            case ir.Mask():
+                self.fragments.mask(op)
+            case ir.Mma():
+                self.fragments.multiply(op)
+            case ir.Zero():
+                for word in (word for register in self._registers_of(op.fragment) for word in register):
+                    code.emit(MOVE, word, 0)
+            case _:
+                raise Refusal(f"{self.program.target.name} has no instructions for {type(op).__name__}")
+
+    def _registers_of(self, fragment: ir.Fragment) -> list[Register]:
+        if fragment.operand is None:
+            return list(self.accumulators.values())
+        if any(isinstance(op, ir.Copy) and op.destination == fragment for op in ir.walk(self.program.body)):
+            return copies.Staging.of(self, fragment.operand).registers(self, fragment)
+        return self.fragments.atoms(fragment)
+
+    def _if(self, op: ir.If) -> None:
+        code = self.code
+        otherwise, end = code.new_block("else"), code.new_block("endif")
+        self.integers.test(op.condition)
+        code.emit("s_cbranch_scc0", (otherwise if op.otherwise else end).label)
+        then = self._nested(op.then, frozenset())
+        code.sink().extend(then)
+        if op.otherwise:
+            code.emit("s_branch", end.label)
+            code.start(otherwise)
+            rest = self._nested(op.otherwise, frozenset())
+            code.sink().extend(rest)
+        code.start(end)
+        self.integers.forget(frozenset())
+
+    def _loop(self, op: ir.Loop) -> None:
+        """Only an innermost loop has values hoisted out of it; per-lane values are computed again around it."""
+        code, integers, per_lane = self.code, self.integers, self.thread.variables
+        innermost = not any(isinstance(each, ir.Loop) for each in ir.walk(op.body))
+        top, end = code.new_block(f"{op.variable.detail}_loop"), code.new_block(f"{op.variable.detail}_done")
+        integers.assign(op.variable, op.start)
+        counter, stop, step = integers.variables[op.variable.detail], integers.word(op.stop), integers.word(op.step)
+        body = self._nested(op.body, op.variable.variables | (frozenset() if innermost else per_lane), not innermost)
+        code.emit("s_cmp_lt_i32", counter, stop)
+        code.emit("s_cbranch_scc0", end.label)
+        code.start(top)
+        code.sink().extend(body)
+        code.emit("s_add_u32", counter, counter, step)
+        code.emit("s_cmp_lt_i32", counter, stop)
+        code.emit("s_cbranch_scc1", top.label)
+        code.start(end)
+        integers.forget(per_lane)
+
+
+def _merge_barriers(block: ir.Block, program: ir.Program) -> Iterator[tuple[ir.Op, bool]]:
+    """Each operation, and whether it is a Wait that stands for the Acquire before it too.
+
+    They stay apart where that would leave no load in flight: copies then start between the two barriers.
+    """
+    direct = any(operand.route == Route.DIRECT for operand in program.operands)
+    merged = False
+    for op, following in zip(block, (*block[1:], None), strict=False):
+        if isinstance(op, ir.Acquire) and isinstance(following, ir.Wait) and (following.younger or not direct):
+            merged = True
+        else:
+            yield op, merged
+            merged = False

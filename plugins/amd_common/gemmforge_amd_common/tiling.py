@@ -1,0 +1,155 @@
+"""Where a tile's elements lie: in fragments, in the accumulator and in LDS. All of it is derived from the atom.
+
+An operand's axes are ROW, along m or n, and COLUMN, along k. The accumulator's are the atom's first operand's rows and
+its second's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import attrs
+import numpy as np
+
+from gemmforge.core.expr import Expr, wrap
+from gemmforge.core.layout import COLUMN, ROW, Digit, Layout, Swizzle, conflict_degree
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.target import Atom, CopyAtom
+
+_LINE = 128  # bytes of one cache line
+
+
+@attrs.frozen(eq=False)
+class Banks:
+    """LDS's 4-byte banks, and the lanes that a read serves together: by width, the first lanes of groups of four."""
+
+    count: int
+    quads: Mapping[int, Sequence[Sequence[int]]]
+
+    def conflicts(self, addresses: np.ndarray, width: int) -> int:
+        quads = self.quads.get(width, [range(0, 32, 4)])
+        halves = range(0, len(addresses), 32)
+        phases = [[half + first + i for first in phase for i in range(4)] for phase in quads for half in halves]
+        return conflict_degree(addresses, width, self.count, phases)
+
+
+@attrs.frozen
+class Spread:
+    """How one operand's `rows` go to `waves` and their atoms.
+
+    With `dealt`, rows are renumbered so that a lane's results lie in runs twice as long as the atom gives.
+    """
+
+    atom: Atom
+    rows: int
+    waves: int
+    dealt: bool = False
+
+    @property
+    def run(self) -> int:
+        return self.atom.accumulator.run("register", ROW)
+
+    @property
+    def span(self) -> int:
+        """The rows among which dealing permutes."""
+        return 2 * self.run * self.atom.lanes // self.atom.shape[1]
+
+    @property
+    def together(self) -> int:
+        """The atoms of one wave that lie side by side."""
+        return max(1, self.span // self.atom.shape[0]) if self.dealt else 1
+
+    @property
+    def grain(self) -> int:
+        """Sub-tiles of a multiple of this many rows are whole atoms of every wave."""
+        return self.atom.shape[0] * self.together * self.waves
+
+    def atoms(self, start: int, rows: int) -> range:
+        """A wave's atoms in the sub-tile of these rows."""
+        each = self.atom.shape[0] * self.waves
+        return range(start // each, (start + rows) // each)
+
+    def over(self, layout: Layout, axis: int, atom: str, wave: str) -> Layout:
+        """One atom's layout, repeated over the tile along `axis` by two new inputs."""
+        layout = layout.repeat(atom, self.together, axis)
+        if self.dealt:
+            layout = layout.dealt(axis, 2, self.span, self.run)
+        return layout.repeat(wave, self.waves, axis).repeat(atom, self.rows // self.grain, axis)
+
+    def fragments(self, depth: int) -> Layout:
+        """Inputs lane, register, wave, atom and step, the last along k.
+
+        A lane holds neighbouring columns for a whole burst, which reorders k, alike for both operands.
+        """
+        assert self.atom.first
+        burst = self.atom.burst
+        lane = [d._replace(stride=d.stride * burst) if d.axis == COLUMN else d for d in self.atom.first.digits("lane")]
+        layout = Layout.of(lane=lane, register=[(self.atom.first.size("register") * burst, COLUMN, 1)])
+        layout = self.over(layout, ROW, "atom", "wave")
+        return layout.repeat("step", depth // layout.shape[COLUMN], COLUMN)
+
+
+def accumulator_layout(first: Spread, second: Spread) -> Layout:
+    """Inputs lane, register, first, first_wave, second and second_wave."""
+    layout = first.over(first.atom.accumulator, ROW, "first", "first_wave")
+    return second.over(layout, COLUMN, "second", "second_wave")
+
+
+def fetched_by(read: CopyAtom, fragments: Layout) -> Layout:
+    """What each lane must address, so that a transposing read delivers `fragments`."""
+    assert read.fetched
+    inputs = dict(fragments.inputs)
+    for name in ("lane", "register"):
+        (size, axis, stride), *higher = inputs[name]
+        traded = read.fetched.size(name)
+        inputs[name] = (*read.fetched.digits(name), Digit(size // traded, axis, stride * traded), *higher)
+    return Layout.of(swizzle=None, **inputs)
+
+
+@lru_cache(maxsize=256)
+def lds_layout(reads: Layout, inner: int, element: int, banks: Banks) -> Layout:
+    """A layout that is contiguous along `inner` and serves `reads` with the fewest bank conflicts.
+
+    The lines that one read touches lie next to each other, and VECTOR bytes always stay together.
+    """
+    extent = reads.shape[inner]
+    line = min(extent & -extent, _LINE // element)
+    across = [digit for digit in reads.digits("lane") if digit.axis != inner]
+    others = (digit for name, digits in reads.inputs if name != "lane" for digit in digits if digit.axis != inner)
+    digits = [(line, inner, 1), *across, *sorted(others, key=lambda digit: digit.stride), (extent // line, inner, line)]
+
+    plain = Layout.of(offset=digits)
+    offsets = plain.offset(*reads.coordinates(lane=np.arange(reads.size("lane"))))
+    width = reads.run("register", inner) * element
+
+    def conflicts(swizzle: Swizzle | None) -> int:
+        return banks.conflicts((swizzle(offsets) if swizzle else offsets) * element, width)
+
+    return Layout.of(offset=digits, swizzle=min((None, *_swizzles(line, VECTOR // element)), key=conflicts))
+
+
+def _swizzles(line: int, least: int) -> Iterator[Swizzle]:
+    for size in (2, 4, 8):
+        for target in (least, 2 * least, 4 * least):
+            if size * target <= line:
+                yield from (Swizzle(line << shift, target, size) for shift in range(3))
+
+
+def families(
+    where: Callable[[Any, Any], Sequence[Any]], indices: Sequence[Any], thread: Expr, threads: int
+) -> Iterator[tuple[tuple[Expr, ...], tuple[int, ...]]]:
+    """`where(thread, index)` for each index, as expressions and constants to add to them.
+
+    Indices whose values differ only by constants get the same expressions, and so share their registers.
+    """
+    everyone = np.arange(threads)
+    values = [np.stack([each + 0 * everyone for each in where(everyone, index)]) for index in indices]
+    patterns = [(value - value[:, :1]).tobytes() for value in values]
+    lowest: dict[bytes, int] = {}
+    for i in sorted(range(len(values)), key=lambda i: values[i][:, 0].tolist()):
+        lowest.setdefault(patterns[i], i)
+    bases = {i: tuple(map(wrap, where(thread, indices[i]))) for i in lowest.values()}
+    for value, pattern in zip(values, patterns, strict=True):
+        yield bases[lowest[pattern]], tuple((value[:, 0] - values[lowest[pattern]][:, 0]).tolist())
