@@ -27,7 +27,7 @@ class Realign(Adapter):
         return Overhead(passes=2)
 
     def adapt(self, access: Access) -> Access:
-        return attrs.evolve(access, alignment=VECTOR)
+        return attrs.evolve(access, alignment=VECTOR, scratch=True)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
         size = matrix.dtype.size

@@ -29,6 +29,7 @@ class Access:
     name: str
     alignment: int  # bytes, of the start of each row of a tile
     ordinary: bool  # as in Facts
+    scratch: bool = False  # the matrix is a copy in the workspace, so its rows do not overlap
     step: int = 1  # between the rows of one tile
     shifted: bool = False  # the other operand moves the origin of k to where its own rows are aligned
 

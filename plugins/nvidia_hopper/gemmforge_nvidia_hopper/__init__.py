@@ -1,1 +1,54 @@
-"""NVIDIA Hopper."""
+"""NVIDIA Hopper: PTX with TMA, `wgmma` and producer and consumer warps."""
+
+from collections.abc import Iterable
+
+from gemmforge.core.adapters import Interleave, Realign
+from gemmforge.core.edges import EdgeStrategy
+from gemmforge.core.kernel import Allocator, Assembler, Selector
+from gemmforge.core.problem import Facts, Problem
+from gemmforge.core.strategy import Strategy, Wishes
+from gemmforge.core.target import Target
+from gemmforge.device import Device, DeviceFamily
+from gemmforge.hookspecs import hookimpl
+from gemmforge_nvidia_hopper import assembler, cuda, loads, selector, strategies
+from gemmforge_nvidia_hopper.target import SM90
+
+
+@hookimpl
+def gemmforge_targets() -> list[Target]:
+    return [SM90]
+
+
+@hookimpl
+def gemmforge_strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterable[Strategy] | None:
+    return strategies.candidates(problem, facts, wishes) if target.family == SM90.family else None
+
+
+@hookimpl
+def gemmforge_instruction_selector(target: Target) -> Selector | None:
+    return selector.select if target.family == SM90.family else None
+
+
+@hookimpl
+def gemmforge_register_allocator(target: Target) -> Allocator | None:
+    return assembler.allocate if target.family == SM90.family else None
+
+
+@hookimpl
+def gemmforge_edge_strategies(target: Target) -> list[EdgeStrategy] | None:
+    return [loads.Tma(), loads.Shift(), Realign(), Interleave()] if target.family == SM90.family else None
+
+
+@hookimpl
+def gemmforge_assembler(target: Target) -> Assembler | None:
+    return assembler.Assembler() if target.family == SM90.family else None
+
+
+@hookimpl
+def gemmforge_devices() -> list[DeviceFamily]:
+    def emulator(name: str) -> Device:
+        from gemmforge_nvidia_hopper.emulator import EmulatedHopper
+
+        return EmulatedHopper()
+
+    return [cuda.FAMILY, DeviceFamily("emulator", lambda: ["emulator:sm90"], emulator)]

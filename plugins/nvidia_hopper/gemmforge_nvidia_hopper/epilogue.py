@@ -1,0 +1,75 @@
+"""Evaluates a formula on the accumulator's registers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr
+from gemmforge.core.formula import ACCUMULATOR, Formula
+from gemmforge.core.types import F32, DType
+from gemmforge_nvidia_hopper.ptx import Register
+
+if TYPE_CHECKING:
+    from gemmforge_nvidia_hopper.selector import Selector
+
+
+class Epilogue:
+    """`window` places the whole tile, for the formula's loads."""
+
+    def __init__(
+        self, selector: Selector, formula: Formula, source: ir.Fragment, window: ir.Window, dtype: DType
+    ) -> None:
+        self.writer, self.formula, self.window, self.dtype = selector.writer, formula, window, dtype
+        self.source, self.finished = selector.registers(source), formula == ACCUMULATOR and source.dtype == dtype
+        self.layout = selector.accumulator_layout
+        self.own = self.layout.coordinates(wave=selector.wave, lane=selector.lane)
+        self.loaded: dict[Expr, Any] = {}
+
+    def words(self, elements: range) -> list[Register]:
+        """These elements of the result, packed."""
+        packed = 4 // self.dtype.size
+        if self.finished:
+            return self.source[elements.start // packed : elements.stop // packed]
+        if packed == 1:
+            return [self._value(element) for element in elements]
+        pairs = ((self._value(element), self._value(element + 1)) for element in elements[::2])
+        return [self.writer.make(f"cvt.rn.{self.dtype}x2.f32", high, low) for low, high in pairs]
+
+    def _value(self, element: int) -> Register:
+        def visit(node: Formula, args: list[Any]) -> Any:
+            match node.op:
+                case "accumulator":
+                    return self.source[element]
+                case "scalar":
+                    return self.writer.scalar(node.detail)
+                case "load":
+                    return self._load(node.detail, element)
+            return self.writer.make(f"{node.op}.rn.f32", *args)
+
+        result: Register = self.formula.fold(visit)
+        return result
+
+    def _load(self, matrix: ir.Matrix, element: int) -> Register:
+        """Each address is loaded once, and two neighbours together where they are aligned."""
+        writer, window, size = self.writer, self.window, matrix.dtype.size
+        count = 2 if self.layout.run("register", matrix.contiguous) > 1 and matrix.alignment >= 2 * size else 1
+        row, column = (
+            own + more
+            for own, more in zip(self.own, self.layout.coordinates(register=element // count * count), strict=True)
+        )
+        address = matrix.address + matrix.locate(*window.position(row, column))
+        if address not in self.loaded:
+            if matrix.pitch.constant == 0:  # one row serves all
+                window = attrs.evolve(window, valid=(None, window.valid[1]))
+            guard = writer.guard(window.inside(row, column))
+            raw = [writer.make(f"mov.b{8 * size}", 0, kind="b32" if size == 4 else "b16") for _ in range(count)]
+            opcode = f"ld.global{'.v2' * (count > 1)}.b{8 * size}"
+            writer.emit(opcode, raw if count > 1 else raw[0], writer.address(address, 64), guard=guard)
+            self.loaded[address] = [
+                x if matrix.dtype == F32 else writer.make(f"cvt.f32.{matrix.dtype}", x) for x in raw
+            ]
+        found: Register = self.loaded[address][element % count]
+        return found

@@ -1,0 +1,343 @@
+"""The tile IR as PTX: a producer warp issues TMA into a ring of mbarriers, and warpgroups issue `wgmma`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, Integer, Level, equal, variable, wrap
+from gemmforge.core.kernel import Function
+from gemmforge.core.launch import Launch
+from gemmforge.core.layout import Layout
+from gemmforge.core.strategy import Lowering
+from gemmforge.core.tiling import accumulator_layout
+from gemmforge.errors import Refusal
+from gemmforge_nvidia_hopper import loads, stores, tma, vectors
+from gemmforge_nvidia_hopper.assembler import Code
+from gemmforge_nvidia_hopper.budget import BARRIER, REGISTERS, SharedMemory
+from gemmforge_nvidia_hopper.epilogue import Epilogue
+from gemmforge_nvidia_hopper.ptx import Address, Register, Scalar, Writer
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
+
+SHARED = variable("shared", hi=1 << 28, divisor=tma.SWIZZLE_PERIOD, level=Level.WAVE)
+
+
+def select(program: ir.Program) -> Function:
+    selector = Selector(program)
+    return selector.gemm() if program.operands else selector.preparation()
+
+
+class Selector:
+    """Edge strategies get this object: `writer` emits, and the rest says where things are."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self.program, self.strategy, self.atom = program, program.strategy, program.atom
+        self.writer = writer = Writer()
+        self.first = int(self.strategy.swap)  # the axis of D along which the atom's 64 rows run
+        self.waves = self.strategy.waves[self.first]
+        self.consumer_threads = self.waves * WARPGROUP
+        self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
+        self.stores_in_flight = False
+        self._fragments: dict[ir.Fragment, list[Register]] = {}
+
+        writer.variables["workgroup"] = writer.make("mov.u32", "%ctaid.x")
+        self.thread = self._bind("thread", writer.make("mov.u32", "%tid.x"), 1023, Level.LANE)
+        self.lane = self.thread % WARPGROUP
+
+    def preparation(self) -> Function:
+        self._follow_previous_launch()
+        self.thread = self._bind("thread", self.writer.variables["thread"], vectors.TRANSFER_THREADS - 1, Level.LANE)
+        self.block(self.program.body)
+        return self._function(vectors.TRANSFER_THREADS)
+
+    def gemm(self) -> Function:
+        program, strategy, writer = self.program, self.strategy, self.writer
+        if strategy.lowering != Lowering.ROLES:
+            raise Refusal("sm90 runs its pipeline as producer and consumer roles")
+        if strategy.waves[1 - self.first] > 1 or strategy.tile[1 - self.first] != self.atom.shape[1]:
+            raise Refusal("one wgmma spans the tile along its second axis, and the waves divide the first")
+        if self.waves not in REGISTERS or self.members > 4 or strategy.chunk % 8:
+            raise Refusal("sm90 takes up to 3 multiplying waves, clusters of up to 4, and chunks in multiples of 8")
+        self.memory = SharedMemory.of(
+            program.problem, strategy, {each.name: (each.edge, each.matrix.alignment) for each in program.operands}
+        )
+        if self.memory.bytes > program.target.shared_bytes:
+            raise Refusal(
+                f"it needs {self.memory.bytes} bytes of shared memory; sm90 has {program.target.shared_bytes}"
+            )
+        self.arrangements = {each: self.memory.arrangements[each.axis] for each in program.operands}
+        edge = program.operands[self.first].edge
+        self.hands = edge.hands(program.operands[self.first]) if isinstance(edge, loads.BoxLoads) else 1
+        self.accumulator_layout = self.dealt(accumulator_layout(self.atom, strategy), self.first)
+
+        writer.variables["shared"] = writer.make("mov.u32", "shared")
+        # The shuffle tells ptxas that the value is the same in every lane.
+        index = writer.make("shfl.sync.idx.b32", writer.integer(self.thread // WARP), 0, 31, "0xffffffff")
+        self._warp = self._bind("warp", index, (self.consumer_threads + WARPGROUP) // WARP - 1, Level.WAVE)
+        self.wave = self._bind("wave", writer.register(self._warp // 4), self.waves - 1, Level.WAVE)
+        self.warp = self._warp % 4
+        self.staging = SHARED + self.memory.staging + self.wave * stores.staging_bytes(strategy, program.problem.d.size)
+        self._start_barriers()
+        self.block(program.body)
+        return self._function(self.consumer_threads + WARPGROUP, self.memory.bytes, self.members)
+
+    def _function(self, threads: int, shared: int = 0, cluster: int = 1) -> Function:
+        writer, program = self.writer, self.program
+        writer.emit("ret")
+        # Widest first, so that no padding is needed.
+        arguments = sorted(writer.arguments.values(), key=lambda each: (each.kind != "tensor_maps", "32" in each.kind))
+        launch = Launch(program.name, program.grid, threads, tuple(arguments), shared, cluster, overlapped=True)
+        held = sum(len(words) for words in self._fragments.values())
+        return Function(launch, Code(program, writer.values.code, writer.counts, held))
+
+    # Where things are
+
+    def _bind(self, name: str, register: Register, hi: int, level: Level, divisor: int = 1) -> Expr:
+        self.writer.variables[name] = register
+        return variable(name, hi=hi, level=level, divisor=divisor)
+
+    def pin(self, value: Expr) -> Expr:
+        """A variable that holds an address, so that expressions built on it stay small."""
+        register = self.writer.make("mov.b64", self.writer.integer(value, 64), kind="b64")
+        pinned = self._bind(f"pinned{register.number}", register, 1 << 60, Level.WAVE, value.divisor)
+        return pinned
+
+    def dealt(self, layout: Layout, axis: int) -> Layout:
+        """The layout with the atom's rows in the order that the first operand's edge strategy reads them in."""
+        return layout.dealt(axis, self.hands, 8 * self.hands)
+
+    def registers(self, fragment: ir.Fragment) -> list[Register]:
+        if fragment not in self._fragments:
+            words = fragment.shape[0] * fragment.shape[1] * fragment.dtype.size // 4 // self.consumer_threads
+            self._fragments[fragment] = [self.writer.new() for _ in range(words)]
+        return self._fragments[fragment]
+
+    def tile_address(self, operand: ir.Operand, slot: ir.Slot) -> Expr:
+        return SHARED + slot.index * self.memory.slot + self.memory.tiles[operand.axis]
+
+    def element_address(self, view: ir.View, row: Integer, column: Integer) -> Expr:
+        operand = view.operand
+        position = tma.in_memory_order(operand.matrix, (view.origin[0] + row, view.origin[1] + column))
+        return self.tile_address(operand, view.slot) + self.arrangements[operand].offset(*position, view.source)
+
+    def full_barrier(self, slot: ir.Slot) -> Expr:
+        return SHARED + self.memory.barriers + slot.index * BARRIER
+
+    def empty_barrier(self, slot: ir.Slot) -> Expr:
+        return self.full_barrier(slot) + self.strategy.stages * BARRIER
+
+    def sharers(self, operand: ir.Operand) -> tuple[Expr, Expr]:
+        """This workgroup's place among those of its cluster that need the same tile of the operand, and their mask."""
+        down, across = self.strategy.cluster
+        row, column = ir.WORKGROUP % self.members % down, ir.WORKGROUP % self.members // down
+        own, place, stride, count = (row, column, down, across) if operand.axis == 0 else (column * down, row, 1, down)
+        pattern = sum(1 << stride * each for each in range(count))
+        return place, sum((equal(own, each) * (pattern << each) for each in range(own.hi + 1)), wrap(0))
+
+    # Operations
+
+    def block(self, block: ir.Block) -> None:
+        for op in block:
+            self.operation(op)
+
+    def operation(self, op: ir.Op) -> None:
+        writer = self.writer
+        match op:
+            case ir.Note():
+                writer.note(op.text)
+            case ir.Assign():
+                self._assign(op.variable, op.value)
+            case ir.Loop():
+                self._loop(op)
+            case ir.If():
+                with self.when(op.condition, ir.assigned(op.then + op.otherwise), op.otherwise):
+                    self.block(op.then)
+            case ir.Roles():
+                self._roles(op)
+            case ir.Acquire():
+                self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)
+                barrier, size = (
+                    writer.address(self.full_barrier(op.slot)),
+                    sum(each.bytes for each in self.memory.arrangements),
+                )
+                writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())
+            case ir.Commit():
+                pass  # the copies complete the barrier themselves
+            case ir.Wait():
+                self._wait(self.full_barrier(op.slot), op.slot.lap)
+            case ir.Release():
+                self._release(op.slot)
+            case ir.Copy():
+                op.operand.edge.select(self, op)
+            case ir.Read():
+                loads.read(self, op)
+            case ir.Clear():
+                loads.clear(self, op)
+            case ir.Zero():
+                for word in self.registers(op.fragment):
+                    writer.emit("mov.b32", word, 0)
+            case ir.Mma():
+                self._multiply(op)
+            case ir.Retire():
+                writer.emit("wgmma.wait_group.sync.aligned", op.pending)
+            case ir.Compute():
+                with writer.sealed():
+                    epilogue = Epilogue(self, op.formula, op.source, op.window, op.destination.dtype)
+                    words = epilogue.words(range(self.accumulator_layout.size("register")))
+                    for kept, word in zip(self.registers(op.destination), words, strict=True):
+                        writer.emit("mov.b32", kept, word)
+            case ir.Store():
+                with writer.sealed():
+                    op.edge.select(self, op)
+            case ir.Transfer():
+                vectors.transfer(writer, op, self.thread)
+            case _:
+                raise Refusal(f"sm90 has no instructions for {type(op).__name__}")
+
+    def _assign(self, name: Expr, value: Expr) -> None:
+        writer, bits = self.writer, 64 if name.wide else 32
+        source = writer.integer(value, bits)
+        if name.detail not in writer.variables or writer.variables[name.detail].kind != f"b{bits}":
+            writer.variables[name.detail] = writer.new("b64" if name.wide else "b32")
+        writer.emit(f"mov.b{bits}", writer.variables[name.detail], source)
+        writer.values.forget(name.variables)
+
+    def _loop(self, op: ir.Loop) -> None:
+        writer, name = self.writer, op.variable.detail
+        top, end = writer.label(f"each_{name}"), writer.label(f"after_{name}")
+        self._assign(op.variable, op.start)
+        counter, stop, step = writer.variables[name], writer.integer(op.stop), writer.integer(op.step)
+        if not (op.start < op.stop).lo:
+            writer.emit("bra.uni", end, guard=writer.predicate(op.start < op.stop), negated=True)
+        with writer.values.block(ir.assigned((op,))) as code:
+            writer.place(top)
+            writer.values.code.append('    .pragma "nounroll";')
+            self.block(op.body)
+            writer.emit("add.s32", counter, counter, step)
+            writer.emit("bra.uni", top, guard=writer.make("setp.lt.s32", counter, stop, kind="pred"))
+        writer.values.code.extend(code)
+        writer.place(end)
+
+    @contextmanager
+    def when(self, condition: Expr, changing: frozenset[str] = frozenset(), otherwise: ir.Block = ()) -> Iterator[None]:
+        """What is emitted inside runs if a condition holds that is the same in all lanes of a warp."""
+        writer = self.writer
+        skip, end = writer.label("else"), writer.label("end")
+        writer.emit("bra.uni", skip if otherwise else end, guard=writer.predicate(condition), negated=True)
+        with writer.values.block(changing, sealed=True) as code:
+            yield
+        writer.values.code.extend(code)
+        if otherwise:
+            writer.emit("bra.uni", end)
+            writer.place(skip)
+            with writer.values.block(changing, sealed=True) as code:
+                self.block(otherwise)
+            writer.values.code.extend(code)
+        writer.place(end)
+
+    def _start_barriers(self) -> None:
+        writer = self.writer
+        writer.note("ring: a slot is full when its bytes have landed, and empty when each warp of the cluster lets go")
+        with self.when(self._warp < 1):
+            leader, readers = writer.elect(), self.consumer_threads // WARP * self.members
+            for slot in (ir.Slot(wrap(index)) for index in range(self.strategy.stages)):
+                for barrier, count in ((self.full_barrier(slot), 1), (self.empty_barrier(slot), readers)):
+                    writer.emit("mbarrier.init.shared::cta.b64", writer.address(barrier), count, guard=leader)
+            writer.emit("fence.mbarrier_init.release.cluster")
+        if self.members > 1:
+            self._meet_cluster()
+        else:
+            writer.emit("bar.sync", 0)
+
+    def _meet_cluster(self) -> None:
+        self.writer.emit("barrier.cluster.arrive.relaxed.aligned")
+        self.writer.emit("barrier.cluster.wait.aligned")
+
+    def _follow_previous_launch(self) -> None:
+        self.writer.emit("griddepcontrol.launch_dependents")
+        self.writer.emit("griddepcontrol.wait")
+
+    def _roles(self, op: ir.Roles) -> None:
+        writer, (producer, consumer) = self.writer, REGISTERS[self.waves]
+        produce = writer.label("producer")
+        writer.emit("bra.uni", produce, guard=writer.predicate(self._warp >= self.consumer_threads // WARP))
+        with writer.values.block(ir.assigned(op.consumer), sealed=True) as code:
+            writer.note("consumers")
+            if self.waves > 1:
+                writer.emit("setmaxnreg.inc.sync.aligned.u32", consumer)
+            self._follow_previous_launch()
+            self.block(op.consumer)
+            if self.stores_in_flight:
+                writer.emit("cp.async.bulk.wait_group.read", 0)
+            self._leave()
+            writer.emit("ret")
+        writer.values.code.extend(code)
+        writer.place(produce)
+        if self.waves > 1:
+            writer.emit("setmaxnreg.dec.sync.aligned.u32", producer)
+        with self.when(self.warp < 1, ir.assigned(op.producer)):
+            self._follow_previous_launch()
+            self.block(op.producer)
+        with self.when(equal(self.warp, 1)):
+            for argument in list(writer.arguments.values()):
+                for index in range(len(argument.value) if isinstance(argument.value, tuple) else 0):
+                    writer.emit("prefetch.tensormap", Address(writer.tensor_map(argument.value, index)))  # type: ignore[arg-type]
+        self._leave()
+
+    def _leave(self) -> None:
+        if self.members > 1:  # a peer may still signal this workgroup's barriers
+            self._meet_cluster()
+
+    def _wait(self, barrier: Expr, parity: Expr) -> None:
+        writer = self.writer
+        address, phase, again = writer.address(barrier), writer.integer(parity), writer.label("wait")
+        writer.place(again)
+        done = writer.make("mbarrier.try_wait.parity.shared::cta.b64", address, phase, kind="pred")
+        writer.emit("bra.uni", again, guard=done, negated=True)
+
+    def _release(self, slot: ir.Slot) -> None:
+        writer, peer = self.writer, self.thread % WARP
+        guard = writer.predicate(peer < self.members)
+        if self.members == 1:
+            writer.emit("mbarrier.arrive.shared::cta.b64", "_", writer.address(self.empty_barrier(slot)), guard=guard)
+        else:
+            own = writer.integer(self.empty_barrier(slot))
+            remote = writer.make("mapa.shared::cluster.u32", own, writer.integer(peer % self.members))
+            writer.emit("mbarrier.arrive.shared::cluster.b64", "_", Address(remote), guard=guard)
+
+    def _multiply(self, op: ir.Mma) -> None:
+        writer, atom = self.writer, self.atom
+        first, second = (op.a, op.b)[:: -1 if self.first else 1]
+        assert isinstance(second, ir.View)
+        band, sums, depth = ATOM_ROWS * self.waves, atom.accumulator.size("register"), first.shape[1]
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{atom.shape[1]}k16.f32.{atom.types[0]}.{atom.types[1]}"
+        instructions = []
+        for k in range(0, depth, atom.shape[2]):
+            for row in range(0, first.shape[0], band):
+                start = (op.origin[self.first] + row) // band * sums
+                if isinstance(first, ir.View):
+                    source: Scalar | list[Register] = self._descriptor(first, self.wave * ATOM_ROWS + row, k)
+                else:
+                    source = self.registers(first)[(row // band * depth + k) // 4 :][:4]
+                majors = [int(not view.operand.k_major) for view in (first, second) if isinstance(view, ir.View)]
+                keep = writer.predicate(op.accumulate | int(k > 0))
+                accumulator = self.registers(op.accumulator)[start : start + sums]
+                instructions.append((accumulator, source, self._descriptor(second, 0, k), keep, 1, 1, *majors))
+        writer.emit("wgmma.fence.sync.aligned")
+        for operands in instructions:
+            writer.emit(opcode, *operands)
+        writer.emit("wgmma.commit_group.sync.aligned")
+
+    def _descriptor(self, view: ir.View, row: Integer, k: int) -> Scalar:
+        """PTX ISA, matrix descriptor: start, stride between panels, stride between groups of 8 rows, swizzle."""
+        panels = self.arrangements[view.operand]
+        assert isinstance(panels, tma.Panels)
+        start = (self.element_address(view, row, k) - SHARED + SHARED % (1 << 18)) // 16
+        low = start + (panels.shape[0] * panels.swizzle // 16 << 16)
+        high = 8 * panels.swizzle // 16 + ({128: 1, 64: 2, 32: 3}[panels.swizzle] << 30)
+        writer = self.writer
+        return writer.values.share(
+            (low, high),
+            low.variables,
+            lambda: writer.make("mov.b64", [writer.register(low), writer.register(high)], kind="b64"),
+        )

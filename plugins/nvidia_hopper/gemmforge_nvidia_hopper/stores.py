@@ -1,0 +1,159 @@
+"""Results on their way out: each warpgroup stages a piece of its rows in shared memory, then drains it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, Integer, bounded, maximum, minimum, select, wrap
+from gemmforge.core.layout import ROW
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.strategy import Strategy
+from gemmforge_nvidia_hopper import tma, vectors
+from gemmforge_nvidia_hopper.epilogue import Epilogue
+from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
+
+if TYPE_CHECKING:
+    from gemmforge_nvidia_hopper.selector import Selector
+
+Drain = Callable[["Selector", ir.Window, tma.Panels], None]
+
+
+def chunk_width(strategy: Strategy) -> int:
+    width = strategy.tile[not strategy.swap]
+    return min(strategy.chunk or width, width)
+
+
+def staging_bytes(strategy: Strategy, size: int) -> int:
+    """Of one warpgroup."""
+    return ATOM_ROWS * chunk_width(strategy) * size
+
+
+def store(selector: Selector, op: ir.Store, drain: Drain) -> None:
+    writer, strategy, matrix = selector.writer, selector.strategy, op.window.matrix
+    order = -1 if strategy.swap else 1  # from (m, n) to the atom's (first, second), and back
+    (top, left), (height, width) = op.origin[::order], op.window.shape[::order]
+    whole = op.window.part((-op.origin[0], -op.origin[1]), op.source.shape)
+    band, per_atom = ATOM_ROWS * selector.waves, selector.atom.accumulator.size("register")
+    for first in range(top, top + height, band):
+        for second in range(left, left + width, chunk_width(strategy)):
+            columns = min(chunk_width(strategy), left + width - second)
+            start = first // band * per_atom + second * ATOM_ROWS // WARPGROUP
+            elements = range(start, start + columns * ATOM_ROWS // WARPGROUP)
+            origin, extent = (selector.wave * ATOM_ROWS + first, second)[::order], (ATOM_ROWS, columns)[::order]
+            piece = whole.part((origin[0], origin[1]), (extent[0], extent[1]))
+            shape = tma.in_memory_order(matrix, piece.shape)
+            staging = tma.Panels(shape, matrix.dtype.size, tma.panel_width(shape[1], matrix.dtype.size))
+            words = Epilogue(selector, op.formula, op.source, whole, matrix.dtype).words(elements)
+            if drain is drain_boxes:
+                writer.emit("cp.async.bulk.wait_group.read", 0)
+            _synchronize(selector)
+            _stage(selector, words, matrix, staging)
+            drain(selector, piece, staging)
+
+
+def _synchronize(selector: Selector) -> None:
+    selector.writer.emit("bar.sync", selector.writer.integer(selector.wave + 2), WARPGROUP)
+
+
+def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, staging: tma.Panels) -> None:
+    writer, lane, size = selector.writer, selector.lane, matrix.dtype.size
+    layout = selector.dealt(selector.atom.accumulator, ROW)
+    transposed = matrix.contiguous == int(selector.strategy.swap)  # memory runs along the atom's first axis
+
+    def address(lane: Expr, register: Integer, offset: int = 0) -> Expr:
+        own, more = layout.coordinates(lane=lane, register=register), layout.coordinates(register=offset)
+        first, second = own[0] + more[0], own[1] + more[1]
+        return selector.staging + (staging.offset(second, first) if transposed else staging.offset(first, second))
+
+    if size == 2 and not (transposed and selector.hands > 1):
+        # stmatrix: each word is one 8×8 matrix, and lane l gives the address of row l % 8 of matrix l // 8.
+        warp, row = lane // WARP * WARP, lane % 8
+        for first in range(0, len(words), 4):
+            group = words[first : first + 4]
+            word = lane // 8 % len(group)
+            holder, element = (warp + row // 2, 2 * word + row % 2) if transposed else (warp + row * 4, 2 * word)
+            opcode = f"stmatrix.sync.aligned.m8n8.x{len(group)}{'.trans' * transposed}.shared.b16"
+            writer.emit(opcode, writer.address(address(holder, element, 2 * first)), group)
+    elif size == 2:
+        for index, word in enumerate(words):
+            halves = [writer.new("b16"), writer.new("b16")]
+            writer.emit("mov.b32", halves, word)
+            for element, half in enumerate(halves, 2 * index):
+                writer.emit("st.shared.b16", writer.address(address(lane, 0, element)), half)
+    else:
+        count = 1 if transposed else 2
+        for element in range(0, len(words), count):
+            data = words[element] if transposed else words[element : element + count]
+            writer.emit(f"st.shared{'.v2' * (count > 1)}.b32", writer.address(address(lane, 0, element)), data)
+
+
+def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
+    writer = selector.writer
+    writer.emit("fence.proxy.async.shared::cta")
+    _synchronize(selector)
+    with selector.when(selector.warp < 1):
+        copies = [
+            (tma.source(writer, piece, staging, box), writer.address(selector.staging + box.offset))
+            for box in staging.boxes(0)
+        ]
+        leader = writer.elect()
+        for copy in copies:
+            writer.emit("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", *copy, guard=leader)
+        writer.emit("cp.async.bulk.commit_group")
+    selector.stores_in_flight = True
+
+
+def drain_vectors(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
+    """Each row leaves as aligned vectors, with single elements before the first and after the last."""
+    writer, lane, matrix, size = selector.writer, selector.lane, piece.matrix, staging.size
+    (rows, columns), vector = staging.shape, VECTOR // size
+    valid_rows, valid_columns = tma.in_memory_order(matrix, piece.valid)
+    height = wrap(rows) if valid_rows is None else minimum(valid_rows, rows)
+    limit = wrap(columns) if valid_columns is None else maximum(minimum(valid_columns, columns), 0)
+    step = tma.in_memory_order(matrix, piece.step)[0]
+    corner = selector.pin(matrix.address + matrix.locate(*piece.origin))
+
+    def row_start(row: Expr) -> tuple[Expr, Expr]:
+        """Its address, and the elements before its first whole vector."""
+        head = -(corner % VECTOR + matrix.pitch * size * step % VECTOR * (row % vector)) % VECTOR // size
+        return corner + matrix.pitch * size * step * row, head
+
+    _synchronize(selector)
+    across = min(1 << math.ceil(math.log2(columns // vector)), WARPGROUP // 8)
+    for left in range(0, columns, across * vector):
+        column = lane % across * vector + left
+        for top in range(0, rows, WARPGROUP // across):
+            row = lane // across + top
+            start, head = row_start(row)
+            sources = (
+                bounded(minimum(column + more, columns - vector) // vector, 0, columns) * vector for more in (0, vector)
+            )
+            addresses = [selector.staging + staging.offset(minimum(row, rows - 1), each) for each in sources]
+            words = [
+                word
+                for each in addresses[: 1 + (head.hi > 0)]
+                for word in vectors.load(writer, "shared", each, wrap(1))
+            ]
+            guard = writer.guard((row < height) & (column + head + vector <= limit))
+            destination = writer.address(start + (column + head) * size, 64)
+            writer.emit("st.global.v4.b32", destination, vectors.shift(writer, words, head * size), guard=guard)
+
+    place = lane % vector
+    for top in range(0, rows, WARPGROUP // vector):
+        row = lane // vector + top
+        start, head = row_start(row)
+        if valid_columns is None:  # the two ends of a whole row make one vector together
+            ends = [(select(place < head, place, place + columns - vector), head > 0)]
+        else:
+            tail = head + maximum(limit - head, 0) // vector * vector + place
+            ends = [(place, place < minimum(head, limit)), (tail, tail < limit)]
+        for column, wanted in ends:
+            if wanted.hi:
+                guard, value = writer.guard(wanted & (row < height)), writer.new("b16" if size == 2 else "b32")
+                staged = staging.offset(minimum(row, rows - 1), minimum(column, columns - 1))
+                writer.emit(f"ld.shared.b{8 * size}", value, writer.address(selector.staging + staged))
+                writer.emit(f"st.global.b{8 * size}", writer.address(start + column * size, 64), value, guard=guard)

@@ -1,0 +1,161 @@
+"""How tiles lie in shared memory, and the tensor maps and boxes that move them.
+
+Here a tile is rows × contiguous elements, as in memory. The copy engine wants a map's base and stride, and each box's
+start, on 16 bytes. So an unaligned matrix gets one map for each class of rows that are `period` apart: those rows
+share their misalignment and have a legal stride, and their map starts at the 16-byte boundary before the first.
+"""
+
+from typing import Any, NamedTuple
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.launch import TensorMap
+from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
+from gemmforge.core.problem import VECTOR
+from gemmforge.errors import Refusal
+from gemmforge_nvidia_hopper.ptx import Address, Writer
+
+LINE = 128  # bytes: the widest swizzle, and the alignment of a box in shared memory
+MAX_BOX = 256
+SWIZZLE_PERIOD = 1024
+
+
+def in_memory_order(matrix: ir.Matrix, pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Puts the contiguous axis last; and back again."""
+    return pair if matrix.contiguous else (pair[1], pair[0])
+
+
+def panel_width(width: int, size: int) -> int:
+    """Elements in the widest swizzle span that divides a row."""
+    return min(LINE // size, width & -width)
+
+
+class Box(NamedTuple):
+    row: Integer  # of its first element, in the tile
+    column: int
+    offset: Integer  # bytes from the start of the tile in shared memory
+
+
+@attrs.frozen
+class Panels:
+    """Swizzled panels side by side, each at most 128 bytes wide: what `wgmma` reads and `stmatrix` writes."""
+
+    shape: tuple[int, int]
+    size: int  # of an element
+    width: int
+    share: int = 1  # workgroups that each copy a part of it for all
+
+    @property
+    def bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * self.size
+
+    @property
+    def swizzle(self) -> int:
+        return self.width * self.size if self.width * self.size > VECTOR else 0
+
+    @property
+    def box(self) -> tuple[int, int]:
+        rows = self.shape[0] // self.share
+        fitting = [n for n in range(8, min(rows, MAX_BOX) + 1, 8) if self.shape[0] % (n * self.share) == 0]
+        if not fitting:
+            raise Refusal(f"{self.shape[0]} rows do not split into {self.share} parts of whole 8-row groups")
+        return fitting[-1], self.width
+
+    def offset(self, row: Integer, column: Integer, window: ir.Window | None = None) -> Expr:
+        rows, columns = self.shape
+        swizzle = Swizzle(LINE // self.size, VECTOR // self.size, self.width * self.size // VECTOR)
+        panel = Layout.of(offset=[(self.width, COLUMN, 1), (rows, ROW, 1)], swizzle=swizzle)
+        inside = panel.offset(wrap(row), wrap(column) % self.width)
+        return wrap((inside + wrap(column) // self.width * (rows * self.width)) * self.size)
+
+    def boxes(self, member: Integer) -> list[Box]:
+        """The boxes that this one of the sharing workgroups copies."""
+        part = self.shape[0] // self.share
+        starts = [
+            (member * part + row, column)
+            for column in range(0, self.shape[1], self.width)
+            for row in range(0, part, self.box[0])
+        ]
+        return [Box(row, column, (row * self.width + column * self.shape[0]) * self.size) for row, column in starts]
+
+
+@attrs.frozen
+class Classes:
+    """Each class of rows in a block of its own, unswizzled, every row still as far from a vector's start as it was."""
+
+    shape: tuple[int, int]
+    size: int
+    period: int
+    padding: int  # elements; a vector or more
+    share: int = 1
+    swizzle = 0
+
+    @property
+    def pitch(self) -> int:
+        return (self.shape[1] + self.padding) * self.size
+
+    @property
+    def bytes(self) -> int:
+        return self.shape[0] * self.pitch
+
+    @property
+    def box(self) -> tuple[int, int]:
+        rows, width = self.shape[0] // max(self.period, self.share), self.pitch // self.size
+        if max(rows, width) > MAX_BOX or rows * self.pitch % LINE:
+            raise Refusal(f"the copy engine has no box of {rows}×{width} for a class of unaligned rows")
+        return rows, width
+
+    def offset(self, row: Integer, column: Integer, window: ir.Window | None = None) -> Expr:
+        assert window is not None
+        first_row, first_column = in_memory_order(window.matrix, window.origin)
+        place = wrap(row) % self.period
+        slack = (_misalignment(window.matrix, first_row + place) + first_column * self.size) % VECTOR
+        return (
+            (place * (self.shape[0] // self.period) + wrap(row) // self.period) * self.pitch
+            + slack
+            + column * self.size
+        )
+
+    def boxes(self, member: Integer) -> list[Box]:
+        rows, pieces = self.box[0], [wrap(member) + i for i in range(0, max(self.period, self.share), self.share)]
+        return [
+            Box(
+                piece % self.period + piece // self.period * rows * self.period,
+                0,
+                piece % self.period * (self.shape[0] // self.period * self.pitch)
+                + piece // self.period * rows * self.pitch,
+            )
+            for piece in pieces
+        ]
+
+
+Arrangement = Panels | Classes
+
+
+def _misalignment(matrix: ir.Matrix, row: Integer) -> Expr:
+    """Bytes from the last 16-byte boundary to the start of a row."""
+    size = matrix.dtype.size
+    return (
+        matrix.address % VECTOR + matrix.pitch * size % VECTOR * (wrap(row) % (VECTOR // matrix.alignment))
+    ) % VECTOR
+
+
+def source(writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box) -> Address:
+    """The tensor map and the coordinates of one box of a window."""
+    matrix, size = window.matrix, window.matrix.dtype.size
+    period = arrangement.period if isinstance(arrangement, Classes) else max(in_memory_order(matrix, window.step)[0], 1)
+    rows, width = (maximum(extent, 1) for extent in in_memory_order(matrix, matrix.extents))
+
+    def class_map(first: int) -> TensorMap[Expr]:
+        start = matrix.address + minimum(first, rows - 1) * matrix.pitch * size
+        extents = (width + start % VECTOR // size, maximum(ceil_div(rows - first, period), 1))
+        strides = (matrix.pitch * size * period,)
+        return TensorMap(size, start - start % VECTOR, extents, strides, arrangement.box[::-1], arrangement.swizzle)
+
+    row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
+    x = (column + _misalignment(matrix, row) // size) // (VECTOR // size) * (VECTOR // size)
+    y = select(row % period < rows, row // period, 1)  # a class without rows has a map of one, which is then missed
+    maps = tuple(map(class_map, range(period)))
+    return Address(writer.tensor_map(maps, row % period), 0, (writer.register(x), writer.register(y)))
