@@ -131,8 +131,8 @@ def _choose_prepared(device: Device, problem: Problem, call: Call) -> Kernel | N
 
 def choose(device: Device, problem: Problem, call: Call, wishes: Wishes, kernel: Kernel | None) -> tuple[Kernel, Entry]:
     """The call's entry, in `kernel` if one is given. Only the alignment of the call's addresses matters."""
-    if kernel is None and not wishes:
-        kernel = _choose_prepared(device, problem, call)
+    if kernel is None and not wishes and (ready := _choose_prepared(device, problem, call)):
+        return ready, ready.entries[0]
     kernel = kernel or _build_best(device, problem, call, wishes)
     if entry := _serving(kernel, call):
         return kernel, entry

@@ -165,6 +165,9 @@ class _Body:
             box = f"(cuuint32_t[]){{{', '.join(map(str, each.box))}}}"
             self.lines.append(f"TRY(encode({head}, {sizes}, {box}, {each.swizzle}));")
 
+    def when(self, condition: str, block: "_Body") -> None:
+        self.lines += [f"if ({condition}) {{", *(f"    {line}" for line in block.lines), "}"]
+
     def function(self, signature: str) -> str:
         return "\n    ".join([f"{signature} {{", *self.lines]) + "\n}"
 
@@ -179,8 +182,8 @@ def _entry(name: str, driver: Driver, index: int, entry: Entry, slots: Iterator[
         shape = f"{launch.threads}, {launch.dynamic_shared_bytes}, {launch.cluster}, {launch.overlapped:d}"
         block.lines.append(f"void *arguments[] = {{{', '.join(f'&{each}' for each in names)}}};")
         block.lines.append(f"TRY(launch(kernel->functions[{slot}], (unsigned){grid}, {shape}, stream, arguments));")
-        body.lines += [f"if ({grid} > INT32_MAX) return {driver.invalid};", f"if ({grid} > 0) {{"]
-        body.lines += [*(f"    {line}" for line in block.lines), "}"]
+        body.lines.append(f"if ({grid} > INT32_MAX) return {driver.invalid};")
+        body.when(f"{grid} > 0", block)
     body.lines.append("return 0;")
     signature = f"entry{index}(const {name}_kernel *kernel, const values *v, {driver.stream} stream)"
     return f"/* Assumes {entry.facts}. */\n" + body.function(f"static {driver.status} {signature}")
@@ -189,8 +192,10 @@ def _entry(name: str, driver: Driver, index: int, entry: Entry, slots: Iterator[
 def _choose(kernel: Kernel) -> str:
     body = _Body()
     for index, entry in enumerate(kernel.entries):
-        condition, workspace = body.value(entry.condition), body.value(entry.workspace)
-        body.lines.append(f"if ({condition}) {{ *workspace_bytes = (size_t){workspace}; return {index}; }}")
+        condition, block = body.value(entry.condition), _Body(body)
+        workspace = block.value(entry.workspace)  # which may divide by what only the condition keeps above 0
+        block.lines += [f"*workspace_bytes = (size_t){workspace};", f"return {index};"]
+        body.when(condition, block)
     body.lines += ["(void)v;", "return -1;"]
     return body.function("static int choose(const values *v, size_t *workspace_bytes)")
 

@@ -133,7 +133,7 @@ def _load(path: Path) -> Kernel:
     data = json.loads(path.read_bytes())
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise RequestError("it is JSON, but not a kernel's manifest")
-    if data["version"] != VERSION:
+    if isinstance(data["version"], int) and data["version"] > VERSION:
         raise RequestError(f"it has version {data['version']!r}, and this gemmforge reads {VERSION}: upgrade gemmforge")
     # The plan and the code are one unit: an edit to either alone makes a kernel write where it should not.
     if data["sha256"] != _plan_digest(data):

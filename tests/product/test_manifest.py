@@ -1,7 +1,9 @@
 """Saved kernels: they come back whole, and a damaged one is refused with its cause."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gemmforge
@@ -18,6 +20,12 @@ def test_a_kernel_survives_moving_and_reformatting(kernel, tmp_path):
     paths["assembly"].write_text(kernel.assembly, "utf-8-sig", newline="\r\n")
     moved = (tmp_path / "a folder").rename(tmp_path / "elsewhere")
     assert gemmforge.load(moved / paths["manifest"].name) == kernel
+
+
+def test_files_of_version_1_open_and_run(toy):
+    kernel = gemmforge.load(Path(__file__).with_name("version_1") / "kernel.json")
+    a, b = np.ones((3, 5), np.float16), np.ones((5, 2), np.float16)
+    assert kernel.strategy.tile == (16, 8, 8) and (kernel(a, b, bias=b[0], device="toy:0") == 6).all()
 
 
 def test_different_kernels_do_not_overwrite_each_other(kernel, tmp_path):
