@@ -5,7 +5,7 @@ import random
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gemmforge.core.problem import VECTOR, Facts, Problem, Shape
+from gemmforge.core.problem import NOTHING, VECTOR, Facts, Problem, Shape
 from gemmforge.core.target import Target
 from gemmforge.core.types import BF16, F16, F32, DType
 
@@ -19,6 +19,7 @@ _ALIGNMENTS = {
     "by4": (4, 8, 4),
     "by8": (8, 4, 8),
 }
+GENERAL = "any"  # as an alignment: nothing is assumed, not even ordinary strides
 # What steers the planner to its various tiles. Each size leaves a remainder, for the mode that makes it a constant.
 _SHAPES = {
     "large": Shape(4112, 4144, 4176),
@@ -45,6 +46,8 @@ class Row(NamedTuple):
 
     @property
     def facts(self) -> Facts:
+        if self.alignment == GENERAL:
+            return NOTHING
         sizes = (self.problem.dtype(matrix).size for matrix in "abd")
         a, b, d = map(max, _ALIGNMENTS[self.alignment], sizes)
         return Facts(a, b, d, ordinary=True)

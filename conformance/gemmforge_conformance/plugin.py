@@ -1,4 +1,7 @@
-"""The pytest plugin: options, and a `gemmforge_device` fixture. A run that uses neither loads nothing more."""
+"""The pytest plugin: options, and a `gemmforge_device` fixture. A run that uses neither loads nothing more.
+
+PYTEST_DONT_REWRITE, since `gemmforge conform` imports it before pytest starts.
+"""
 
 from __future__ import annotations
 

@@ -11,13 +11,13 @@ import attrs
 from gemmforge import registry
 from gemmforge.core import planner
 from gemmforge.core.kernel import Backend, Kernel
-from gemmforge.core.problem import NOTHING, Shape
+from gemmforge.core.problem import Shape
 from gemmforge.core.strategy import AUTO, Mode, Wishes
 from gemmforge.core.target import Atom
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, Refusal
 from gemmforge.runtime import dispatch
-from gemmforge_conformance.crossing import Crossing, Row, factors
+from gemmforge_conformance.crossing import GENERAL, Crossing, Row, factors
 
 _PREFETCHES = (0, 1, 2)
 _OFFERED = ("lowering", "routes", "swap", "cluster", "overlap", "resident")  # forced to each value that a plugin offers
@@ -41,22 +41,31 @@ class Subject:
     wishes: Sequence[Wishes] = ({},)
     required: bool = False  # a refusal is a failure
     whole: bool = False  # all entries, as from `generate`, rather than one, as `matmul` builds them
-    general: bool = False  # the entry that assumes nothing
     only: tuple[str, ...] = ()  # kinds of case, if not the usual ones
     also: tuple[str, ...] = ()
 
     def kernel(self, device: Device) -> Kernel:
-        found = _build(self, registry.backend(device.arch), device.units)
+        found = _outcome(self, registry.backend(device.arch), device.units)
         if isinstance(found, Kernel):
             return found
-        raise CheckFailed(f"always refused: {found}") if self.required or not found else Declined(found)
+        if not isinstance(found, Refusal):
+            raise found
+        raise CheckFailed(f"always refused: {found}") if self.required or not str(found) else Declined(str(found))
 
 
 @functools.lru_cache(maxsize=4)
-def _build(subject: Subject, backend: Backend, units: int) -> Kernel | str:
+def _outcome(subject: Subject, backend: Backend, units: int) -> Kernel | Exception:
+    """A failure is kept too, or each of the kernel's cases would build it again."""
+    try:
+        return _build(subject, backend, units)
+    except Exception as error:
+        return error
+
+
+def _build(subject: Subject, backend: Backend, units: int) -> Kernel:
     reasons: list[str] = []
     for row, wishes in itertools.product(subject.rows, subject.wishes):
-        problem, facts = row.problem, NOTHING if subject.general else row.facts
+        problem, facts = row.problem, row.facts
         if subject.whole:
             return dispatch.total_kernel(backend, attrs.evolve(problem, c=problem.d), {})
         if Mode.IGNORE in wishes.get("remainders", ()):
@@ -70,7 +79,7 @@ def _build(subject: Subject, backend: Backend, units: int) -> Kernel | str:
             except Refusal as refusal:
                 reasons.insert(0, str(refusal))
         reasons += ranking.refusals.values()
-    return next(iter(reasons), "")
+    raise Refusal(next(iter(reasons), ""))
 
 
 def _multiple(backend: Backend, row: Row, units: int) -> Shape:
@@ -93,21 +102,21 @@ def _spread(field: str, value: Any, other: Any, masks: str) -> list[Wishes]:
     return [{field: tuple(value if mark == "x" else other for mark in mask)} for mask in masks.split()]
 
 
-def _variants(backend: Backend, rows: Sequence[Row], full: bool) -> Iterator[Subject]:
-    """Each choice that a strategy can make, forced in turn."""
+def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apart: bool) -> Iterator[Subject]:
+    """Each choice that a strategy can make, forced in turn; with `apart`, for each dimension and matrix too."""
     for mode in Mode:
         yield Subject(f"remainders={mode}", rows, _spread("remainders", mode, None, "xxx xx. ..x"))
-        for name, mask in zip("mnk", ("x..", ".x.", "..x"), strict=True) if full else ():
+        for name, mask in zip("mnk", ("x..", ".x.", "..x"), strict=True) if apart else ():
             yield Subject(f"remainders={mode}-in-{name}", rows, _spread("remainders", mode, None, mask))
     for depth in _PREFETCHES:
         wishes = [{"prefetch": depth}, {"prefetch": depth, "stages": depth + 1}]
         yield Subject(f"prefetch={depth}", rows, wishes, also=("every-k",))
     for edge in backend.edges:
         yield Subject(f"edge={edge.name}", rows, _spread("edges", edge.name, AUTO, "xxx xx. x.. .x. ..x"), True)
-        for name, mask in zip("abd", ("x..", ".x.", "..x"), strict=True) if full else ():
+        for name, mask in zip("abd", ("x..", ".x.", "..x"), strict=True) if apart else ():
             yield Subject(f"edge={edge.name}-for-{name}", rows, _spread("edges", edge.name, AUTO, mask))
     offers = [(row, offer) for row in rows for offer in backend.strategies(row.problem, row.facts, {})]
-    for field in _OFFERED + _OFFERED_IN_FULL * full:
+    for field in fields:
         values = {getattr(offer, field): offer for _, offer in offers}
         for value, offer in values.items() if len(values) > 1 else ():
             name = next(item for item in str(offer).split(",") if item.startswith(f"{field}="))
@@ -137,7 +146,8 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     values = factors(backend.target)
     crossing, long = Crossing(values, seed), full or not device.emulated
     usual = Row(*(each[0] for each in values))
-    covering = [Row(*row) for row in Crossing(values, seed).rest()]
+    covering = sorted((Row(*row) for row in Crossing(values, seed).rest()), key=lambda row: row.shape == "large")
+    covering += [usual._replace(layout=layout, alignment=GENERAL) for layout in values[2]]
 
     def deal(**fixed: Any) -> Row:
         return Row(*crossing.deal({Row._fields.index(name): value for name, value in fixed.items()}))
@@ -146,16 +156,20 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     extras = (*anything, "planned", *["mutants"] * device.emulated)
     yield Subject("generate", [deal(**usual._asdict())], required=True, whole=True, also=extras)
     for layout in values[2]:
-        row = deal(layout=layout)
+        # Half are aligned, and those have every pair of layouts.
+        row = deal(layout=layout, **{"alignment": "aligned"} if layout.count("c") % 2 == 0 else {})
         yield Subject(f"matmul-{row}", [row], required=True, also=("lazy",))
         if long:
             row = deal(layout=layout, addends="bias" if layout[0] == "r" else "c")
             yield Subject(f"generate-{row}", [row], required=True, whole=True, also=anything)
     for layout in ("crc", "rcr") if long else ("crc",):
-        row = deal(layout=layout, addends="both")
-        yield Subject(f"general-{row}", [row], required=True, general=True, also=anything)
-    for variant in _variants(backend, covering, False):
-        yield attrs.evolve(variant, rows=[deal(), *variant.rows])
+        row = deal(layout=layout, addends="both", shape="small", alignment=GENERAL)
+        yield Subject(f"general-{row}", [row], required=True, also=anything)
+    for index, variant in enumerate(_variants(backend, covering, _OFFERED + _OFFERED_IN_FULL * full, long)):
+        # Generating and emulating take time in proportion to the tile.
+        fixed = {"alignment": "aligned"} if (index + seed) % 2 else {}
+        row = deal(**fixed, **{} if long else {"shape": "small"})
+        yield attrs.evolve(variant, rows=[row, *variant.rows])
     for atom in backend.target.atoms if long else _sample(backend.target.atoms, seed):
         yield _probe(backend, atom, covering)
     if long:
@@ -164,7 +178,7 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
         for each in list(crossing.rest()):
             yield Subject(f"pairs-{Row(*each)}", [Row(*each)], required=True)
     if full:
-        variants = {variant.name: variant for variant in _variants(backend, covering, True)}
+        variants = {variant.name: variant for variant in _variants(backend, covering, _OFFERED, False)}
         for *fields, name in Crossing([*values, list(variants)], seed).rest():
             row = Row(*fields)
             yield Subject(f"{name}-{row}", [row], variants[name].wishes)

@@ -11,7 +11,7 @@ from gemmforge_conformance.subjects import Declined
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     def marks(check: suite.Check) -> list[pytest.MarkDecorator]:
         """One worker takes all the cases of a kernel, so that it is generated once."""
-        return [pytest.mark.xdist_group(str(groups[check.group]))] * hasattr(metafunc.config, "workerinput")
+        return [pytest.mark.xdist_group(str(groups[check.group]))] if hasattr(metafunc.config, "workerinput") else []
 
     checks = suite.select(Selection.of(metafunc.config))
     groups = {check.group: index for index, check in enumerate(checks)}

@@ -84,9 +84,9 @@ class HipDevice(DriverDevice):
             raise Unavailable(f"there is no {name}; HIP finds {', '.join(names) or 'no GPU'}")
         self.name, self._index = name, names.index(name)
         properties = _call("hipGetDeviceProperties", self._index)
-        features = properties.gcnArchName.decode()  # such as gfx942:sramecc+:xnack-
+        features = properties.gcnArchName  # such as gfx942:sramecc+:xnack-
         self.arch, self.units = features.partition(":")[0], properties.multiProcessorCount
-        self._identity = f"{properties.name.decode()}, {features}, HIP {_call('hipRuntimeGetVersion')}"
+        self._identity = f"{properties.name}, {features}, HIP {_call('hipRuntimeGetVersion')}"
 
     @property
     def identity(self) -> str:
