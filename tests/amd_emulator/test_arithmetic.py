@@ -48,6 +48,9 @@ WORDS = {
     "__builtin_bswap32(a)": lambda a, b, c: a.byteswap(),
     "__builtin_elementwise_sub_sat(a, b)": lambda a, b, c: np.where(a > b, a - b, 0),
     "__builtin_amdgcn_udot4(a, b, c, 0)": lambda a, b, c: (a.view("4u1").astype(u32) * b.view("4u1")).sum(1) + c,
+    "__builtin_amdgcn_udot8(a, b, c, 0)": lambda a, b, c: (
+        sum((a >> n & 15) * (b >> n & 15) for n in range(0, 32, 4)) + c
+    ),
     "__builtin_astype((float)a, uint)": lambda a, b, c: a.astype(f32).view(u32),
 }
 FLOATS = {

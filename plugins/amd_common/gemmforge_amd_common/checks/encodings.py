@@ -63,6 +63,8 @@ def _findings(instruction: Instruction, chip: Chip) -> tuple[str, ...]:
 def _counts(instruction: Instruction, chip: Chip) -> Iterator[str]:
     if instruction.name == "s_nop" and not 0 <= instruction.inputs[0].value < 16:
         yield "s_nop's field has 4 bits"
+    if "SCHED_MODE, 0" in instruction.text and instruction.inputs[0].value:
+        yield "this scheduling mode leaves dependences to software, by rules that are not established"
     for counter, count in instruction.waits:
         bits = 4 if chip.cdna and counter != "load" else 5 if counter == "scalar" and chip.generation == 12 else 6
         if count >> bits:
@@ -138,5 +140,9 @@ def _dual(instruction: Instruction, chip: Chip) -> Iterator[str]:
     if chip.generation == 12 and x.name == y.name == "v_mov_b32":
         return  # the second move then uses the third port
     for port, (a, b) in enumerate(zip(x.inputs[:2], y.inputs[:2], strict=False)):
-        if a.kind == b.kind == "v" and (a.first - b.first) % 4 == 0 and not (relaxed and a.bits == b.bits):
+        if (
+            a.kind == b.kind == "v"
+            and (a.first - b.first) % 4 == 0
+            and not (chip.generation == 12 and a.bits == b.bits)
+        ):
             yield f"both halves read source {port} from one register bank"

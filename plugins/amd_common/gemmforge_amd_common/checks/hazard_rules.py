@@ -24,6 +24,9 @@ MATRIX_FACTOR = "a matrix result is used as A or B"
 MATRIX_ADDEND = "a matrix result is used as another's C"
 MATRIX_CHAINED = "a two-pass matrix result is used as C"
 MATRIX_SOURCE = "a matrix instruction's source is overwritten"
+MATRIX_FMA = "an f64 FMA follows an f64 MFMA"
+DOT_RESULT = "a dot product's result is used"
+DOT_ADDEND = "a dot product's result is accumulated onto by another opcode"
 VALU_MATRIX = "an MFMA reads what a VALU instruction wrote"
 VALU_LANES = "a DPP or permlane instruction reads what a VALU instruction wrote"
 VALU_READLANE = "a readlane reads what a VALU instruction wrote"
@@ -82,6 +85,7 @@ def _mfma(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
     if form.a == "f64":
         use, addend, source = 11, 17 if newest else 9, 0
         yield MATRIX_STORED, result, 18
+        yield MATRIX_FMA, VECTOR_BITS, 2
         yield MATRIX_READ, result, 19 * newest
     elif chip.family == "cdna2":
         use, addend, source = count + 3, count, count - 1
@@ -104,9 +108,11 @@ def _mfma(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
     yield STORE_DATA, result
 
 
-def chained(first: Instruction, second: Instruction) -> bool:
-    """Whether the second accumulates onto exactly the first's result with the same opcode, which is forwarded."""
-    return first.name == second.name and first.writes == second.inputs[2].bits
+def forwarded(hazard: str, first: Instruction, second: Instruction) -> bool:
+    """Whether the second accumulates onto the first's result with the same opcode, which needs no wait."""
+    if first.name != second.name:
+        return False
+    return hazard is DOT_ADDEND or (hazard is MATRIX_ADDEND and first.writes == second.inputs[2].bits)
 
 
 def _cdna(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
@@ -120,8 +126,9 @@ def _cdna(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
         yield MATRIX_STORED, reads
         yield MATRIX_RESULT, reads | writes
         yield MATRIX_SOURCE, writes
+        yield DOT_RESULT, reads | writes
         if unit is Unit.VMEM:
-            yield SGPR_MEMORY, reads & SCALAR_BITS
+            yield SGPR_MEMORY, reads & SCALAR_BITS | EXEC_BITS
             yield M0_LOAD, reads & 1 << M0
             if "_store" in name and (data := instruction.inputs[name.startswith("global")]).size > 2:
                 yield STORE_DATA, data.bits, 1 + forwards
@@ -133,13 +140,21 @@ def _cdna(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
         yield MATRIX_READ, reads
         yield MATRIX_SOURCE, vector
         yield STORE_DATA, vector
+        yield MATRIX_FMA, writes * (name in ("v_fma_f64", "v_fmac_f64"))
+        if name.startswith("v_dot"):
+            yield DOT_RESULT, vector, 3
+            yield DOT_ADDEND, vector, 3
+            yield DOT_RESULT, instruction.inputs[0].bits | instruction.inputs[1].bits
+            yield DOT_ADDEND, reads | writes
+        else:
+            yield DOT_RESULT, reads | writes
         if scalar:
             yield SGPR_MEMORY, scalar, 5
             yield SGPR_SELECT, scalar, 4
             yield VALU_LANES, scalar & EXEC_BITS, 5
             yield SGPR_VALU, scalar, 2 * forwards
         if "permlane" in name or (instruction.modifiers and _DPP.search(instruction.text)):
-            yield VALU_LANES, reads | EXEC_BITS
+            yield VALU_LANES, reads | vector | EXEC_BITS
         elif "lane" in name:
             yield VALU_READLANE, reads
             yield SGPR_SELECT, (0 if "first" in name else instruction.inputs[1].bits) | EXEC_BITS * forwards
@@ -149,10 +164,11 @@ def _cdna(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure]:
             transcendental = _TRANSCENDENTAL.match(name)
             yield VALU_READLANE, vector, 1
             yield SGPR_VALU, reads & SCALAR_BITS
-            if transcendental or (instruction.modifiers and _writes_part(instruction)) or "mixhi" in name:
+            partial = (instruction.modifiers and _writes_part(instruction)) or "mixhi" in name
+            if transcendental or partial:
                 yield FORWARDED, vector, 1
             if not transcendental:
-                yield FORWARDED, reads
+                yield FORWARDED, reads | vector if partial or "mixlo" in name else reads
 
 
 def _writes_part(instruction: Instruction) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gemmforge_amd_common.checks.hazard_rules import MATRIX_ADDEND, Effects, chained, effects
+from gemmforge_amd_common.checks.hazard_rules import Effects, effects, forwarded
 from gemmforge_amd_common.listing.operands import name_first
 from gemmforge_amd_common.listing.program import Descriptor, Program
 
@@ -46,7 +46,7 @@ def _walk(
             if last.get(hazard, 0) > now:
                 live[hazard] = entries = [entry for entry in live[hazard] if entry[0] > now]
                 for end, held, first in entries:
-                    if held & registers and not (hazard is MATRIX_ADDEND and chained(code[first], code[at])):
+                    if held & registers and not forwarded(hazard, code[first], code[at]):
                         name = name_first(held & registers, program.chip.cdna)
                         after = f"{end - now} more wait states are needed after line {program.lines[first]}"
                         findings.append((at, f"hazard on {name}: {hazard}, and {after}"))

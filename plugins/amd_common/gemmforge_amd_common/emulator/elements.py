@@ -54,6 +54,8 @@ def _transposing(result: Operand, bits: int, width: int, chip: Chip) -> Callable
         source = lane // 16 * 16 + 16 // count * element + lane % 16 // count
     elif chip.family == "cdna5" and bits == 16:
         source = lane // 8 * 8 + element
+    elif chip.family == "cdna5" and bits == 8:  # as Triton's addresses imply
+        source = lane // 16 * 16 + lane // 8 % 2 * 4 + element // 4 * 8 + element % 4
     else:
         raise CheckFailed(f"the lane map of this transposing load is not established on {chip.name}")
     places = source * count + lane % count

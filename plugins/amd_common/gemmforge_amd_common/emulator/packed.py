@@ -80,16 +80,15 @@ def _dot(instruction: Instruction, chip: Chip, count: str, total: str, kind: str
     if any(isinstance(source.value, float) for source in instruction.inputs[:2]):
         raise CheckFailed("which halves an inline float fills in a dot product is not established")
 
-    def elements(word: Any) -> list[Any]:
-        parts = [word << (32 - width - offset) >> (32 - width) for offset in range(0, 32, width)]
-        if "f" not in kind:
-            return [part.astype(np.int64) for part in parts]
-        dtype = TYPES.get(kind) or float8(kind, chip)
-        return [part.astype(f"u{width // 8}").view(dtype).astype(f64) for part in parts]
+    shifts = np.arange(0, 32, width, dtype=u8)[:, None, None]
+    dtype = (TYPES.get(kind) or float8(kind, chip)) if "f" in kind else None
+
+    def elements(word: Any) -> Any:
+        parts = word << shifts >> (32 - width)
+        return parts.astype(np.int64) if dtype is None else parts.astype(f"u{width // 8}").view(dtype).astype(f64)
 
     def compute(waves: Waves) -> Any:
-        a, b = (elements(word(waves)) for word in words)
-        return sum(x * y for x, y in zip(a, b, strict=True)) + accumulator(waves)
+        return (elements(words[0](waves)) * elements(words[1](waves))).sum(axis=0) + accumulator(waves)
 
     return compute, [writer(instruction.outputs[0], total, chip, "l")]
 
