@@ -1,7 +1,8 @@
 """Multiplies plain tensors in as little host time as Python allows.
 
 A call's signature (shapes, strides, types, alignments and options) is planned once. Later calls look it up, allocate,
-and hand new addresses to launches that are already packed.
+and hand new addresses to launches that are already packed. The commonest calls also leave a shortcut, which recognizes
+their like with the C++ tensor guards of torch.compile, ahead of every check in Python.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,8 +16,14 @@ from gemmforge.runtime import work
 from gemmforge.torch.tensors import TorchArrays
 
 _MOST_RECIPES = 4096
+_MOST_ALIKE = 8  # shortcuts for one pair of shapes
 _NAMES = ("a", "b", "c", "d", "bias")
-_current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
+
+# What torch's own generated code calls, since the public forms take microseconds. A build without a GPU lacks two.
+_C: Any = torch._C
+_current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
+_current_device: Callable[[], int | None] = getattr(_C, "_cuda_getDevice", lambda: None)
+_allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cuda
 
 
 class Options(NamedTuple):
@@ -45,7 +52,7 @@ class _Recipe:
         used = [planned.operands.get(name) for name in _NAMES]
         used[3] = planned.operands.get("d", planned.result)
         self.temporaries = [
-            (slot, each.shape, each.stride(), each.dtype)
+            (slot, tuple(each.shape), each.stride(), each.dtype)
             for slot, each in enumerate(used)
             if each is not None and each is not operands[slot]
         ]
@@ -60,6 +67,13 @@ class _Recipe:
         """How far each operand lies from `out`, where they could overlap: the plan depends on that."""
         start, reach = addresses[3], self.spans[3]
         return [at - start if -span < at - start < reach else None for at, span in zip(addresses, self.spans)]  # noqa: B905
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether it does no more than allocate and launch, on the current device."""
+        copies = len(self.temporaries) - (not self.spans[3])
+        apart = not self.spans[3] or all(self.distances[slot] is None for slot in (0, 1, 4))
+        return self.direct is not None and not copies and apart and _current_device() == self.index
 
     def run(self, operands: list[Any], alpha: float, beta: float) -> None:
         """The general way: on the CPU, over a batch, or for the first time."""
@@ -96,7 +110,57 @@ def _span(arrays: TorchArrays, tensor: Tensor) -> int:
     return high - low
 
 
+class _Shortcut:
+    """`matches` compares classes, shapes, strides, types, devices, `requires_grad` and the dispatch keys in force.
+
+    The keys tell of autocast, transforms and torch.jit, whose calls so find no shortcut, but not of dispatch modes.
+    """
+
+    def __init__(self, recipe: _Recipe, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> None:
+        tensors = [each for each in (a, b, bias, out) if each is not None]
+        self.recipe = recipe
+        self.matches = _C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        self.requires_grad = any(each.requires_grad for each in tensors)
+        self.residues = tuple(0 if each is None else each.data_ptr() % PERIOD for each in (a, b, bias, out))
+
+
 _recipes: dict[Any, _Recipe] = {}
+_shortcuts: dict[Any, list[_Shortcut]] = {}
+
+
+def repeat(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, out: Tensor | None) -> Tensor | None:
+    """The result, if an earlier call without `c` or options has left a shortcut that this one can take."""
+    tensors: tuple[Tensor, ...] = (a, b) if bias is None else (a, b, bias)
+    if out is not None:
+        tensors += (out,)
+    for shortcut in _shortcuts.get((a.shape, b.shape, bias is None, out is None), ()):
+        if shortcut.matches(*tensors):
+            at_a, at_b = a.data_ptr(), b.data_ptr()
+            at_bias, at_d = 0 if bias is None else bias.data_ptr(), 0 if out is None else out.data_ptr()
+            if (at_a % PERIOD, at_b % PERIOD, at_bias % PERIOD, at_d % PERIOD) == shortcut.residues:
+                break
+    else:
+        return None
+    recipe: Any = shortcut.recipe
+    if _current_device() != recipe.index or (shortcut.requires_grad and torch.is_grad_enabled()):
+        return None
+    if out is None:
+        _, shape, strides, dtype = recipe.temporaries[0]
+        out = _allocate(shape, strides, dtype)
+        at_d = out.data_ptr()
+    else:
+        span_a, span_b, _, span_d, span_bias = recipe.spans
+        if -span_a < at_a - at_d < span_d or -span_b < at_b - at_d < span_d or -span_bias < at_bias - at_d < span_d:
+            return None
+        _C._increment_version((out,))
+    workspace = _allocate((recipe.workspace,), (1,), torch.uint8) if recipe.workspace else None
+    moving = (at_a, at_b, 0, at_d, at_bias, 0 if workspace is None else workspace.data_ptr(), alpha, 0.0)
+    stream = _current_stream(recipe.index)
+    for launch in recipe.direct:
+        launch(moving, stream)
+    return out
 
 
 def _recipe(key: Any, operands: list[Any], beta: float, options: Options) -> _Recipe:
@@ -117,8 +181,9 @@ def multiply(
     beta: float,
     options: Options,
     out: Tensor | None = None,
+    shortcut: bool = False,
 ) -> Tensor:
-    """Records nothing for autograd. The caller has checked that `beta` is 0 without `c`."""
+    """Records nothing for autograd. `beta` is 0 without `c`. With `shortcut`, `repeat` may serve such calls later."""
     operands: list[Any] = [a, b, c, out, bias]
     addresses, signature = [], [not beta, None if options is DEFAULTS else _hashable(options)]
     try:
@@ -138,7 +203,7 @@ def multiply(
     if out is not None:
         if (distances := recipe.near(addresses)) != recipe.distances:
             recipe = _recipe((key, *distances), operands, beta, options)
-        torch._C._increment_version((out,))
+        _C._increment_version((out,))
 
     for slot, shape, strides, dtype in recipe.temporaries:
         temporary = torch.empty_strided(shape, strides, dtype=dtype, device=recipe.place)
@@ -157,6 +222,13 @@ def multiply(
         stream = _current_stream(recipe.index)
         for launch in recipe.direct:
             launch(moving, stream)
+
+    if shortcut and a is not b and recipe.repeatable:  # the guards match only distinct tensors
+        if len(_shortcuts) >= _MOST_RECIPES:
+            _shortcuts.clear()
+        alike = _shortcuts.setdefault((a.shape, b.shape, bias is None, out is None), [])
+        if len(alike) < _MOST_ALIKE:
+            alike.append(_Shortcut(recipe, a, b, bias, out))
 
     result: Tensor = operands[3]
     if out is None or result is out:

@@ -166,6 +166,11 @@ def product(
 ) -> Tensor:
     """Goes through the dispatcher only if something there has to see the call."""
     compiling = torch.compiler.is_compiling()
+    plain = not compiling and type(a) in _PLAIN and type(b) in _PLAIN and not _C._len_torch_dispatch_stack()
+    usual = plain and c is None and options is DEFAULTS and _forward_ad._current_level < 0
+    if usual and (repeated := eager.repeat(a, b, bias, alpha, out)) is not None:
+        return repeated
+
     recorded = torch.is_grad_enabled() and (
         a.requires_grad
         or b.requires_grad
@@ -177,18 +182,17 @@ def product(
         raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
     transformed = not compiling and (_forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
     if out is None and (compiling or _C._is_any_autocast_enabled()):
-        a, b = _cast(a), _cast(b)
+        a, b, usual = _cast(a), _cast(b), False
     if not (
-        compiling
+        not plain
         or transformed
-        or not _PLAIN.issuperset((type(a), type(b), type(c), type(bias), type(out)))
+        or not _PLAIN.issuperset((type(c), type(bias), type(out)))
         or a.is_meta
-        or _C._len_torch_dispatch_stack()
         or _C._is_tracing()
     ):
         if recorded:
             return _Recorded.apply(a, b, c, bias, alpha, beta, options)  # type: ignore[no-any-return,no-untyped-call]
-        return eager.multiply(a, b, c, bias, alpha, beta, options, out)
+        return eager.multiply(a, b, c, bias, alpha, beta, options, out, shortcut=usual)
 
     if out is not None and options.out_dtype is None:
         options = Options(out.dtype, *options[1:])

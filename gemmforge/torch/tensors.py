@@ -20,7 +20,7 @@ _NEGATED = -1  # as an address, which no kernel can use: the tensor gets copied
 
 
 def torch_type(dtype: types.DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.numpy.name)
+    found: torch.dtype = getattr(torch, dtype.numpy_name)
     return found
 
 

@@ -11,7 +11,7 @@ typedef struct { intptr_t context; int shared; } Function;
 
 static __thread intptr_t stack[16];
 static __thread int depth, mode;
-int capturing, encodes;
+int capturing, encodes, shifting;
 int (*on_launch)(intptr_t context, uint64_t *settings, void **parameters);
 #define CONTEXT if (!depth) return INVALID_CONTEXT
 #define UNSAFE CONTEXT; if (capturing && mode != 2) return CAPTURING
@@ -62,7 +62,7 @@ int cuFuncSetAttribute(Function *function, int which, int value) {
 int cuTensorMapReplaceAddress(uint64_t *map, uint64_t base) {
   CONTEXT;
   if ((uintptr_t)map % 64 || base % 16) return INVALID_VALUE;
-  map[0] = base;
+  map[0] = base >> shifting;
   return 0;
 }
 int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, uint64_t base, uint64_t *extents, uint64_t *strides,

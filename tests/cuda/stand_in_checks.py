@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 import numpy as np
 import pytest
-from gemmforge_nvidia_hopper.cuda import FAMILY
-from gemmforge_nvidia_hopper.cuda_driver import call
-from gemmforge_nvidia_hopper.cuda_launch import patches
 
 from gemmforge.core.expr import ceil_div, maximum, variable
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import Argument, Launch, TensorMap
 from gemmforge.device import MOVING
 from gemmforge.errors import DeviceError, Unavailable
+from gemmforge_nvidia_hopper.cuda import FAMILY
+from gemmforge_nvidia_hopper.cuda_driver import call
+from gemmforge_nvidia_hopper.cuda_launch import patches
 
 LIBRARY = ctypes.CDLL("libcuda.so.1")
 A, D = (variable(name, hi=1 << 57, divisor=2) for name in "ad")
@@ -115,6 +115,16 @@ def test_an_argument_that_is_no_address_plus_a_constant_is_evaluated_each_time(v
     moved = CALL | {"a": CALL["a"] + 512, "d": CALL["d"] + 1280}
     device.prepare(device.load(MODULE), launch, CALL)(tuple(moved[name] for name in MOVING), 0)
     assert seen.last[3][2] == launch.bind(moved).values[3]
+
+
+def test_a_driver_that_stores_addresses_in_another_way_encodes_every_map():
+    device, moved = FAMILY.open("cuda:0"), CALL | {"a": CALL["a"] + 512}
+    ctypes.c_int.in_dll(LIBRARY, "shifting").value = 4
+    try:
+        device.prepare(device.load(MODULE), LAUNCH, CALL)(tuple(moved[name] for name in MOVING), 0)
+    finally:
+        ctypes.c_int.in_dll(LIBRARY, "shifting").value = 0
+    assert seen.last[2][0][0] == moved["a"] >> 4
 
 
 def test_failures_name_the_call():

@@ -10,14 +10,18 @@ toy = runpy.run_path(str(Path(__file__).parents[1] / "product" / "conftest.py"))
 
 @pytest.fixture(params=["mirrored", "resident"])
 def chip(request, toy, monkeypatch):
-    """With `resident`, CPU tensors take the path of tensors on a GPU."""
+    """It is the default device. With `resident`, CPU tensors take the path of tensors on a GPU."""
     import torch
 
     from gemmforge.torch import eager, tensors
 
     torch.manual_seed(0)
     monkeypatch.setattr(eager, "_recipes", {})
+    monkeypatch.setattr(eager, "_shortcuts", {})
+    monkeypatch.setattr(tensors.registry, "device", lambda name: toy.chip)
     if getattr(request, "param", "") == "resident":
         monkeypatch.setattr(tensors.TorchArrays, "resident", True)
         monkeypatch.setattr(eager, "_current_stream", lambda index: 0)
+        monkeypatch.setattr(eager, "_current_device", lambda: None)
+        monkeypatch.setattr(eager, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
     return toy.chip

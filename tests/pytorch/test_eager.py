@@ -9,14 +9,11 @@ import pytest
 import gemmforge
 
 torch = pytest.importorskip("torch")
+matmul = gemmforge.matmul
 
 
 def integers(*shape, dtype=torch.bfloat16):
     return torch.randint(-2, 3, shape).to(dtype)
-
-
-def matmul(*operands, **keywords):
-    return gemmforge.matmul(*operands, device="toy:0", **keywords)
 
 
 def some_view(rng, *shape):
@@ -78,12 +75,37 @@ def test_out_may_come_to_overlap_an_operand(chip):
 
 def test_writing_out_is_seen_by_autograd(chip):
     weight, out = integers(2, 2).requires_grad_(), integers(2, 2)
+    matmul(weight.detach(), weight.detach(), out=out)
     loss = (weight * out).sum()
-    matmul(integers(2, 2), integers(2, 2), out=out)
+    matmul(weight.detach(), weight.detach(), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     with torch.inference_mode():
         assert matmul(out, out, out=torch.empty_like(out)).equal(out @ out)
+
+
+@pytest.mark.parametrize("chip", ["resident"], indirect=True)
+def test_a_shortcut_is_taken_only_where_nothing_else_has_to_see_the_call(chip, monkeypatch):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from gemmforge.torch import eager
+
+    a, b, leaf = integers(2, 3), integers(3, 4), integers(2, 3).requires_grad_()
+    with torch.no_grad():
+        matmul(a, b), matmul(leaf, b)
+    with monkeypatch.context() as patch:
+        patch.setattr(eager, "multiply", None)
+        assert matmul(a, b, alpha=2).equal(2 * a @ b)
+    assert matmul(leaf, b).grad_fn
+    assert eager.repeat(torch._neg_view(a), b, None, 1.0, None) is None
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert matmul(a, b).dtype == dtype
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(matmul(forward_ad.make_dual(a, a), b)).tangent.equal(a @ b)
+    assert "gemmforge.matmul" in make_fx(lambda a, b: matmul(a, b))(a, b).code
+    assert "gemmforge::matmul" in str(torch.jit.trace(lambda a, b: matmul(a, b), (a, b)).graph)
 
 
 def test_threads(chip):

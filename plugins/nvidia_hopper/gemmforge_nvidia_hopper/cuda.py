@@ -94,21 +94,22 @@ class CudaDevice(DriverDevice):
             handle.functions[launch.function] = int(function)
         return handle.functions[launch.function]
 
-    def _pack(self, handle: _Loaded, launch: BoundLaunch) -> PackedLaunch:
-        with self._current():
-            return PackedLaunch(self._context, self._function(handle, launch.launch), launch)
-
     def launch(self, handle: _Loaded, launch: BoundLaunch, stream: int = 0) -> None:
         if launch.grid:
-            self._pack(handle, launch).run((), stream)
+            with self._current():
+                packed = PackedLaunch(self._context, self._function(handle, launch.launch), launch)
+            packed.run((), stream)
 
     def prepare(self, handle: _Loaded, launch: Launch, call: Mapping[str, Any]) -> Prepared:
         bound, moves = launch.bind(call), patches(launch)
-        if moves is None:
-            return super().prepare(handle, launch, call)
-        if not bound.grid:
-            return lambda moving, stream: None
-        return self._pack(handle, bound).following(moves, call).run
+        if moves is not None:
+            if not bound.grid:
+                return lambda moving, stream: None
+            with self._current():
+                packed = PackedLaunch(self._context, self._function(handle, launch), bound)
+                if packed.follow(moves, call):
+                    return packed.run
+        return super().prepare(handle, launch, call)
 
     def allocate(self, size: int) -> int:
         with self._current():

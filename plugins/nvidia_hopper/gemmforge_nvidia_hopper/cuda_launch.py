@@ -3,9 +3,9 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from ctypes import c_int, c_uint, c_void_p
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from gemmforge.core.expr import Expr
 from gemmforge.core.launch import BoundLaunch, Launch, TensorMap
@@ -17,14 +17,7 @@ _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType: the unsigned integ
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_ZERO = 0, 2, 0
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
-_SCALARS: dict[str, Any] = {
-    "i32": ctypes.c_int32,
-    "i64": ctypes.c_int64,
-    "pointer": ctypes.c_uint64,
-    "f32": ctypes.c_float,
-    "f64": ctypes.c_double,
-}
-_REMEMBERED = 64  # sets of addresses, of which an allocator soon repeats a few
+_FORMATS: dict[str, Any] = {"i32": "i", "i64": "q", "pointer": "Q", "f32": "f", "f64": "d", "tensor_maps": "Q"}
 
 
 class _Attribute(ctypes.Structure):
@@ -97,6 +90,10 @@ def patches(launch: Launch) -> list[Patch] | None:
     return found if all(_drift(value) == {} for value in fixed) else None
 
 
+def _address(memory: bytearray | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
 def _encode(where: int, each: TensorMap[int]) -> None:
     encode = entry_point("cuTensorMapEncodeTiled", c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4)
     rank = len(each.extents)
@@ -126,7 +123,6 @@ class PackedLaunch:
         launch = bound.launch
         self._context, self._bound, self._lock = context, bound, threading.Lock()
         self._get_context = entry_point("cuCtxGetCurrent", c_void_p)
-        self._replace_address = entry_point("cuTensorMapReplaceAddress", c_void_p, c_void_p)
         self._launch = entry_point("cuLaunchKernelEx", *[c_void_p] * 4, blocks=True)
         self._current = c_void_p()
         self._current_at = ctypes.addressof(self._current)
@@ -141,41 +137,41 @@ class PackedLaunch:
         self._parameters = (ctypes.addressof(self._configuration), function, ctypes.addressof(self._pointers), None)
 
         self._moving: tuple[Any, ...] = ()  # what the block holds now
-        self._patches: list[tuple[int, Callable[[int, Any], int | None], int, Any]] = []
-        self._blocks: dict[tuple[Any, ...], bytes] = {}
+        self._patches: list[tuple[memoryview, int, Any]] = []  # a cell, the place in MOVING of its value, a constant
 
     def _pack_arguments(self) -> None:
         arguments, values = self._bound.launch.arguments, self._bound.values
         sizes = [len(value) * _MAP_BYTES if isinstance(value, tuple) else 8 for value in values]
-        offsets, size = {}, 0
+        block = bytearray(sum(sizes) + _MAP_BYTES)
+        start = _address(block)
+        offset = -start % _MAP_BYTES
+        self._pointers, self._cells = (c_void_p * len(sizes))(), {}
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):  # maps first, so that they are aligned
-            offsets[index], size = size, size + sizes[index]
-        self._memory = (ctypes.c_char * (size + _MAP_BYTES))()
-        lead = -ctypes.addressof(self._memory) % _MAP_BYTES
-        self._addresses = [ctypes.addressof(self._memory) + lead + offsets[index] for index in range(len(sizes))]
-        self._pointers = (c_void_p * len(sizes))(*self._addresses)
-        for argument, value, address in zip(arguments, values, self._addresses, strict=True):
-            if isinstance(value, tuple):
-                for number, each in enumerate(value):
-                    _encode(address + number * _MAP_BYTES, each)
+            self._pointers[index] = start + offset
+            self._cells[index] = memoryview(block)[offset : offset + sizes[index]].cast(_FORMATS[arguments[index].kind])
+            if isinstance(values[index], tuple):
+                for number, each in enumerate(values[index]):
+                    _encode(start + offset + number * _MAP_BYTES, each)
             else:
-                _SCALARS[argument.kind].from_address(address).value = value
+                self._cells[index][0] = values[index]
+            offset += sizes[index]
 
-    def following(self, moves: list[Patch], first: Mapping[str, Any]) -> Self:
-        """Makes `run` take the values of MOVING. `first` is the call that was packed."""
-        self._moving = tuple(first.get(name, 0) for name in MOVING)
+    def follow(self, moves: list[Patch], first: Mapping[str, Any]) -> bool:
+        """Makes `run` take the values of MOVING, if it can. `first` is the call that was packed.
+
+        A call to the driver for each tensor map would cost more than the launch, so the address is written in place.
+        Maps are opaque, and so this holds only where the driver's own replacement is seen to do exactly that.
+        """
+        replace = entry_point("cuTensorMapReplaceAddress", c_void_p, c_void_p)
         for index, number, name in moves:
-            argument, value = self._bound.launch.arguments[index], self._bound.values[index]
-            if number is None:
-                cell = (_SCALARS[argument.kind] * 1).from_address(self._addresses[index])
-                offset = value - first[name]
-                self._patches.append((MOVING.index(name), cell.__setitem__, 0, offset))
-            else:
-                where = self._addresses[index] + number * _MAP_BYTES
-                self._patches.append(
-                    (MOVING.index(name), self._replace_address, where, value[number].base - first[name])
-                )
-        return self
+            cell, value = self._cells[index], self._bound.values[index]
+            if number is not None:
+                cell, value = cell[number * _MAP_BYTES // 8 :][: _MAP_BYTES // 8], value[number].base
+                wanted = [value + PERIOD, *cell[1:]]
+                if replace(_address(cell), wanted[0]) or cell.tolist() != wanted:
+                    return False
+            self._patches.append((cell, MOVING.index(name), value - first[name] if isinstance(value, int) else 0))
+        return True
 
     def run(self, moving: tuple[Any, ...], stream: int) -> None:
         with self._lock:
@@ -185,7 +181,10 @@ class PackedLaunch:
                 call("cuCtxPushCurrent", self._context)
             try:
                 if moving != self._moving:
-                    self._move(moving)
+                    self._moving = ()
+                    for cell, place, constant in self._patches:
+                        cell[0] = moving[place] + constant
+                    self._moving = moving
                 self._configuration.stream = stream
                 status = self._launch(*self._parameters)
             finally:
@@ -193,17 +192,3 @@ class PackedLaunch:
                     call("cuCtxPopCurrent")
         if status:
             raise failure(f"launching {self._bound.launch.function}", status)
-
-    def _move(self, moving: tuple[Any, ...]) -> None:
-        before, self._moving = self._moving, (None,) * len(MOVING)  # a failure leaves no value trusted
-        block = self._blocks.get(moving)
-        if block is None:
-            for index, put, where, offset in self._patches:
-                if moving[index] != before[index] and (status := put(where, moving[index] + offset)):
-                    raise failure("moving a tensor map", status)
-            if len(self._blocks) == _REMEMBERED:
-                self._blocks.clear()
-            self._blocks[moving] = self._memory.raw
-        else:
-            self._memory.raw = block
-        self._moving = moving
