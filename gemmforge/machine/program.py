@@ -72,7 +72,7 @@ class Pipe:
     latency: int = 4  # until its result can be used
     interval: int = 0  # the spacing that its unit sustains
     matrix: bool = False  # the other instructions are placed in the shadows of these
-    queued: bool = False  # keeps its order among its kind
+    queued: bool = False  # keeps its order among the pipes of its name
     lazy: bool = False  # placed as late as its users allow
     counter: Counter | None = None
     in_order: bool = True  # whether it leaves its counter in the order of issue

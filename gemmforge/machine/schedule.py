@@ -8,7 +8,9 @@ rates and the register limit allow; what a matrix instruction still lacks when i
 from collections.abc import Sequence
 
 from gemmforge.machine.liveness import live_out
-from gemmforge.machine.program import File, Instruction, Pipe, Program
+from gemmforge.machine.program import File, Instruction, Program
+
+_NOTICE = 64  # cycles before its deadline at which an instruction becomes urgent
 
 
 def schedule(program: Program, file: File, limit: int) -> None:
@@ -24,15 +26,15 @@ def dependences(instructions: Sequence[Instruction]) -> list[dict[int, int]]:
     """For each instruction, the earlier ones that it must follow, and by how many cycles."""
     writer: dict[int, int] = {}
     readers: dict[int, list[int]] = {}
-    last: dict[Pipe, int] = {}
+    last: dict[str, int] = {}
     found = []
     for index, instruction in enumerate(instructions):
         before: dict[int, int] = {}
         pipe = instruction.pipe
         if pipe.queued or pipe.matrix:
-            if pipe in last:
-                before[last[pipe]] = pipe.interval
-            last[pipe] = index
+            if pipe.name in last:
+                before[last[pipe.name]] = instructions[last[pipe.name]].pipe.interval
+            last[pipe.name] = index
         for unit in instruction.writes:
             for other in readers.pop(unit, ()):
                 # Only a wait can show that an asynchronous reader of memory has finished.
@@ -95,6 +97,7 @@ class _Scheduler:
         self.earliest = [0] * len(instructions)
         self.ready = {i for i, count in enumerate(self.missing) if not count and not instructions[i].pipe.matrix}
         self.order: dict[int, None] = {}
+        self.rested: dict[str, int] = {}  # what is not urgent runs at half its pipe's rate, from this cycle on
         self.clock = 0
 
     def _deadlines(self) -> list[int]:
@@ -130,7 +133,8 @@ class _Scheduler:
             pipe = self.instructions[index].pipe
             if self.earliest[index] > (self.clock if pipe.counter else end - pipe.issue):
                 continue
-            if pipe.lazy and self.deadline[index] > progress + pipe.interval:
+            urgent = self.deadline[index] <= progress + _NOTICE
+            if not urgent and (pipe.lazy or self.clock < self.rested.get(pipe.name, 0)):
                 continue
             growth = self.pressure.growth(index)
             if growth <= 0 or (not crowded and self.pressure.live + growth <= self.limit):
@@ -157,4 +161,6 @@ class _Scheduler:
             self.missing[user] -= 1
             if not self.missing[user] and not self.instructions[user].pipe.matrix:
                 self.ready.add(user)
-        self.clock += self.instructions[index].pipe.issue
+        pipe = self.instructions[index].pipe
+        self.rested[pipe.name] = self.clock + 2 * pipe.interval - pipe.issue
+        self.clock += pipe.issue

@@ -24,7 +24,7 @@ from gemmforge_amd_common.selector import Selector
 
 _AGPR_GRANULE = 4  # the AGPRs start at a multiple of this in the file that they share with the VGPRs
 _RESERVED_SGPRS = 6  # VCC, the flat scratch address and the XNACK mask
-_HEADROOMS = (8, 16, 28, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
+_HEADROOMS = (4, 12, 24, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
 
 
 @attrs.frozen

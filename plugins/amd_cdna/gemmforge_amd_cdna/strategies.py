@@ -11,7 +11,7 @@ from gemmforge_amd_cdna.chips import REGISTERS, SIMDS
 from gemmforge_amd_common.context import direct_load, transposing_read
 from gemmforge_amd_common.isa import VGPR
 
-# Tiles beyond 256×256 leave the scheduler little room, so they are built only when asked for.
+_LARGE_TILES = ((320, 320, 64), (320, 288, 64), (288, 320, 64))  # these leave no registers for staging
 _TILES = (
     (256, 256, 64),
     (256, 192, 64),
@@ -37,9 +37,9 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     if not atoms:
         return
     atom = next((atom for atom in atoms if atom.name == wishes.get("atom")), atoms[0])
-    tiles = [wishes["tile"]] if "tile" in wishes else _TILES if facts.ordinary else [_COMPACT_TILE]
-    for tile in tiles:
-        for routes in [wishes["routes"]] if "routes" in wishes else _routes(target, problem, facts):
+    for routes in [wishes["routes"]] if "routes" in wishes else _routes(target, problem, facts):
+        tiles = (*_TILES, *_LARGE_TILES * (Route.STAGED not in routes)) if facts.ordinary else (_COMPACT_TILE,)
+        for tile in [wishes["tile"]] if "tile" in wishes else tiles:
             yield _complete(target, problem, facts, atom, {"tile": tile, "routes": routes, **wishes})
 
 

@@ -98,10 +98,6 @@ class Context:
             self._arguments[value] = self.argument_registers[offset // 4 : (offset + size) // 4]
         return self._arguments[value]
 
-    def registers(self, key: Any, size: int) -> Register:
-        """The VGPRs of one piece of a fragment: the same each time, since a fragment keeps its value round a loop."""
-        return self.remembered(key, lambda: self.code.vgpr(size))
-
     def remembered(self, key: Any, make: Callable[[], T]) -> T:
         """For what is costly to derive and emits no code."""
         if key not in self._remembered:

@@ -80,7 +80,7 @@ class Staging(NamedTuple):
 
     def registers(self, context: Context, fragment: ir.Fragment) -> list[Register]:
         size = -(-self.elements * fragment.dtype.size // 4)
-        return [context.registers((fragment, load), size) for load in range(self.loads)]
+        return context.remembered(fragment, lambda: [context.code.vgpr(size) for _ in range(self.loads)])
 
 
 def load_staged(context: Context, op: ir.Copy, fragment: ir.Fragment, reach: Offsets | Pointers) -> None:

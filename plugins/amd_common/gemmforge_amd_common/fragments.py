@@ -22,12 +22,22 @@ class Fragments:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self._atoms: dict[ir.Fragment, list[Register]] = {}
+        self._carried: set[ir.Fragment] = set()
         self._postponed: dict[Register, list[Callable[[], None]]] = {}
 
-    def atoms(self, fragment: ir.Fragment) -> list[Register]:
+    def define(self, fragment: ir.Fragment, carried: bool = False) -> list[Register]:
+        """Registers for a new value of each atom.
+
+        New ones leave the allocator free; a fragment that starts as zeros is `carried` round a loop, and keeps its own.
+        """
         assert fragment.operand
-        atoms = self.context.storage[fragment.operand.name].spread.atoms(0, fragment.shape[0])
-        return [self.context.registers((fragment, atom), VECTOR // 4) for atom in atoms]
+        if fragment not in self._carried:
+            atoms = self.context.storage[fragment.operand.name].spread.atoms(0, fragment.shape[0])
+            self._atoms[fragment] = [self.context.code.vgpr(VECTOR // 4) for _ in atoms]
+        if carried:
+            self._carried.add(fragment)
+        return self._atoms[fragment]
 
     def flush(self, *registers: Register) -> None:
         """Emits what was put off for these registers, or for all."""
@@ -61,7 +71,7 @@ class Fragments:
 
         step = view.origin[1] * steps // view.operand.shape[1]
         atoms = storage.spread.atoms(view.origin[0], view.shape[0])
-        for atom, register in zip(atoms, self.atoms(op.destination), strict=True):
+        for atom, register in zip(atoms, self.define(op.destination), strict=True):
             self._postponed[register] = [
                 functools.partial(emit, register[part * size // 4 :][: width // 4], (step, atom, part))
                 for part in parts
@@ -79,7 +89,7 @@ class Fragments:
             for word, mask in zip(register, masks, strict=True):
                 context.code.emit("v_and_b32", word, context.integers.word(mask), word)
 
-        for register in self.atoms(op.fragment):
+        for register in self._atoms[op.fragment]:
             self._postponed.setdefault(register, []).append(functools.partial(emit, register))
 
     def multiply(self, op: ir.Mma) -> None:
@@ -87,7 +97,7 @@ class Fragments:
         context, atom = self.context, self.context.program.atom
         pipe, words = _matrix_pipe(int(atom.cycles)), VECTOR // 4 // atom.burst
         down, across = (
-            dict(zip(storage.spread.atoms(start, fragment.shape[0]), self.atoms(fragment), strict=True))
+            dict(zip(storage.spread.atoms(start, fragment.shape[0]), self._atoms[fragment], strict=True))
             for storage, start, fragment in zip(context.storage.values(), op.origin, (op.a, op.b), strict=True)
         )
         for i, a in down.items():

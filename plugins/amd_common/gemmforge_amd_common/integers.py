@@ -212,7 +212,14 @@ class Integers:
         if _negated(left):
             left, right = right, left
         subtract = _negated(right)
-        return self._add(self.words(left, count), self.words(-right if subtract else right, count), subtract)
+        # A multiple of a pitch on its way into a lane's offset is not kept: there are too many, and it is cheap to redo.
+        first, second = (
+            self._compute(part, count)
+            if part.op == "sum" and len(part.args) == 1 and part.level < value.level == Level.LANE
+            else self.words(part, count)
+            for part in (left, -right if subtract else right)
+        )
+        return self._add(first, second, subtract)
 
     def _add(self, left: Words, right: Words, subtract: bool) -> Words:
         name, carrying, code = ("sub", "subb", self.code) if subtract else ("add", "addc", self.code)

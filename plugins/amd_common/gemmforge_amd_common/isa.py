@@ -31,6 +31,7 @@ class Kind(enum.Enum):
     LOAD = enum.auto()
     STORE = enum.auto()
     LDS_READ = enum.auto()
+    LDS_NARROW_READ = enum.auto()
     LDS_WRITE = enum.auto()
     CONTROL = enum.auto()
     BARRIER = enum.auto()
@@ -93,7 +94,8 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows(_each("buffer_load_{0} global_load_{0}", "ushort " + _WIDTHS), Opcode(Kind.LOAD)),
     **_rows(_each("buffer_load_{}" + TO_LDS, _WIDTHS), Opcode(Kind.LOAD, 0, reads=(M0,))),
     **_rows(_each("buffer_store_{0} global_store_{0}", "short " + _WIDTHS), Opcode(Kind.STORE, 0)),
-    **_rows(_each("ds_read_{}", "u16 b32 b64 b128 b64_tr_b16"), Opcode(Kind.LDS_READ)),
+    "ds_read_b128": Opcode(Kind.LDS_READ),
+    "ds_read_b64_tr_b16": Opcode(Kind.LDS_NARROW_READ),
     **_rows(_each("ds_write_{}", "b16 b32 b64 b128"), Opcode(Kind.LDS_WRITE, 0)),
 }
 

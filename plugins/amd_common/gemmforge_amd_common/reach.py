@@ -46,7 +46,7 @@ class _Guards:
         self.inner, self.outer = window.matrix.contiguous, 1 - window.matrix.contiguous
         self.start = window.matrix.address + window.matrix.locate(*window.origin)
         edges = [(axis, valid, window.shape[axis]) for axis, valid in enumerate(window.valid) if valid is not None]
-        self.enabled = all_of(valid // size > 0 for _, valid, size in edges if valid.divisor % size == 0)
+        self.enabled = all_of(-valid // size < 0 for _, valid, size in edges if valid.divisor % size == 0)
         self.valid = {axis: maximum(minimum(valid, size), 0) for axis, valid, size in edges if valid.divisor % size}
 
     def inside(self, place: Place, axis: int) -> Expr:
@@ -102,8 +102,10 @@ class Offsets:
             return made
 
         self.descriptor = integers.shared((self.matrix.name, "descriptor"), frozenset(), descriptor)
-        address = self.guards.start - self.matrix.address + opaque(self.matrix.address - BUFFER_OFFSETS)
-        code.copy(self.descriptor[:2], integers.words(address, 2))
+        moving, constant = (self.guards.start - self.matrix.address).split()
+        code.copy(
+            self.descriptor[:2], integers.words(moving + opaque(self.matrix.address + constant - BUFFER_OFFSETS), 2)
+        )
         integers.choose(self.descriptor[2], self.guards.enabled, _RECORDS, 0)
 
     def load(self, result: Register, place: Place, width: int, back: Expr | None = None) -> None:

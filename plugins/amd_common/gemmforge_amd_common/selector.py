@@ -81,6 +81,9 @@ class Selector(Context):
             case ir.Acquire():
                 code.emit("s_barrier", writes=[self.landed, self.free]).awaits = [(READS, 0)]
             case ir.Wait():
+                self.integers.word(
+                    op.slot.index * self.slot_bytes
+                )  # scalar code keeps its order: reads need this first
                 barrier = code.emit("s_barrier", writes=[self.landed, self.order, *[self.free] * acquires])
                 barrier.awaits = [(COPIES, op.younger + 1), *[(READS, 0)] * acquires]
                 barrier.pipe = barrier.pipe if acquires else self._lazy_barrier
@@ -114,7 +117,7 @@ class Selector(Context):
             return list(self.accumulators.values())
         if any(isinstance(op, ir.Copy) and op.destination == fragment for op in ir.walk(self.program.body)):
             return copies.Staging.of(self, fragment.operand).registers(self, fragment)
-        return self.fragments.atoms(fragment)
+        return self.fragments.define(fragment, carried=True)
 
     def _if(self, op: ir.If) -> None:
         code = self.code
