@@ -147,9 +147,9 @@ def _fetch(state: State, valid: Expr | None, view: ir.View) -> ir.Fragment | ir.
         if masked:
             raise Refusal(f"{operand.edge.name} leaves K's tail to be masked, which {operand.route} memory cannot do")
         return view
-    fragment = ir.Fragment(
-        f"{operand.name}_{view.origin[0]}_{view.origin[1]}", operand.matrix.dtype, view.shape, operand
-    )
+    # Subtiles are for when registers are short: then the fragments of the same rows take turns in one place.
+    column = 0 if any(state.strategy.subtile) and not state.atom.asynchronous else view.origin[1]
+    fragment = ir.Fragment(f"{operand.name}_{view.origin[0]}_{column}", operand.matrix.dtype, view.shape, operand)
     if operand.route == Route.REGISTERS and view.source:
         state.emit(ir.Copy(operand, view.source.part(view.origin, view.shape), fragment))
     else:
