@@ -157,6 +157,8 @@ def test_pipeline():
         ("wgmma.wait_group.sync.aligned 0;", "", "TMA|wgmma at line .* may still read"),
         ("wgmma.commit_group.sync.aligned;", "", "wgmma at line .* may still read"),
         ("wgmma.commit_group", "mov.f32 x, d1; wgmma.commit_group", "d1 belongs to a wgmma in flight"),
+        ("1, 1, 0, 0;", f"1, 1, 0, 0; {MULTIPLY} {{d1, d0, d2, d3}}, matrix, matrix, 1, 1, 1, 0, 0;", "another shape"),
+        ("1, 1, 0, 0;", f"1, 1, 0, 0; {MULTIPLY} {{a, b, c, d}}, {{d0, d1, d2, d3}}, matrix, 0, 1, 1, 0;", "of A is"),
         ("wgmma.fence.sync.aligned;", "", "no wgmma.fence"),
         ("wgmma.fence.sync.aligned;", "wgmma.fence.sync.aligned; mov.f32 d0, 0;", "no wgmma.fence"),
         ("setp.ne.u32 keep, phase, 0", "mov.pred keep, 1", "cp.async.bulk.*stores poison"),

@@ -84,6 +84,8 @@ def _multiply(width: str, kind: str, d: tuple[Name, ...], a: Any, b: Name, keep:
         if total is None and not warpgroup.busy.isdisjoint(accumulators):
             raise Fault("an accumulator belongs to a wgmma in flight of another shape")
         if from_registers:
+            if not warpgroup.busy.isdisjoint(a) and any(set(a) & set(other) for other in warpgroup.accumulators):
+                raise Fault("a register of A is an accumulator in flight")
             pairs = np.array([spread(registers[name]) for name in a], np.uint32).view(np.uint16)
             left = widened(kind).take(_to_matrix(pairs.reshape(4, LANES, 2).swapaxes(1, 2)))
         else:
