@@ -64,13 +64,13 @@ class SharedMemory:
         seen = access.seen.copy()
         seen[np.arange(len(seen)), access.agent] = np.iinfo(np.int32).max
         unseen = self._read.take(cells, axis=0) > seen[rows]
-        if unseen.any():
+        if np.count_nonzero(unseen):
             other = np.broadcast_to(np.arange(seen.shape[1]), unseen.shape)[unseen][0]
             raise self._race(access, rows, cells, unseen.sum(axis=-1) > 0, "overwrites", int(other), "read")
         agent = access.agent[rows]
         self._writer[cells], self._written[cells] = agent, access.time
         lost = self._writer[cells] != agent
-        if lost.any():
+        if np.count_nonzero(lost):
             raise self._race(access, rows, cells, lost, "overwrites", int(self._writer[cells][lost][0]), "write")
         items = np.ascontiguousarray(data).ravel().view(f"V{width}")
         self._items(width)[addresses] = items if active is None else items[active.ravel()]
@@ -87,7 +87,7 @@ class SharedMemory:
         else:
             rows, offsets = active.nonzero()[0], offsets[active]
         outside = (offsets > self.size - width) | (offsets < 0)
-        if outside.any():
+        if np.count_nonzero(outside):
             raise CheckFailed(f"{width} bytes at {offsets[outside][0]} are beyond {self.size} bytes of shared memory")
         bits = int(np.bitwise_or.reduce(offsets)) | width | self._cell
         if (cell := bits & -bits) < self._cell:
@@ -101,7 +101,7 @@ class SharedMemory:
     def _order_after_writes(self, access: Access, rows: Integers, cells: Integers, verb: str) -> None:
         writer = self._writer[cells]
         unseen = self._written[cells] > access.seen[rows, writer]
-        if unseen.any() and (unseen := unseen & (writer != access.agent[rows])).any():
+        if np.count_nonzero(unseen) and (unseen := unseen & (writer != access.agent[rows])).any():
             raise self._race(access, rows, cells, unseen, verb, int(writer[unseen][0]), "write")
 
     def _race(

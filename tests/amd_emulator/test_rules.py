@@ -186,3 +186,29 @@ def test_bank_conflicts_are_counted_by_line(run, arch, address, access, cycles):
     statistics = run(f"{address};{access}", arch, profile=True)
     ((line, counted),) = statistics.conflict_cycles.items()
     assert (counted, statistics.executed[line]) == (cycles, 1)
+
+
+def tensor_load(count=1, wait=0):
+    """Two rows of four words, 16 words apart, of a tensor that is three words wide; a word of padding follows each."""
+    first = [count, 0, "s4", 0]
+    second = [2 << 16 | 1 << 20 | 1 << 22, 3 << 16, 2 << 16, 4 << 16, 2, 16, 0, 0]
+    moves = "".join(f"s_mov_b32 s{12 + n}, {word};" for n, word in enumerate(first + second))
+    load = f"s_or_b32 s15, s5, 0x80000000;tensor_load_to_lds s[12:15], s[16:23];s_wait_tensorcnt {wait}"
+    return f"{moves}{load};ds_load_b32 v3, v1"
+
+
+def test_a_tensor_load_fills_zeros_and_skips_padding(run):
+    assert run(tensor_load(), "gfx1250", 32)[:10].tolist() == [0, 1, 2, 0, 0xFFFFFFFF, 16, 17, 18, 0, 0xFFFFFFFF]
+    with pytest.raises(CheckFailed, match="write by wave 0's tensor load"):
+        run(tensor_load(wait=1), "gfx1250", 32)
+    with pytest.raises(CheckFailed, match="count 1"):
+        run(tensor_load(count=2), "gfx1250", 32)
+
+
+def test_a_scale_belongs_to_the_lane_of_its_row_and_block(run):
+    """Only lanes 16 to 31 hold data in registers 0 to 3, which is k from 16 to 31: block 0, scaled by lanes 0 to 15."""
+    zeros = "".join(f"v_mov_b32 v{n}, 0;" for n in range(8, 16))
+    ones = "s_mov_b64 exec, 0xffff0000;v_mov_b32 v8, 0x38383838;s_mov_b64 exec, -1"
+    scales = "v_lshrrev_b32 v4, 4, v0;v_add_u32 v4, 128, v4;v_mov_b32 v5, 127"
+    product = "v_mfma_scale_f32_16x16x128_f8f6f4 v[16:19], v[8:15], v[8:15], 0, v4, v5;v_mov_b32 v3, v16"
+    assert (run(f"{zeros}{ones};{scales};{product}").view(np.float32) == 4 * 2).all()

@@ -56,6 +56,8 @@ def _low24(a: Any) -> Any:
 
 
 def _add_carry(a: Any, b: Any, carry: Any = False) -> Any:
+    if carry is False and a.dtype.kind == "u":
+        return (total := a + b), total < a
     total = a.astype(i64) + b + carry
     return total, total != total.astype(a.dtype)
 

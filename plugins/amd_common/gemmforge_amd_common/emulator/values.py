@@ -1,6 +1,7 @@
 """Typed access to operands: each is resolved once, into a function of the waves."""
 
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -78,6 +79,7 @@ def _plain_reader(source: Operand, kind: str, chip: Chip, high: bool) -> Reader:
     return word if kind == "u32" else lambda waves: word(waves).view(dtype)
 
 
+@cache
 def _word_reader(file: str, number: int) -> Reader:
     return (lambda waves: waves.v[number]) if file == "v" else (lambda waves: waves.s[number])
 
@@ -95,6 +97,7 @@ def _need_mask(operand: Operand, chip: Chip) -> None:
         raise CheckFailed(f"a lane mask has {chip.lanes} bits")
 
 
+@lru_cache(maxsize=1 << 13)
 def writer(result: Operand, kind: str, chip: Chip, half: str = "") -> Writer:
     """Writes active lanes only. A 16-bit value goes to its `half`, or with none given clears the high one."""
     first, half = result.first, result.half or half

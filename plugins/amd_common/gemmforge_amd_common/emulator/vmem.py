@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -85,17 +86,18 @@ def _global(instruction: Instruction, chip: Chip, width: int, vector: Operand, s
     return locate
 
 
-def _buffer_of(waves: Waves, first: int) -> tuple[Array, Array]:
-    """The base and size that a raw buffer descriptor gives."""
-    low, high, third, flags = waves.s[first : first + 4].astype(i64)
-    if waves.chip.family == "cdna5":
+@lru_cache(maxsize=256)
+def _buffers(descriptors: bytes, chip: Chip) -> tuple[Array, Array]:
+    """The base and size that each wave's raw buffer descriptor gives."""
+    low, high, third, flags = np.frombuffer(descriptors, u32).reshape(4, -1, 1).astype(i64)
+    if chip.family == "cdna5":
         if (flags >> 6).any():
             raise CheckFailed("the descriptor is not that of a raw buffer")
         return low | (high & 0x1FFFFFF) << 32, high >> 25 | third << 7 | flags << 39
     for word in set(flags.ravel().tolist()):
-        if not (word >> 15 & 15 and not word >> 23 & 1 if waves.chip.cdna else word >> 12 & 63 and word >> 28 == 3):
+        if not (word >> 15 & 15 and not word >> 23 & 1 if chip.cdna else word >> 12 & 63 and word >> 28 == 3):
             raise CheckFailed(f"{word:#x} is not the last word of a raw buffer's descriptor")
-    if (high >> 16).any():
+    if np.count_nonzero(high >> 16):
         raise CheckFailed("a raw buffer's descriptor has a 48-bit base and no stride")
     return low | high << 32, third
 
@@ -105,29 +107,27 @@ def _buffer(
 ) -> Locator:
     if ("offen" in instruction.modifiers) != (vector.kind == "v"):
         raise CheckFailed("a buffer access has a vector offset exactly if it has `offen`")
-    read, soffset, immediate = reader(vector, "u32", chip), reader(scalar, "u32", chip), instruction.number("offset")
+    read, soffset = reader(vector, "u32", chip), reader(scalar, "u32", chip)
+    immediate, words = np.full(chip.lanes, instruction.number("offset")), slice(descriptor.first, descriptor.first + 4)
     piece, shifted = min(width, 4), scalar.kind == "s" or bool(scalar.value)
 
     def locate(waves: Waves) -> Reach:
-        base, size = _buffer_of(waves, descriptor.first)
-        offsets = np.empty(waves.v.shape[1:], i64)
-        offsets[:] = read(waves)
-        offsets += immediate
+        base, size = _buffers(waves.s[words].tobytes(), chip)
+        offsets = np.add(read(waves), immediate, out=np.empty(waves.v.shape[1:], i64))
         total = offsets + soffset(waves) if shifted else offsets
-        active = None if waves.active is None else waves.active[..., None]
-        inside = total <= size - width
-        if inside.all():
-            return Reach((base + total)[..., None], width, active)
-        doubtful = total % 2**32 < size if chip.family != "cdna5" and total.max() >> 32 else False
-        doubtful = (doubtful & (total >> 32 > 0)) | (
-            shifted and chip.cdna and ~inside & (offsets < size) & (total > offsets)
-        )
-        if np.any(doubtful if waves.active is None else doubtful & waves.active):
+        inside, active = total <= size - width, waves.active
+        if np.count_nonzero(inside) == inside.size:
+            return Reach((base + total)[..., None], width, None if active is None else active[..., None])
+        unclear = ~inside if active is None else active & ~inside
+        # Out of range by the full sum; but is it, if the sum wraps at 32 bits, or if CDNA leaves soffset out?
+        least = total if chip.family == "cdna5" else total & 0xFFFFFFFF
+        unclear &= (np.minimum(least, offsets) if chip.cdna and shifted else least) < size
+        if not np.count_nonzero(unclear):
+            return Reach((base + total)[..., None], width, (inside if active is None else inside & active)[..., None])
+        if np.count_nonzero(unclear & ((total != least) | ((total != offsets) & chip.cdna))):
             raise CheckFailed("documents disagree on whether this is in range: its offset wraps, or soffset decides")
-        if (inside | (total >= size)).all():
-            return Reach((base + total)[..., None], width, inside[..., None] & (True if active is None else active))
         starts, size = total[..., None] + np.arange(0, width, piece), size[..., None]
-        live, wanted = starts <= size - piece, True if active is None else active
+        live, wanted = starts <= size - piece, True if active is None else active[..., None]
         return Reach(base[..., None] + starts, piece, live & wanted, ~live & (starts < size) & wanted)
 
     return locate
@@ -139,7 +139,8 @@ def _load(waves: Waves, reach: Reach) -> Array:
         data = memory.gather(reach.addresses, reach.width)
     else:
         data = np.zeros((*reach.addresses.shape, reach.width), u8)
-        data[reach.live] = memory.gather(reach.addresses[reach.live], reach.width)
+        if np.count_nonzero(reach.live):
+            data[reach.live] = memory.gather(reach.addresses[reach.live], reach.width)
         if reach.cut is not None and waves.chip.cdna:
             data[reach.cut] = POISON  # zero by LLVM's reports, and memory's own bytes by the guide's formula
     return data.reshape(*waves.v.shape[1:], -1)

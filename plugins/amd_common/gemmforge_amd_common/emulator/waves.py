@@ -76,7 +76,7 @@ class Waves:
 
     def refresh_active(self) -> None:
         lanes = self.lanes_of(EXEC)
-        self.active = None if lanes.all() else lanes
+        self.active = None if np.count_nonzero(lanes) == lanes.size else lanes
 
     def need_all_lanes(self) -> None:
         if self.active is not None:
