@@ -66,7 +66,8 @@ def reader(source: Operand, kind: str, chip: Chip, high: bool = False) -> Reader
 def _plain_reader(source: Operand, kind: str, chip: Chip, high: bool) -> Reader:
     dtype, first = TYPES[kind], source.first
     if source.kind in ("constant", "none"):
-        value = constant(int(source.value) >> 16 if high else source.value, kind, chip)
+        above = source.value >> 16 if isinstance(source.value, int) else 0  # an inline float fills the low half only
+        value = constant(above if high else source.value, kind, chip)
         return lambda waves: value
     if source.size != max(dtype.itemsize // 4, 1):
         raise CheckFailed(f"an operand has {source.size} registers for a {kind}")
