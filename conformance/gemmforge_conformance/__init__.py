@@ -17,12 +17,14 @@ def run(
     shard: str | None = None,
     junit: str | PathLike[str] | None = None,
     quiet: bool = False,
+    workers: int | None = None,
 ) -> dict[str, Any]:
     """Runs the suite on these devices, or on all that are available, and returns a report that JSON can hold.
 
     The report counts what `passed`, `failed` and was `skipped`, and lists `devices`, `failures` and `refusals`.
+    With pytest-xdist there is a worker for each spare core. Only `workers=1` sees plugins that no entry point names.
     """
     from gemmforge_conformance import runner
     from gemmforge_conformance.plugin import Selection
 
-    return runner.run(Selection(tuple(devices), full, case or "", seed, shard or "1/1"), junit, quiet)
+    return runner.run(Selection(tuple(devices), full, case or "", seed, shard or "1/1"), junit, quiet, workers)

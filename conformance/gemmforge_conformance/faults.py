@@ -14,7 +14,6 @@ from gemmforge.verify import Case, Placement, Values
 
 _SCALES = ((1.0, 1.0), (-1.5, 0.25), (2.0, -3.0), (0.75, 1.0))  # alpha and beta, short enough to keep sums exact
 _GRID_LIMIT = 1 << 16
-FEW_UNITS = 4
 
 
 @attrs.frozen
@@ -62,7 +61,8 @@ class Setting:
 
 Kind = Callable[[Setting], Iterator[Case]]
 USUAL: dict[str, Kind] = {}  # run on every kernel
-SPECIAL: dict[str, Kind] = {}
+SLOW: dict[str, Kind] = {}  # the same, but an emulator's default run has them only for the kernels that ask
+SPECIAL: dict[str, Kind] = {}  # only for the kernels that ask
 
 
 def _kind(table: dict[str, Kind]) -> Callable[[Kind], Kind]:
@@ -73,7 +73,7 @@ def _kind(table: dict[str, Kind]) -> Callable[[Kind], Kind]:
 def edges(at: Setting) -> Iterator[Case]:
     """An edge smaller than the tile or a vector."""
     ms, ns = ((1, 3, 17, size - 1, size + 1) for size in at.tile[:2])
-    yield at.case(at.tile[0] + 1, at.tile[1] + 1, at.ring + 1)
+    yield at.case(at.tile[0] + 1, at.tile[1] + 1)
     if at.thorough:
         yield from (at.case(m, n) for m in ms for n in ns)
         yield at.case(*at.tile)
@@ -113,7 +113,7 @@ def beta_zero(at: Setting) -> Iterator[Case]:
     yield at.case(beta=0.0)
 
 
-@_kind(USUAL)
+@_kind(SLOW)
 def offsets(at: Setting) -> Iterator[Case]:
     """32-bit offsets wrap: few rows far apart where the entry takes those, or else many at its largest pitch."""
     far = (Placement.FAR, Placement.FARTHER) if at.full or at.device.emulated else (Placement.FAR,)
@@ -150,11 +150,15 @@ def rounding(at: Setting) -> Iterator[Case]:
     yield at.case(values=Values.RANDOM, runs=1 if at.device.emulated else 20, **scales)
 
 
-@_kind(USUAL)
+@_kind(SLOW)
 def few_units(at: Setting) -> Iterator[Case]:
-    """Persistent loops wrap: the kernel is told that the device has FEW_UNITS."""
-    m, n = 2 * at.tile[0] + 5, (FEW_UNITS * max(at.entry.strategy.resident, 1) - 3) * at.tile[1] + 3
-    yield from at.some([at.case(m, n), at.case(m, n, 3), at.case(m, n, at.ring + at.tile[2])], 1)
+    """Persistent loops wrap: the kernel is told that the device has room for two clusters."""
+    (down, across), resident = at.entry.strategy.cluster, max(at.entry.strategy.resident, 1)
+    m, n = down * at.tile[0] + 5, 2 * resident * across * at.tile[1] + 3
+    yield at.case(m, n, at.ring + 1)
+    if at.thorough:
+        yield from (at.case(m, n, k) for k in (3, at.tile[2], at.tile[2] + 9, at.ring - at.tile[2]))
+        yield at.case(9 * at.tile[0] + 5, n)
 
 
 @_kind(SPECIAL)

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,14 @@ class _Tally:
             self.passed += 1
 
 
-def _workers(kernels: int) -> list[str]:
-    workers = min((os.cpu_count() or 1) - 1, kernels // 4, _MOST_WORKERS)
+def _parallel(workers: int | None, kernels: int) -> list[str]:
+    workers = workers or min((os.cpu_count() or 1) - 1, kernels // 4, _MOST_WORKERS)
     if workers < 2 or not importlib.util.find_spec("xdist"):
         return []
     return ["-p", "xdist.plugin", f"--numprocesses={workers}", "--dist=loadgroup"]
 
 
-def run(selection: Selection, junit: str | os.PathLike[str] | None, quiet: bool) -> dict[str, Any]:
+def run(selection: Selection, junit: str | os.PathLike[str] | None, quiet: bool, workers: int | None) -> dict[str, Any]:
     devices = selection.open()
     if not devices:
         raise Unavailable("no device is available; `gemmforge devices` says why")
@@ -49,7 +50,7 @@ def run(selection: Selection, junit: str | os.PathLike[str] | None, quiet: bool)
     here = Path(__file__).parent
     arguments = [str(here / "test_conformance.py"), f"--config-file={here / 'pytest.ini'}", *selection.arguments()]
     arguments += ["--disable-plugin-autoload", "-p", "gemmforge_conformance.plugin", "--noconftest"]
-    arguments += _workers(len({check.group for check in checks}))
+    arguments += _parallel(workers, len({check.group for check in checks}))
     if junit is not None:
         path = Path(junit).expanduser()
         try:
@@ -61,7 +62,8 @@ def run(selection: Selection, junit: str | os.PathLike[str] | None, quiet: bool)
             raise RequestError(f"cannot write {junit}: {error.strerror}") from None
         arguments.append(f"--junitxml={path}")
     tally, output = _Tally(), io.StringIO()
-    with contextlib.redirect_stdout(output) if quiet else contextlib.nullcontext():
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(output if quiet else sys.stdout):
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # for the workers, which fill the cores themselves
         status = pytest.main(arguments, [tally]) if checks else pytest.ExitCode.OK
     done = tally.passed + tally.skipped + len(tally.failures)
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or done < len(checks):

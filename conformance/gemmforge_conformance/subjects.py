@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from gemmforge import registry
 from gemmforge.core import planner
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.problem import Shape
-from gemmforge.core.strategy import AUTO, Mode, Wishes
+from gemmforge.core.strategy import AUTO, Lowering, Mode, Wishes
 from gemmforge.core.target import Atom
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, Refusal
@@ -20,8 +21,11 @@ from gemmforge.runtime import dispatch
 from gemmforge_conformance.crossing import GENERAL, Crossing, Row, factors
 
 _PREFETCHES = (0, 1, 2)
-_OFFERED = ("lowering", "routes", "swap", "cluster", "overlap", "resident")  # forced to each value that a plugin offers
+# Fields of a strategy that are forced to the values that a plugin offers. The first ones bear on the loop over tiles.
+_WALKING = ("lowering", "cluster", "overlap", "resident")
+_OFFERED = (*_WALKING, "routes", "swap")
 _OFFERED_IN_FULL = ("tile", "stages", "subtile", "waves")
+_ROWS = 16  # that are tried for a choice which a target need not serve
 _BUILDS = 3  # candidates that are built for one wish and row, and refused, before the next is tried
 
 
@@ -42,7 +46,7 @@ class Subject:
     required: bool = False  # a refusal is a failure
     whole: bool = False  # all entries, as from `generate`, rather than one, as `matmul` builds them
     only: tuple[str, ...] = ()  # kinds of case, if not the usual ones
-    also: tuple[str, ...] = ()
+    also: tuple[str, ...] = ()  # kinds of case beyond those
 
     def kernel(self, device: Device) -> Kernel:
         found = _outcome(self, registry.backend(device.arch), device.units)
@@ -64,6 +68,7 @@ def _outcome(subject: Subject, backend: Backend, units: int) -> Kernel | Excepti
 
 def _build(subject: Subject, backend: Backend, units: int) -> Kernel:
     reasons: list[str] = []
+    unranked: list[str] = []
     for row, wishes in itertools.product(subject.rows, subject.wishes):
         problem, facts = row.problem, row.facts
         if subject.whole:
@@ -77,9 +82,9 @@ def _build(subject: Subject, backend: Backend, units: int) -> Kernel:
             try:
                 return dispatch.entry_kernel(backend, problem, facts, candidate.strategy)
             except Refusal as refusal:
-                reasons.insert(0, str(refusal))
-        reasons += ranking.refusals.values()
-    raise Refusal(next(iter(reasons), ""))
+                reasons.append(str(refusal))
+        unranked += ranking.refusals.values()
+    raise Refusal("".join(reason for reason, _ in Counter(reasons or unranked).most_common(1)))
 
 
 def _multiple(backend: Backend, row: Row, units: int) -> Shape:
@@ -104,24 +109,29 @@ def _spread(field: str, value: Any, other: Any, masks: str) -> list[Wishes]:
 
 def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apart: bool) -> Iterator[Subject]:
     """Each choice that a strategy can make, forced in turn; with `apart`, for each dimension and matrix too."""
+    offers = [(row, offer) for row in rows for offer in backend.strategies(row.problem, row.facts, {})]
     for mode in Mode:
-        yield Subject(f"remainders={mode}", rows, _spread("remainders", mode, None, "xxx xx. ..x"))
+        wishes = _spread("remainders", mode, None, "xxx xx. ..x")
+        yield Subject(f"remainders={mode}", rows, wishes, also=("every-k",) * (mode == Mode.GENERAL))
         for name, mask in zip("mnk", ("x..", ".x.", "..x"), strict=True) if apart else ():
             yield Subject(f"remainders={mode}-in-{name}", rows, _spread("remainders", mode, None, mask))
-    for depth in _PREFETCHES:
+    for depth in _PREFETCHES if any(offer.lowering == Lowering.SKEWED for _, offer in offers) else ():
         wishes = [{"prefetch": depth}, {"prefetch": depth, "stages": depth + 1}]
-        yield Subject(f"prefetch={depth}", rows, wishes, also=("every-k",))
+        yield Subject(f"prefetch={depth}", rows, wishes, also=("every-k", "few-units"))
     for edge in backend.edges:
-        yield Subject(f"edge={edge.name}", rows, _spread("edges", edge.name, AUTO, "xxx xx. x.. .x. ..x"), True)
+        wishes = _spread("edges", edge.name, AUTO, "xxx xx. x.. .x. ..x")
+        yield Subject(f"edge={edge.name}", rows, wishes, required=True, also=("offsets",))
         for name, mask in zip("abd", ("x..", ".x.", "..x"), strict=True) if apart else ():
             yield Subject(f"edge={edge.name}-for-{name}", rows, _spread("edges", edge.name, AUTO, mask))
-    offers = [(row, offer) for row in rows for offer in backend.strategies(row.problem, row.facts, {})]
     for field in fields:
         values = {getattr(offer, field): offer for _, offer in offers}
-        for value, offer in values.items() if len(values) > 1 else ():
-            name = next(item for item in str(offer).split(",") if item.startswith(f"{field}="))
-            offering = list(dict.fromkeys(row for row, each in offers if getattr(each, field) == value))
-            yield Subject(name.replace("/", "+"), offering, [{field: value}], True)
+        commonest = Counter(getattr(offer, field) for _, offer in offers).most_common(1)
+        for value, offer in values.items():
+            if len(values) > 1 and (apart or value != commonest[0][0]):
+                name = next(item for item in str(offer).split(",") if item.startswith(f"{field}="))
+                offering = list(dict.fromkeys(row for row, each in offers if getattr(each, field) == value))
+                also = ("few-units",) * (field in _WALKING)
+                yield Subject(name.replace("/", "+"), offering, [{field: value}], required=True, also=also)
 
 
 def _probe(backend: Backend, atom: Atom, rows: Sequence[Row]) -> Subject:
@@ -152,30 +162,32 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     def deal(**fixed: Any) -> Row:
         return Row(*crossing.deal({Row._fields.index(name): value for name, value in fixed.items()}))
 
-    anything = ("strides", "empty")
-    extras = (*anything, "planned", *["mutants"] * device.emulated)
+    anything = ("strides", "empty", "offsets")
+    extras = (*anything, "few-units", "planned", *["mutants"] * device.emulated)
     yield Subject("generate", [deal(**usual._asdict())], required=True, whole=True, also=extras)
     for layout in values[2]:
         # Half are aligned, and those have every pair of layouts.
         row = deal(layout=layout, **{"alignment": "aligned"} if layout.count("c") % 2 == 0 else {})
-        yield Subject(f"matmul-{row}", [row], required=True, also=("lazy",))
+        yield Subject(f"matmul-{row}", [row], required=True, also=("lazy", *["offsets"] * (layout == "crc")))
         if long:
             row = deal(layout=layout, addends="bias" if layout[0] == "r" else "c")
             yield Subject(f"generate-{row}", [row], required=True, whole=True, also=anything)
     for layout in ("crc", "rcr") if long else ("crc",):
         row = deal(layout=layout, addends="both", shape="small", alignment=GENERAL)
         yield Subject(f"general-{row}", [row], required=True, also=anything)
+    certain = list(crossing.rest()) if long else []
+    crossing = Crossing(values, seed + 1)  # a forced strategy may refuse its row, so these cover nothing for certain
     for index, variant in enumerate(_variants(backend, covering, _OFFERED + _OFFERED_IN_FULL * full, long)):
         # Generating and emulating take time in proportion to the tile.
         fixed = {"alignment": "aligned"} if (index + seed) % 2 else {}
         row = deal(**fixed, **{} if long else {"shape": "small"})
-        yield attrs.evolve(variant, rows=[row, *variant.rows])
+        yield attrs.evolve(variant, rows=[row, *variant.rows[: None if variant.required else _ROWS]])
     for atom in backend.target.atoms if long else _sample(backend.target.atoms, seed):
         yield _probe(backend, atom, covering)
     if long:
         row = usual._replace(alignment="odd", shape="small")
         yield Subject("many-tiles", [row], required=True, only=("grid-limits",))
-        for each in list(crossing.rest()):
+        for each in certain:
             yield Subject(f"pairs-{Row(*each)}", [Row(*each)], required=True)
     if full:
         variants = {variant.name: variant for variant in _variants(backend, covering, _OFFERED, False)}

@@ -6,6 +6,7 @@ import fcntl
 import fnmatch
 import functools
 import glob
+import math
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -51,7 +52,7 @@ class _Trial:
 
     def _cases(self, kind: str) -> list[Case]:
         """For each entry. They depend on the seed and the names alone, so one check can be run again by itself."""
-        kernel, make = self.kernel, (faults.USUAL | faults.SPECIAL)[kind]
+        kernel, make = self.kernel, (faults.USUAL | faults.SLOW | faults.SPECIAL)[kind]
         draw = random.Random(f"{self.selection.seed} {self.subject.name} {kind}")
         at = (faults.Setting(kernel.problem, each, self.device, self.selection.full, draw) for each in kernel.entries)
         return list(dict.fromkeys(case for setting in at for case in make(setting)))
@@ -72,7 +73,7 @@ class _Trial:
         device = self.device
         if kind == "few-units":
             device = copy.copy(device)
-            device.units = faults.FEW_UNITS
+            device.units = 2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries)
         for case in self._cases(kind):
             self._check(case, device)
 
@@ -124,33 +125,34 @@ def _turn(device: Device, case: Case) -> Iterator[None]:
         yield
 
 
-def _has_emulator(device: Device) -> bool:
+def _has_emulator(arch: str) -> bool:
     try:
-        return not device.emulated and registry.device(f"emulator:{device.arch}").emulated
+        return registry.device(f"emulator:{arch}").emulated
     except Unavailable:
         return False
 
 
-def _checks(device: Device, selection: Selection) -> Iterator[list[Check]]:
-    """By kernel."""
-    comparable = _has_emulator(device)
-    for subject in subjects(device, selection.full, selection.seed):
-        trial = _Trial(device, subject, selection)
-        usual = ["checkers", *faults.USUAL, *["filling"] * (not device.emulated), *["emulator-agrees"] * comparable]
-        yield [
-            Check(
-                f"{device.name}/{subject.name}",
-                kind,
-                getattr(trial, kind.replace("-", "_"), functools.partial(trial.fault, kind)),
-            )
-            for kind in (*(subject.only or usual), *subject.also)
-        ]
+def checks(device: Device, subject: Subject, selection: Selection) -> list[Check]:
+    trial, group = _Trial(device, subject, selection), f"{device.name}/{subject.name}"
+    usual = ["checkers", *faults.USUAL]
+    if selection.full or not device.emulated:
+        usual += faults.SLOW
+    if not device.emulated:
+        usual += ["filling", *["emulator-agrees"] * _has_emulator(device.arch)]
+    return [
+        Check(group, kind, getattr(trial, kind.replace("-", "_"), functools.partial(trial.fault, kind)))
+        for kind in dict.fromkeys((*(subject.only or usual), *subject.also))
+    ]
 
 
 def select(selection: Selection) -> list[Check]:
     """A shard takes whole kernels."""
     share, pattern = selection.share(), "*".join(["", *map(glob.escape, selection.case.strip().split("*")), ""])
-    groups = [group for device in selection.open() for group in _checks(device, selection)]
+    groups = [
+        checks(device, subject, selection)
+        for device in selection.open()
+        for subject in subjects(device, selection.full, selection.seed)
+    ]
     matching = [[check for check in group if fnmatch.fnmatchcase(check.name, pattern)] for group in groups]
     if groups and not any(matching):
         kinds = ", ".join(dict.fromkeys(check.kind for group in groups for check in group))

@@ -89,7 +89,8 @@ def _compare(
         if bound is None:  # the sign of a zero and the payload of a NaN are the kernel's own choice
             shares = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.inf)
         else:
-            shares = abs(got - wanted) / bound
+            largest = float(limits(case.problem.d).max)  # an infinity stands for any value beyond it
+            shares = abs(np.clip(got, -largest, largest) - np.clip(wanted, -largest, largest)) / bound
     rows, columns = np.nonzero(~(shares <= 1))
     if not rows.size:
         return float(shares.max(initial=0))

@@ -5,17 +5,21 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import gemmforge
 import gemmforge_conformance
 from gemmforge import registry
+from gemmforge.core.planner import Ranking
+from gemmforge.core.types import BF16, F32
 from gemmforge.device import DeviceFamily
 from gemmforge.hookspecs import hookimpl
 from gemmforge_amd_common.emulator import AmdEmulator
 from gemmforge_conformance import suite
-from gemmforge_conformance.crossing import Crossing, factors
+from gemmforge_conformance.crossing import Crossing, Row, factors
 from gemmforge_conformance.plugin import Selection
+from gemmforge_conformance.subjects import Subject
 
 DEVICE = "emulator:gfx950"
 
@@ -112,10 +116,22 @@ def test_refusing_everything_is_no_pass(monkeypatch):
     def refuse(*arguments):
         raise gemmforge.Refusal("not today")
 
-    monkeypatch.setattr("gemmforge.runtime.dispatch.entry_kernel", refuse)
-    report = gemmforge_conformance.run([DEVICE], case="/checkers", quiet=True)
+    ranking = Ranking((), np.empty(0), {None: "not today"})
+    monkeypatch.setattr("gemmforge.core.planner.rank", lambda *arguments: ranking)
+    monkeypatch.setattr("gemmforge.runtime.dispatch.total_kernel", refuse)
+    report = gemmforge_conformance.run([DEVICE], case="/checkers", quiet=True, workers=1)
     failed = {failure["case"].split("/")[1].split("=")[0].split("-")[0] for failure in report["failures"]}
-    assert failed >= {"matmul", "general", "edge", "atom"}
+    assert failed >= {"generate", "matmul", "general", "edge", "atom"}
     assert report["refusals"][f"{DEVICE}/remainders=split"] == "not today"
     with pytest.raises(gemmforge.RequestError, match=r"no case ran.*not today"):
         gemmforge_conformance.run([DEVICE], case="remainders=split", quiet=True)
+
+
+@pytest.mark.parametrize("kind", ["filling", "emulator-agrees", "offsets"])
+def test_the_checks_for_a_chip_run(kind):
+    chip = AmdEmulator("gfx950", units=1)
+    chip.name, chip.emulated = "chip:0", False
+    row = Row((BF16, BF16, F32), 1, "rcr", "odd", "c", "small")
+    checks = suite.checks(chip, Subject("small", [row], [{"tile": (32, 32, 128)}]), Selection())
+    (check,) = (check for check in checks if check.kind == kind)
+    check.run()

@@ -89,6 +89,14 @@ def test_a_right_product_passes_with_any_values(values, out):
     assert 0 < error <= 1 if values is Values.RANDOM else error == 0
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_result_may_overflow_only_where_the_right_one_does():
+    case = attrs.evolve(CASE, problem=attrs.evolve(CASE.problem, d=F16), values=Values.RANDOM, alpha=2e4)
+    assert 0 < check(case, Separate(), through(right)).error <= 1
+    with pytest.raises(CheckFailed, match="inf, not"):
+        check(case, Separate(), through(lambda a, b, d, finish: right(a, b, d, lambda total: finish(total) * np.inf)))
+
+
 def test_placements_are_what_they_say():
     def start_and_pitch(placement):
         view = CASE.placed(placement).build()["a"].view
