@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from gemmforge.machine.liveness import live_out
 from gemmforge.machine.program import File, Instruction, Program
 
+_STEP = 16  # cycles by which the clock moves on while nothing can issue
 _NOTICE = 64  # cycles before its deadline at which an instruction becomes urgent
 
 
@@ -150,7 +151,19 @@ class _Scheduler:
                     needed.add(other)
                     pending.append(other)
         for other in sorted(needed):
-            self._issue(other)
+            if self.earliest[other] > self.clock + _NOTICE:
+                self._fill(self.deadline[index] + self.earliest[other] - self.clock, self.earliest[other], other)
+            if other not in self.order:
+                self._issue(other)
+
+    def _fill(self, progress: int, end: int, stalled: int) -> None:
+        """Uses the time until `end`, for which an instruction has to wait anyway."""
+        self.ready.discard(stalled)
+        while self.clock < end:
+            if (filler := self._filler(progress, self.clock + _STEP)) is None:
+                self.clock += _STEP
+            else:
+                self._issue(filler)
 
     def _issue(self, index: int) -> None:
         self.order[index] = None

@@ -16,6 +16,7 @@ from gemmforge.machine.program import File, Instruction, Program
 from gemmforge.machine.schedule import schedule
 from gemmforge.machine.waits import insert_waits
 from gemmforge_amd_cdna.chips import DIALECT
+from gemmforge_amd_cdna.hazards import break_clauses
 from gemmforge_amd_cdna.strategies import wave_registers
 from gemmforge_amd_common import assembler
 from gemmforge_amd_common.codeobject import Listing, code_object
@@ -100,6 +101,7 @@ class CdnaAssembler:
         program = code.program.copy()
         insert_waits(program, DIALECT.wait)
         pad_hazards(program, self.target.details.hazards, _nops)
+        break_clauses(program, next(_nops(1)))
         used = _resources(code)
         first_agpr = used["vgprs"] + -used["vgprs"] % _AGPR_GRANULE
         vector = first_agpr + used["agprs"]

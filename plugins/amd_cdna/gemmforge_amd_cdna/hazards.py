@@ -2,7 +2,7 @@
 
 import attrs
 
-from gemmforge.machine.program import Instruction, Register
+from gemmforge.machine.program import Instruction, Program, Register
 from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind
 
 _VALU = (Kind.VECTOR, Kind.TRANSCENDENTAL)
@@ -61,3 +61,18 @@ class Hazards:
         if wide_store and unit >= VGPR.first_unit and (second.pipe.matrix or _kind(second) in _VALU):
             return 1 + self.forwarding
         return 0
+
+
+def break_clauses(program: Program, nop: Instruction) -> None:
+    """Where XNACK is on, a page fault replays a whole run of memory instructions, so none may write another's source."""
+    for block in program.blocks:
+        result: list[Instruction] = []
+        sources: set[int] = set()
+        for instruction in block.instructions:
+            in_clause = _kind(instruction) in _VECTOR_MEMORY
+            replay_fails = in_clause and not sources.isdisjoint(instruction.writes)
+            result += [nop, instruction] if replay_fails else [instruction]
+            sources = set(instruction.reads if in_clause else ()) | (
+                sources if in_clause and not replay_fails else set()
+            )
+        block.instructions = result

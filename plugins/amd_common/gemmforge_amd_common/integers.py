@@ -212,7 +212,7 @@ class Integers:
         if _negated(left):
             left, right = right, left
         subtract = _negated(right)
-        # A multiple of a pitch on its way into a lane's offset is not kept: there are too many, and it is cheap to redo.
+        # A multiple of a pitch that goes into a lane's offset is not kept: there are many, and each is cheap.
         first, second = (
             self._compute(part, count)
             if part.op == "sum" and len(part.args) == 1 and part.level < value.level == Level.LANE
