@@ -1,0 +1,82 @@
+"""Builds the OpenCL C kernels of xe_gemm.cl with Intel's compiler, and runs them in the emulator."""
+
+from collections import Counter
+from pathlib import Path
+
+import attrs
+import ml_dtypes
+import numpy as np
+import xe_tools
+
+from gemmforge.emulation import GlobalMemory
+from gemmforge.emulation.memory import poisoned
+from gemmforge_intel_xe.emulator import Dispatch, run
+from gemmforge_intel_xe.reader.zebin import Kernel, read
+
+# The reader knows neither compacted instructions nor surface states. Neither option changes what a loop does.
+OPTIONS = "-cl-intel-greater-than-4GB-buffer-required -igc_opts 'VISAOptions=-nocompaction'"
+
+
+def build(source: str, name: str, arch: str, options: str = "") -> Kernel:
+    binary = xe_tools.compile_opencl(source, arch, f"{options} {OPTIONS}")
+    listing = xe_tools.disassemble(read(binary)[name].code, arch)
+    return read(binary, f"{name}:\n{listing}")[name]
+
+
+def call(kernel: Kernel, grid: tuple, *arguments) -> Counter:
+    """Runs a kernel on arrays, ints and floats; the last array is the result. Returns what was executed."""
+    memory, packed, executed = GlobalMemory(), [], Counter()
+    result = [each for each in arguments if isinstance(each, np.ndarray)][-1]
+    for index, each in enumerate(arguments):
+        if isinstance(each, np.ndarray):
+            packed.append(np.uint64(memory.map(each, f"argument {index}", writable=each is result)).tobytes())
+        else:
+            packed.append((np.float32 if isinstance(each, float) else np.int32)(each).tobytes())
+    run(Dispatch(kernel, grid, tuple(kernel.stated("required_work_group_size")), packed), memory, executed)
+    return executed
+
+
+def matrix(rows: int, columns: int, dtype, odd: bool = False) -> np.ndarray:
+    """Small integers in rows padded with NaN: aligned to 64 bytes, or else with an odd stride."""
+    pitch = columns | 1 if odd else -(-columns // 32) * 32
+    view = poisoned(rows * pitch * np.dtype(dtype).itemsize).view(dtype).reshape(rows, pitch)[:, :columns]
+    view[...] = np.random.default_rng([rows, columns]).integers(-3, 4, view.shape)
+    return view
+
+
+@attrs.frozen
+class Peer:
+    """One configuration of xe_gemm.cl."""
+
+    name: str
+    arch: str
+    tile: tuple[int, int, int]  # of a thread
+    threads: tuple[int, int]
+    b_columns: bool = True
+    ahead: int = 2
+    barrier: bool = True
+    registers: int = 256
+
+    @property
+    def kernel(self) -> Kernel:
+        names = ("TM", "TN", "TK", "WM", "WN", "B_COLUMNS", "AHEAD", "BARRIER", "LANES")
+        values = (
+            *self.tile,
+            *self.threads,
+            self.b_columns,
+            self.ahead,
+            self.barrier,
+            8 if self.arch == "xe-hpg" else 16,
+        )
+        options = [f"-D{name}={int(value)}" for name, value in zip(names, values, strict=True)]
+        options += [f"-DONLY_{self.name.upper()}", f"-cl-intel-{self.registers}-GRF-per-thread"]
+        return build(Path(__file__).with_name("xe_gemm.cl").read_text(), self.name, self.arch, " ".join(options))
+
+    def multiply(self, m: int, n: int, k: int, odd: bool = False) -> Counter:
+        """Raises unless the product is exact and nothing is found."""
+        a, d = matrix(m, k, ml_dtypes.bfloat16, odd), matrix(m, n, np.float32, odd)
+        b = matrix(*((n, k) if self.b_columns else (k, n)), ml_dtypes.bfloat16, odd)
+        grid = (-(-n // (self.tile[1] * self.threads[1])), -(-m // (self.tile[0] * self.threads[0])), 1)
+        executed = call(self.kernel, grid, a, b, d, m, n, k, *(x.strides[0] // x.itemsize for x in (a, b, d)))
+        np.testing.assert_array_equal(d, a.astype("f") @ (b.T if self.b_columns else b).astype("f"))
+        return executed
