@@ -47,7 +47,7 @@ def _print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def _print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
@@ -193,7 +193,7 @@ def archs(as_json: Json = False) -> None:
         return
     evidence = {level: f"{level}: {meaning}" for level, meaning in _EVIDENCE.items()}
     cells = [(r["name"], " ".join(r["aliases"]), " ".join(r["types"]), evidence[str(r["evidence"])]) for r in rows]
-    _print_table(("arch", "products", "inputs", "evidence"), cells)
+    print_table(("arch", "products", "inputs", "evidence"), cells)
 
 
 @app.command()
@@ -215,7 +215,7 @@ def devices(as_json: Json = False) -> None:
         _print_json({"devices": rows, "unavailable": unavailable, "broken_plugins": registry.broken()})
         return
     cells = [(row["name"], row["arch"], "emulated" if row["emulated"] else row["identity"]) for row in rows]
-    _print_table(
+    print_table(
         ("device", "arch", "status"), cells + [(name, "", f"unavailable: {why}") for name, why in missing.items()]
     )
 

@@ -82,7 +82,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")] = False,
 ) -> None:
     """Time gemmforge beside the installed peers on torch's first GPU, and check every result."""
-    from gemmforge.cli import _print_table
+    from gemmforge.cli import print_table
     from gemmforge.core import types
     from gemmforge.core.strategy import parse_wishes
 
@@ -120,7 +120,7 @@ def bench(
         print(text)
     else:
         for table in tables:
-            _print_table(*table)
+            print_table(*table)
             print()
     if output:
         output.write_text(text + "\n")

@@ -113,7 +113,7 @@ def _span(arrays: TorchArrays, tensor: Tensor) -> int:
 class _Shortcut:
     """`matches` compares classes, shapes, strides, types, devices, `requires_grad` and the dispatch keys in force.
 
-    The keys tell of autocast, transforms and torch.jit, whose calls so find no shortcut, but not of dispatch modes.
+    The keys tell of transforms and torch.jit, whose calls so find no shortcut, but not of dispatch modes.
     """
 
     def __init__(self, recipe: _Recipe, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> None:

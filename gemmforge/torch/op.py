@@ -1,5 +1,6 @@
 """The operator `gemmforge::matmul`, its derivatives and autocast, and the shortest way through them for each call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,9 +51,9 @@ _check: Any = torch._check
 
 def _cast(tensor: Tensor) -> Tensor:
     """As autocast treats `torch.mm`'s operands. C and the bias need no cast: kernels read them in f32 too."""
-    kind = tensor.device.type
-    eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16) and kind in ("cuda", "cpu")
-    return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16) and torch.is_autocast_enabled(kind)
+    return _typed(tensor, torch.get_autocast_dtype(kind)) if eligible else tensor
 
 
 def _autocast(a: Tensor, b: Tensor, *rest: Any) -> Any:
@@ -62,40 +63,50 @@ def _autocast(a: Tensor, b: Tensor, *rest: Any) -> Any:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-    a, b, c, bias, ctx.alpha, ctx.beta, *rest = inputs
-    ctx.options = Options(*rest)
-    ctx.likes = [None if each is None else (each.shape, each.dtype) for each in (a, b, c, bias)]
-    ctx.b_by_columns = b.dim() == 2 and b.stride(0) == 1
-    ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+    a, b, c, bias, alpha, beta, *rest = inputs
+    _remember(ctx, a, b, c, bias, alpha, beta, Options(*rest))
+
+
+def _remember(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options) -> None:
+    needed = ctx.needs_input_grad
+    ctx.save_for_backward(a if needed[1] else None, b if needed[0] else None)
+    ctx.settings = alpha, beta, options
+    ctx.operands = a.shape, a.dtype, b.shape, b.dtype, b.stride()
+    ctx.addends = None if c is None else (c.shape, c.dtype), None if bias is None else bias.dtype
+
+
+def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b), needed = ctx.saved_tensors, (*ctx.needs_input_grad, False, False)
-    (a_shape, a_type), (b_shape, b_type), c_like, bias_like = ctx.likes
-    options = DEFAULTS if ctx.options.device is None else Options(device=ctx.options.device)
-    found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    """Each call into torch takes a microsecond or more, so those that would change nothing are skipped."""
+    (a, b), (alpha, beta, options), (c_like, bias_type) = ctx.saved_tensors, ctx.settings, ctx.addends
+    (a_shape, a_type, b_shape, b_type, b_strides), needed = ctx.operands, ctx.needs_input_grad
+    options = DEFAULTS if options.device is None else Options(device=options.device)
+    found: list[Tensor | None] = [None] * len(needed)
 
     def times(left: Tensor, right: Tensor) -> Tensor:
-        return product(left, right, None, None, ctx.alpha, 0.0, options)
+        return product(left, right, None, None, alpha, 0.0, options)
 
-    if needed[2]:
-        found[2] = (gradient if ctx.beta == 1 else gradient * ctx.beta).sum_to_size(c_like[0]).to(c_like[1])
+    if c_like and needed[2]:
+        found[2] = _typed((gradient if beta == 1 else gradient * beta).sum_to_size(c_like[0]), c_like[1])
     vector_a, vector_b = len(a_shape) == 1, len(b_shape) == 1
     gradient = gradient.unsqueeze(-1) if vector_b else gradient
     gradient = gradient.unsqueeze(-2) if vector_a else gradient
-    shared = len(b_shape) <= 2  # one B for the whole batch, which then folds into one product
-    gradient = gradient.flatten(0, -2) if shared else gradient
-    if needed[3]:
-        found[3] = gradient.sum(tuple(range(gradient.dim() - 1)), dtype=bias_like[1])
+    folded = len(b_shape) <= 2 < len(a_shape)  # one B for the whole batch, which is then one product
+    gradient = gradient.flatten(0, -2) if folded else gradient
+    if bias_type and needed[3]:
+        found[3] = gradient.sum(tuple(range(gradient.dim() - 1)), dtype=bias_type)
     if needed[0]:
-        full = times(gradient.to(b_type), b.unsqueeze(0) if vector_b else b.mT)
-        found[0] = full.view(a_shape) if shared else full.sum_to_size(a_shape)
+        full = times(_typed(gradient, b_type), b.unsqueeze(0) if vector_b else b.mT)
+        found[0] = full.view(*a_shape) if folded else full if full.shape == a_shape else full.sum_to_size(a_shape)
     if needed[1]:
-        rows = a.unsqueeze(0) if vector_a else a.flatten(0, -2) if shared else a
-        if ctx.b_by_columns:  # as in x @ weight.T: the weight's gradient comes out in the weight's layout
-            found[1] = times(gradient.to(a_type).mT, rows).mT
+        rows = a.unsqueeze(0) if vector_a else a.flatten(0, -2) if folded else a
+        if len(b_shape) == 2 and b_strides[0] == 1:  # x @ weight.T: the weight's gradient gets the weight's layout
+            found[1] = times(_typed(gradient, a_type).t(), rows).t()
         else:
-            full = times(rows.mT, gradient.to(a_type))
+            full = times(rows.mT, _typed(gradient, a_type))
             found[1] = full.squeeze(-1) if vector_b else full.sum_to_size(b_shape)
     return tuple(found)
 
@@ -114,10 +125,16 @@ class _Recorded(torch.autograd.Function):
     def forward(
         ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options
     ) -> Tensor:
-        _save(ctx, (a, b, c, bias, alpha, beta, *options), None)
-        return eager.multiply(a, b, c, bias, alpha, beta, options)
+        _remember(ctx, a, b, c, bias, alpha, beta, options)
+        usual = c is None and options is DEFAULTS
+        repeated = eager.repeat(a, b, bias, alpha, None) if usual else None
+        return eager.multiply(a, b, c, bias, alpha, beta, options, shortcut=usual) if repeated is None else repeated
 
     backward = staticmethod(_backward)
+
+
+# Past the Python half of `apply`, which only serves torch.func.
+_record: Callable[..., Tensor] = super(torch.autograd.Function, _Recorded).apply
 
 
 class _Transformed(torch.autograd.Function):
@@ -139,8 +156,9 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         (a, b), (along_a, along_b, along_c, along_bias) = ctx.saved_tensors, tangents[:4]
-        first = product(along_a, b, along_c, along_bias, ctx.alpha, ctx.beta, ctx.options)
-        return product(a, along_b, first, None, ctx.alpha, 1.0, ctx.options)
+        alpha, beta, options = ctx.settings
+        first = product(along_a, b, along_c, along_bias, alpha, beta, options)
+        return product(a, along_b, first, None, alpha, 1.0, options)
 
 
 def _texts(options: Options) -> list[str | None]:
@@ -166,6 +184,8 @@ def product(
 ) -> Tensor:
     """Goes through the dispatcher only if something there has to see the call."""
     compiling = torch.compiler.is_compiling()
+    if out is None and (compiling or _C._is_any_autocast_enabled()):
+        a, b = _cast(a), _cast(b)
     plain = not compiling and type(a) in _PLAIN and type(b) in _PLAIN and not _C._len_torch_dispatch_stack()
     usual = plain and c is None and options is DEFAULTS and _forward_ad._current_level < 0
     if usual and (repeated := eager.repeat(a, b, bias, alpha, out)) is not None:
@@ -181,17 +201,10 @@ def product(
     if recorded and out is not None:
         raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
     transformed = not compiling and (_forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
-    if out is None and (compiling or _C._is_any_autocast_enabled()):
-        a, b, usual = _cast(a), _cast(b), False
-    if not (
-        not plain
-        or transformed
-        or not _PLAIN.issuperset((type(c), type(bias), type(out)))
-        or a.is_meta
-        or _C._is_tracing()
-    ):
+    plain = plain and _PLAIN.issuperset((type(c), type(bias), type(out)))
+    if plain and not (transformed or a.is_meta or _C._is_tracing()):
         if recorded:
-            return _Recorded.apply(a, b, c, bias, alpha, beta, options)  # type: ignore[no-any-return,no-untyped-call]
+            return _record(a, b, c, bias, alpha, beta, options)
         return eager.multiply(a, b, c, bias, alpha, beta, options, out, shortcut=usual)
 
     if out is not None and options.out_dtype is None:

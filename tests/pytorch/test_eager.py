@@ -97,7 +97,7 @@ def test_a_shortcut_is_taken_only_where_nothing_else_has_to_see_the_call(chip, m
     with monkeypatch.context() as patch:
         patch.setattr(eager, "multiply", None)
         assert matmul(a, b, alpha=2).equal(2 * a @ b)
-    assert matmul(leaf, b).grad_fn
+    assert matmul(leaf, b).grad_fn and matmul(leaf, b).grad_fn
     assert eager.repeat(torch._neg_view(a), b, None, 1.0, None) is None
     for dtype in (torch.bfloat16, torch.float16):
         with torch.autocast("cpu", dtype):
