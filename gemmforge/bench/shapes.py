@@ -49,13 +49,15 @@ def read(path: Path) -> list[Case]:
     """A CSV file with the columns m, n and k, and perhaps layout and class."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, skipinitialspace=True)
+            lines = file.readlines()
+            separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise RequestError(f"{path} is not CSV in UTF-8: {error}") from None
     names = [name.lower() for name in rows[0][1]] if rows else []
     if any(names.count(name) != 1 for name in "mnk"):
-        raise RequestError(f"{path} needs a first line that names the columns m, n and k, separated by commas")
+        raise RequestError(f"{path} needs a first line that names the columns m, n and k")
     cases = []
     for line, cells in rows[1:]:
         row = dict(zip(names, cells, strict=False))
@@ -63,7 +65,11 @@ def read(path: Path) -> list[Case]:
             if any(cells[len(names) :]):
                 raise RequestError("it has more cells than the first line")
             cases.append(
-                case("x".join(row.get(name, "") for name in "mnk"), row.get("layout", ""), row.get("class", ""))
+                case(
+                    "x".join(row.get(name, "").removesuffix(".0") for name in "mnk"),
+                    row.get("layout", ""),
+                    row.get("class", ""),
+                )
             )
         except RequestError as error:
             raise RequestError(f"{path}, line {line}: {error}") from None
