@@ -36,6 +36,12 @@ def footprint(instruction: Instruction, chip: Chip) -> tuple[int, int]:
     return reads, masks[0]
 
 
+def registers(instruction: Instruction, chip: Chip) -> int:
+    """The whole registers that an arithmetic instruction fetches."""
+    starts = {at - at % chip.grf for each in instruction.sources if each.file == "r" for at in each.offsets}
+    return sum((1 << chip.grf) - 1 << start for start in starts)
+
+
 def name(mask: int, chip: Chip) -> str:
     """The first register that a mask touches."""
     offset = (mask & -mask).bit_length() - 1

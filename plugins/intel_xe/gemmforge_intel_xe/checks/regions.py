@@ -98,7 +98,7 @@ def _places(instruction: Instruction, destination: Operand, chip: Chip) -> Itera
         # The crossbar brings bytes and words that lie a dword or more apart only to their own place in a half register.
         for source in vectors[:2]:
             if source.size < 4 and source.stride and (apart := source.stride * source.size) > max(step, 2):
-                own = source.start % chip.grf * step // apart == destination.start % (chip.grf * step // apart)
+                own = source.start % chip.grf // apart == destination.start // step % (chip.grf // apart)
                 if not own or apart > 4 * step or (source.size == 2 and apart > 4):
                     yield "this packing of bytes or words needs the source's offset to match the destination's"
 

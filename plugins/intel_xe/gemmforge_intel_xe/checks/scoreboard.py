@@ -6,10 +6,11 @@ is taken outlasts the in-order pipes. Code that counts no branches, as nGEN's do
 
 import heapq
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 
-from gemmforge_intel_xe.checks.footprints import ARCHITECTURE, footprint, name
+from gemmforge_intel_xe.checks.footprints import ARCHITECTURE, footprint, name, registers
 from gemmforge_intel_xe.reader.chips import Chip
 from gemmforge_intel_xe.reader.instruction import BRANCHES, FILES, FLOATS, Instruction
 from gemmforge_intel_xe.reader.zebin import Kernel, successors
@@ -38,7 +39,9 @@ def unit(instruction: Instruction, chip: Chip) -> str:
 
 
 def is_dummy(instruction: Instruction) -> bool:
-    """The DPAS with which Intel's compiler opens a chain on Xe-HPG; it has no effect."""
+    """Has no effect: a mov to null, or the DPAS with which Intel's compiler opens a chain on Xe-HPG."""
+    if instruction.opcode == "mov" and instruction.destination:
+        return not instruction.destination.stored and not instruction.condition
     if not (instruction.is_dpas and instruction.atomic and instruction.lanes == 8):
         return False
     destination, addend, right, left = instruction.operands
@@ -52,12 +55,39 @@ def _implied_pipe(instruction: Instruction) -> str:
     return "L" if "df" in types else "F" if types <= FLOATS else "I"
 
 
+class _Held(NamedTuple):
+    """What the instructions of one unit hold under one token."""
+
+    reads: int
+    writes: int
+    tail: int = 0  # of `reads`: what `.src` does not release
+    later: int = 0  # tokens that the unit has taken since; it reads its sources in order
+    waited: bool = False  # `reads` is down to the tail
+
+    def merged(self, other: "_Held") -> "_Held":
+        reads, writes, tail = (a | b for a, b in zip(self[:3], other[:3], strict=True))
+        later = (self.later if self.reads else -1) & (other.later if other.reads else -1) if reads else 0
+        return _Held(reads, writes, tail, later, self.waited and other.waited)
+
+
+def _tail(instruction: Instruction, chip: Chip) -> int:
+    """Xe-HPC's erratum: a send may not have read its last two registers when its `.src` is released.
+
+    They are safe after `.dst`, after a later send's `.src`, or once an in-order instruction has read them.
+    """
+    if not (chip.early_release and instruction.message):
+        return 0
+    lengths = zip(instruction.sources, instruction.message.lengths[1:], strict=True)
+    starts = [source.start + n * chip.grf for source, length in lengths for n in range(length)]
+    return sum((1 << chip.grf) - 1 << start for start in set(starts[-2:]))
+
+
 @attrs.define
 class _Pending:
     """What may still be under way, on any path to this point."""
 
     pipes: dict[str, tuple[Use, ...]]  # newest first
-    tokens: dict[tuple[int, str], Use]  # by token and unit
+    tokens: dict[tuple[int, str], _Held]  # by token and unit
 
     def copy(self) -> "_Pending":
         return _Pending(self.pipes.copy(), self.tokens.copy())
@@ -68,19 +98,22 @@ class _Pending:
             ours = self.pipes[pipe]
             common = ((a | c, b | d) for (a, b), (c, d) in zip(ours, theirs, strict=False))
             both.pipes[pipe] = (*common, *ours[len(theirs) :], *theirs[len(ours) :])
-        for key, use in other.tokens.items():
-            both.hold(key, use)
+        for key, held in other.tokens.items():
+            both.hold(key, held)
         return both
 
-    def hold(self, key: tuple[int, str], use: Use) -> None:
-        reads, writes = self.tokens.get(key, (0, 0))
-        self.tokens[key] = reads | use[0], writes | use[1]
+    def hold(self, key: tuple[int, str], held: _Held) -> None:
+        self.tokens[key] = self.tokens[key].merged(held) if key in self.tokens else held
 
     def release(self, tokens: int, use: str) -> None:
-        for key in [key for key in self.tokens if key[0] != _CHAIN and tokens >> key[0] & 1]:
-            if use == "src":
-                self.tokens[key] = 0, self.tokens[key][1]
-            else:
+        for key, held in list(self.tokens.items()):
+            own = key[0] != _CHAIN and tokens >> key[0] & 1
+            if held.later & tokens:
+                held = _Held(0, held.writes)
+            elif own:
+                held = held._replace(reads=held.reads & held.tail, waited=True)
+            self.tokens[key] = held
+            if (own and use != "src") or not (held.reads or held.writes):
                 del self.tokens[key]
 
     def wait(self, instruction: Instruction) -> None:
@@ -89,9 +122,8 @@ class _Pending:
             for pipe in _DEPTHS if note.pipe == "A" else note.pipe or _implied_pipe(instruction):
                 self.pipes[pipe] = self.pipes[pipe][: note.distance - 1]
         # A busy token's new owner waits for the old one, unless it is predicated off or ends a chain.
-        if note.use in ("src", "dst") or (
-            note.use and not instruction.predicate and (_CHAIN, "dpas") not in self.tokens
-        ):
+        certain = not instruction.predicate and (_CHAIN, "dpas") not in self.tokens
+        if note.use in ("src", "dst") or (note.use and certain):
             self.release(1 << note.token, note.use)
         if instruction.opcode == "sync" and instruction.function in ("allrd", "allwr"):
             tokens = instruction.sources[0].start if instruction.sources else -1
@@ -110,21 +142,30 @@ class _Pending:
                     yield f"{name(clash, chip)} is still being written: it needs {pipe}@{min(distance, 7)}"
                 elif pipe != own and (clash := read & writes):
                     yield f"{name(clash, chip)} is still being read: it needs {pipe}@{min(distance, 7)}"
-        for (token, other), (read, written) in self.tokens.items():
-            if clash := written & touched:
+        for (token, other), held in self.tokens.items():
+            if clash := held.writes & touched:
                 wait = "an end to the Atomic chain" if token == _CHAIN else f"${token}.dst"
                 yield f"{name(clash, chip)} is still being written: it needs {wait}"
-            elif (other != own or own == "math") and (clash := read & writes):
-                yield f"{name(clash, chip)} is still being read: it needs ${token}.src"
+            elif (other != own or own == "math") and (clash := held.reads & writes):
+                wait = f"${token}.dst, since {chip.name} releases .src early" if held.waited else f"${token}.src"
+                yield f"{name(clash, chip)} is still being read: it needs {wait}"
 
-    def issue(self, instruction: Instruction, own: str, use: Use) -> None:
+    def issue(self, instruction: Instruction, own: str, use: Use, chip: Chip) -> None:
+        token = instruction.annotation.token
         if own in _DEPTHS:
             self.pipes[own] = (use, *self.pipes[own][: _DEPTHS[own] - 1])
+            for key, held in self.tokens.items() if chip.early_release else ():
+                if held.waited and held.reads:
+                    self.tokens[key] = held._replace(reads=held.reads & ~registers(instruction, chip))
         elif own and instruction.annotation.use == "set":
-            self.hold((instruction.annotation.token, own), self.tokens.pop((_CHAIN, own), (0, 0)))
-            self.hold((instruction.annotation.token, own), use)
+            for key, held in self.tokens.items() if own != "math" and not instruction.predicate else ():
+                if key[1] == own and held.reads and key[0] != _CHAIN:
+                    self.tokens[key] = held._replace(later=held.later | 1 << token)
+            self.hold((token, own), _Held(*use, _tail(instruction, chip)))
+            if chain := self.tokens.pop((_CHAIN, own), None):
+                self.hold((token, own), chain)
         elif instruction.is_dpas:
-            self.hold((_CHAIN, own), use)
+            self.hold((_CHAIN, own), _Held(*use))
 
 
 def _annotation(kernel: Kernel, at: int) -> Iterator[str]:
@@ -163,7 +204,7 @@ def check(kernel: Kernel) -> Iterator[tuple[int, str]]:
             pending.wait(instruction)
             if found is not None and instruction.destination:
                 found += [(at, message) for message in pending.hazards(units[at], uses[at], chip)]
-            pending.issue(instruction, units[at], uses[at])
+            pending.issue(instruction, units[at], uses[at], chip)
         return pending
 
     before = {entry: _Pending(dict(idle), {}) for entry in kernel.entries}

@@ -12,6 +12,8 @@ from gemmforge_intel_xe.reader.chips import Chip
 from gemmforge_intel_xe.reader.instruction import Instruction
 from gemmforge_intel_xe.reader.messages import Message
 
+_LOCAL = 1 << 28  # Intel's compiler sets this bit in local pointers, and the hardware ignores it
+
 
 def _arguments(bunch: Bunch, addresses: Array, width: int) -> Array:
     offsets = addresses - bunch.world.base
@@ -46,6 +48,8 @@ def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
         addresses = bunch.bytes(where, lanes * message.address_bytes).view(f"u{message.address_bytes}").astype(np.int64)
         if message.offset[0]:
             addresses += message.offset[0]
+        if message.target == "slm":
+            addresses &= ~_LOCAL
         used = addresses if enabled is None else addresses[enabled]
         if alignment > 1 and np.bitwise_or.reduce(used, axis=None) % alignment:
             raise CheckFailed(f"an address is not a multiple of {alignment}")

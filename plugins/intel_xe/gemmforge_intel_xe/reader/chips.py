@@ -16,6 +16,7 @@ class Chip:
     bank_bit: int  # of a register's number; the bundle is in the bits above
     bundles: int
     immediate_offsets: bool = False
+    early_release: bool = False  # an erratum: a send's `.src` may come before its sources are read
 
     @property
     def wide(self) -> bool:
@@ -27,7 +28,7 @@ CHIPS = {
     chip.name: chip
     for chip in (
         Chip("xe-hpg", ((12, 55), (12, 56), (12, 57)), 32, (16, 16), 64 << 10, 128, 1, 16),
-        Chip("xe-hpc", ((12, 60),), 64, (32, 32), 128 << 10, 64, 0, 16),
+        Chip("xe-hpc", ((12, 60),), 64, (32, 32), 128 << 10, 64, 0, 16, early_release=True),
         Chip("xe2", ((20, 1), (20, 2), (20, 4)), 64, (16, 32), 128 << 10, 64, 0, 8, immediate_offsets=True),
     )
 }
