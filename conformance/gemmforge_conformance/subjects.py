@@ -37,7 +37,7 @@ class Declined(Exception):
 class Subject:
     """The first kernel that nothing refuses, going through the rows and, for each, the wishes.
 
-    In a wish for a triple, None stands for what the planner would choose.
+    Among remainder modes, None stands for the one that the planner would choose.
     """
 
     name: str
@@ -70,13 +70,15 @@ def _build(subject: Subject, backend: Backend, units: int) -> Kernel:
     reasons: list[str] = []
     unranked: list[str] = []
     for row, wishes in itertools.product(subject.rows, subject.wishes):
-        problem, facts = row.problem, row.facts
+        problem, facts, filled = row.problem, row.facts, dict(wishes)
         if subject.whole:
             return dispatch.total_kernel(backend, attrs.evolve(problem, c=problem.d), {})
-        if Mode.IGNORE in wishes.get("remainders", ()):
-            problem = attrs.evolve(problem, shape=_multiple(backend, row, units))
-        usual = next(iter(planner.rank(backend, problem, facts, {}, units)), None)
-        filled = {name: _fill(value, usual and getattr(usual.strategy, name)) for name, value in wishes.items()}
+        if modes := wishes.get("remainders"):
+            usual = planner.first_built(backend, problem, facts, {}, lambda strategy: strategy)
+            filled["remainders"] = tuple(own or other for own, other in zip(modes, usual.remainders, strict=True))
+            if Mode.IGNORE in modes:
+                sizes = (size + -size % step for size, step in zip(problem.shape, usual.tile, strict=True))
+                problem = attrs.evolve(problem, shape=Shape(*sizes))
         ranking = planner.rank(backend, problem, facts, filled, units)
         for candidate in itertools.islice(ranking, _BUILDS if wishes else planner.MAX_ATTEMPTS):
             try:
@@ -85,21 +87,6 @@ def _build(subject: Subject, backend: Backend, units: int) -> Kernel:
                 reasons.append(str(refusal))
         unranked += ranking.refusals.values()
     raise Refusal("".join(reason for reason, _ in Counter(reasons or unranked).most_common(1)))
-
-
-def _multiple(backend: Backend, row: Row, units: int) -> Shape:
-    """The row's shape, rounded up to whole tiles."""
-    usual = next(iter(planner.rank(backend, row.problem, row.facts, {}, units)), None)
-    tile = usual.strategy.tile if usual else (1, 1, 1)
-    return Shape(*(size + -size % step for size, step in zip(row.problem.shape, tile, strict=True)))
-
-
-def _fill(wish: Any, usual: Any) -> Any:
-    if isinstance(wish, tuple) and None in wish:
-        return tuple(
-            own if own is not None else usual[axis] if usual else Mode.GENERAL for axis, own in enumerate(wish)
-        )
-    return wish
 
 
 def _spread(field: str, value: Any, other: Any, masks: str) -> list[Wishes]:

@@ -122,7 +122,7 @@ def test_refusing_everything_is_no_pass(monkeypatch):
     report = gemmforge_conformance.run([DEVICE], case="/checkers", quiet=True, workers=1)
     failed = {failure["case"].split("/")[1].split("=")[0].split("-")[0] for failure in report["failures"]}
     assert failed >= {"generate", "matmul", "general", "edge", "atom"}
-    assert report["refusals"][f"{DEVICE}/remainders=split"] == "not today"
+    assert report["refusals"][f"{DEVICE}/remainders=split"].endswith("not today")
     with pytest.raises(gemmforge.RequestError, match=r"no case ran.*not today"):
         gemmforge_conformance.run([DEVICE], case="remainders=split", quiet=True)
 
