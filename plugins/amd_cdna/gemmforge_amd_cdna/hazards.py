@@ -69,10 +69,12 @@ def break_clauses(program: Program, nop: Instruction) -> None:
         result: list[Instruction] = []
         sources: set[int] = set()
         for instruction in block.instructions:
-            in_clause = _kind(instruction) in _VECTOR_MEMORY
-            replay_fails = in_clause and not sources.isdisjoint(instruction.writes)
-            result += [nop, instruction] if replay_fails else [instruction]
-            sources = set(instruction.reads if in_clause else ()) | (
-                sources if in_clause and not replay_fails else set()
-            )
+            if _kind(instruction) not in _VECTOR_MEMORY:
+                sources = set()
+            elif sources.isdisjoint(instruction.writes):
+                sources.update(instruction.reads)
+            else:
+                result.append(nop)
+                sources = set(instruction.reads)
+            result.append(instruction)
         block.instructions = result

@@ -142,7 +142,8 @@ class Integers:
             return "gt_u32", self.word(condition), 0
         left, right = condition.args
         if not left.wide and not right.wide:
-            return "lt_i32" if condition.op == "lt" else "eq_u32", self.word(left), self.word(right)
+            test = "lt_i32" if condition.op == "lt" else "eq_u32"
+            return test, self.word(left), self._passing(right, 1, condition.level)[0]
         low, high = self.words(left - right, 2)
         return ("lt_i32", high, 0) if condition.op == "lt" else ("eq_u32", self._op("or", low, high), 0)
 
@@ -212,14 +213,14 @@ class Integers:
         if _negated(left):
             left, right = right, left
         subtract = _negated(right)
-        # A multiple of a pitch that goes into a lane's offset is not kept: there are many, and each is cheap.
-        first, second = (
-            self._compute(part, count)
-            if part.op == "sum" and len(part.args) == 1 and part.level < value.level == Level.LANE
-            else self.words(part, count)
-            for part in (left, -right if subtract else right)
-        )
+        parts = (left, -right if subtract else right)
+        first, second = (self._passing(part, count, value.level) for part in parts)
         return self._add(first, second, subtract)
+
+    def _passing(self, value: Expr, count: int, user: Level) -> Words:
+        """Does not keep a multiple of a pitch, or an edge less a constant, that a lane uses: there are too many."""
+        cheap = value.op == "sum" and len(value.args) == 1 and value.level < user == Level.LANE
+        return self._compute(value, count) if cheap else self.words(value, count)
 
     def _add(self, left: Words, right: Words, subtract: bool) -> Words:
         name, carrying, code = ("sub", "subb", self.code) if subtract else ("add", "addc", self.code)

@@ -1,0 +1,133 @@
+"""CDNA kernels, checked and emulated: each route, depth and remainder mode, and what the fast loop must look like."""
+
+import functools
+import re
+
+import attrs
+import pytest
+
+import gemmforge
+from gemmforge import registry
+from gemmforge.core import planner
+from gemmforge.core.problem import ALIGNED, Problem
+from gemmforge.core.strategy import parse_wishes
+from gemmforge.core.types import BF16, F16, F32
+from gemmforge.errors import Refusal
+from gemmforge.verify import Case, Placement, Values, check
+from gemmforge_amd_common.emulator import AmdEmulator
+
+LAYOUTS = ["rcr", "rrr", "crc", "ccr", "rrc", "rcc", "crr", "ccc"]
+SMALL = "tile=64x64x64"
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMFORGE_CACHE_DIR", str(tmp_path))
+
+
+def run(arch, strategy, problem, shape, placement, **more):
+    """Returns the cycles lost to LDS bank conflicts. One unit makes the workgroup take every tile."""
+    device = AmdEmulator(arch, units=1, profile=True)
+    case = Case(problem, shape, **more).placed(placement)
+    check(case, device, functools.partial(gemmforge.matmul, strategy=strategy))
+    return sum(sum(launch.conflict_cycles.values()) for launch in device.statistics)
+
+
+def aligned_entry(arch, wishes=""):
+    backend, problem = registry.backend(arch), Problem(c=BF16)
+    build = functools.partial(planner.build_entry, backend, problem, ALIGNED)
+    kernel = planner.first_built(backend, problem, ALIGNED, parse_wishes(wishes), build)
+    assert backend.assembler.check(kernel.module) == []
+    return kernel
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_is_free_of_bank_conflicts_on_gfx950(layout):
+    assert run("gfx950", SMALL, Problem(layout=layout), (72, 136, 165), Placement.PADDED) == 0
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx942", "gfx90a"])
+@pytest.mark.parametrize(
+    ("problem", "placement"),
+    [
+        (Problem(c=BF16, bias=F32, layout="rrr"), Placement.ODD),
+        (Problem(F16, F16, F32, c=F16, bias=F16, layout="ccc"), Placement.LAST),
+        (Problem(F16, F16, F16, c=F32, layout="crr"), Placement.PADDED),
+    ],
+)
+def test_unaligned_rows_and_epilogues(arch, problem, placement):
+    run(arch, SMALL, problem, (67, 75, 149), placement, alpha=2.0, beta=0.5)
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx90a"])
+def test_rows_gigabytes_apart_and_rounding(arch):
+    run(arch, None, Problem(c=BF16), (5, 37, 41), Placement.FAR, values=Values.RANDOM)
+
+
+@pytest.mark.parametrize(
+    ("arch", "wishes", "placement"),
+    [
+        ("gfx950", "prefetch=0,stages=1", Placement.PADDED),
+        ("gfx950", "prefetch=1,stages=1", Placement.PADDED),
+        ("gfx950", "prefetch=1,stages=2,resident=0", Placement.PADDED),
+        ("gfx950", "prefetch=2,stages=3,remainders=halving", Placement.PADDED),
+        ("gfx950", "remainders=general,routes=direct/staged", Placement.PADDED),
+        ("gfx950", "remainders=known,waves=1x2,swap=no", Placement.PADDED),
+        ("gfx950", "atom=v_mfma_f32_32x32x16_bf16", Placement.PADDED),
+        ("gfx950", "routes=direct,edges=realign/realign/bounds", Placement.ODD),
+        ("gfx942", "edges=realign/realign/predicate,routes=staged", Placement.FAR),
+        ("gfx942", "routes=direct", Placement.BY_4),
+        ("gfx90a", "routes=direct,atom=v_mfma_f32_32x32x8bf16_1k", Placement.PADDED),
+    ],
+)
+def test_strategies(arch, wishes, placement):
+    run(arch, f"{SMALL},{wishes}", Problem(), (70, 72, 293), placement)
+
+
+@pytest.mark.parametrize(("tile", "layout"), [("320x320x64", "rcr"), ("320x288x64", "crr")])
+def test_the_largest_tiles_fit_double_buffered_with_a_tail(tile, layout):
+    wishes = f"tile={tile},stages=2,prefetch=2"
+    assert run("gfx950", wishes, Problem(layout=layout), (328, 40, 165), Placement.PADDED) == 0
+
+
+def test_the_default_main_loop_keeps_its_budget():
+    assembly = aligned_entry("gfx950").module.assembly
+    text = re.search(r"; main loop\n(.*?s_cbranch_scc1)", assembly, re.DOTALL)[1]
+    names = [line.split()[0] for line in text.splitlines()]
+    assert names.count("v_mfma_f32_16x16x32_bf16") == 128
+    assert (names.count("ds_read_b128"), text.count(" lds\n")) == (32, 16)
+    assert len(names) - 128 - 32 - 16 <= 49
+    assert "vmcnt(0)" not in text
+    assert {name for name in re.findall(r"buffer_store\w+", assembly)} == {"buffer_store_dwordx4"}
+
+
+def test_steps_of_the_tail_past_the_end_are_skipped():
+    def executed(k):
+        device, case = AmdEmulator("gfx950", profile=True), Case(Problem(), (64, 64, k)).placed(Placement.PADDED)
+        check(case, device, functools.partial(gemmforge.matmul, strategy=f"{SMALL},prefetch=1"))
+        return sum(device.statistics[0].executed.values())
+
+    assert executed(64) < executed(65) == executed(96) < executed(97)
+
+
+@pytest.mark.parametrize(
+    ("wishes", "reason"),
+    [
+        ("tile=256x256x64,stages=3", "196608 bytes of LDS"),
+        ("tile=256x256x64,waves=1x1", "accumulators take 1024"),
+        ("tile=384x320x32,subtile=0x0", "runs out of"),
+        ("cluster=2x1", "no clusters"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_reason(wishes, reason):
+    with pytest.raises(Refusal, match=reason):
+        aligned_entry("gfx950", wishes)
+
+
+def test_assembling_leaves_a_function_as_it_was():
+    backend, problem = registry.backend("gfx942"), Problem()
+    strategy = next(iter(planner.rank(backend, problem, ALIGNED, parse_wishes(SMALL)))).strategy
+    _, (program,) = planner.write(backend, problem, ALIGNED, strategy)
+    function = backend.allocate(backend.select(attrs.evolve(program, name="twice")))
+    first, second = (backend.assembler.assemble([function]) for _ in range(2))
+    assert first == second and first.binary.startswith(b"\x7fELF")
