@@ -98,7 +98,7 @@ def test_the_default_main_loop_keeps_its_budget():
     assert (names.count("ds_read_b128"), text.count(" lds\n")) == (32, 16)
     assert len(names) - 128 - 32 - 16 <= 49
     assert "vmcnt(0)" not in text
-    assert {name for name in re.findall(r"buffer_store\w+", assembly)} == {"buffer_store_dwordx4"}
+    assert set(re.findall(r"buffer_store\w+", assembly)) == {"buffer_store_dwordx4"}
 
 
 def test_steps_of_the_tail_past_the_end_are_skipped():

@@ -101,7 +101,9 @@ def test_every_remainder_mode(lowering, modes):
         f"{ROLES},routes=direct/shared,stages=1",
         f"{ROLES},overlap=deferred,chunk=4,cluster=1x2",
         f"{ROLES},overlap=deferred,edges=interleave/zeros/zeros,cluster=1x2",
-        f"{ROLES},edges=realign/interleave/zeros",
+        f"{ROLES},edges=interleave/realign/zeros",
+        f"{ROLES},edges=interleave/zeros/interleave,cluster=2x1,overlap=deferred",
+        f"{ROLES},edges=zeros/realign/interleave,remainders=halving",
     ],
 )
 @pytest.mark.parametrize("shape", [(1, 1, 2), (70, 37, 64), (17, 50, 16)])
@@ -114,6 +116,19 @@ def test_strategies(wishes, shape):
 def test_layouts_and_empty_k(layout, wishes):
     run(wishes, (20, 10, 18), layout, pad=1)
     run(wishes, (20, 10, 0), layout, pad=1)
+
+
+@pytest.mark.parametrize("routes", ["direct", "staged", "staged/direct", "registers/direct"])
+@pytest.mark.parametrize(("prefetch", "stages"), [(0, 1), (1, 1), (1, 2), (2, 2), (2, 3), (3, 3)])
+def test_the_skewed_pipeline_at_every_depth(routes, prefetch, stages):
+    wishes = f"routes={routes},prefetch={prefetch},stages={stages}"
+    for k in (0, 5, 16, 37, 80):
+        run(wishes, (40, 9, k), pad=1)
+    run(f"{wishes},subtile=8x4,resident=0,remainders=general", (17, 9, 37))
+
+
+def test_the_skewed_pipeline_serves_an_asynchronous_atom():
+    run(f"{ROLES},lowering=skewed,prefetch=2", (40, 9, 53))
 
 
 def without(kind, block):

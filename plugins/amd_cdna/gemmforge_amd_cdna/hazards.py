@@ -64,7 +64,7 @@ class Hazards:
 
 
 def break_clauses(program: Program, nop: Instruction) -> None:
-    """Where XNACK is on, a page fault replays a whole run of memory instructions, so none may write another's source."""
+    """With XNACK on, a page fault replays a run of memory instructions, so none may write the source of another."""
     for block in program.blocks:
         result: list[Instruction] = []
         sources: set[int] = set()
