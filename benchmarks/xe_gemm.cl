@@ -77,6 +77,7 @@ GEMM(blocks) {
 // Any stride: the work-group copies each step into one of two halves of local memory, in the order that DPAS reads.
 // An item is the 16 values along k of one row of A or column of B. Rows past the edge repeat the last one.
 #define ITEMS(extent) (((extent) * (TK / 16) + THREADS * LANES - 1) / (THREADS * LANES))
+#define OWNS(i, extent) (extent * (TK / 16) % (THREADS * LANES) == 0 || (i * THREADS + thread) * LANES < extent * (TK / 16))
 #define ITEM(i, extent) ((i * THREADS * LANES + thread * LANES + lane) % ((extent) * (TK / 16)))
 
 inline uint8 fetch(global ushort *from, int stride, int left, bool whole) {
@@ -97,8 +98,8 @@ inline uint8 fetch(global ushort *from, int stride, int left, bool whole) {
                                : fetch(b + at * ldb + column, ldb, k - at, whole);                                     \
     }
 #define PUT(slot)                                                                                                      \
-    EACH(i, ITEMS(WM * TM)) ((local uint8 *)shared_a[slot])[ITEM(i, WM * TM)] = rows[i];                               \
-    EACH(i, ITEMS(WN * TN))                                                                                            \
+    EACH(i, ITEMS(WM * TM)) if (OWNS(i, WM * TM)) ((local uint8 *)shared_a[slot])[ITEM(i, WM * TM)] = rows[i];         \
+    EACH(i, ITEMS(WN * TN)) if (OWNS(i, WN * TN))                                                                      \
     intel_sub_group_block_write8(shared_b[slot] + (i * THREADS + thread) * LANES % (WN * TN * (TK / 16)) * 8, columns[i]); \
     barrier(CLK_LOCAL_MEM_FENCE)
 #if LANES == 16

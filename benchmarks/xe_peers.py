@@ -1,6 +1,7 @@
 """Builds the OpenCL C kernels of xe_gemm.cl with Intel's compiler, and runs them in the emulator."""
 
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import attrs
@@ -17,9 +18,15 @@ from gemmforge_intel_xe.reader.zebin import Kernel, read
 OPTIONS = "-cl-intel-greater-than-4GB-buffer-required -igc_opts 'VISAOptions=-nocompaction'"
 
 
-def build(source: str, name: str, arch: str, options: str = "") -> Kernel:
-    binary = xe_tools.compile_opencl(source, arch, f"{options} {OPTIONS}")
-    listing = xe_tools.disassemble(read(binary)[name].code, arch)
+def build(source: str, arch: str, options: str = "") -> bytes:
+    return xe_tools.compile_opencl(source, arch, f"{options} {OPTIONS}")
+
+
+@cache
+def listed(binary: bytes, name: str) -> Kernel:
+    """One kernel, whose findings quote Intel's disassembly."""
+    kernel = read(binary)[name]
+    listing = xe_tools.disassemble(kernel.code, kernel.chip.name)
     return read(binary, f"{name}:\n{listing}")[name]
 
 
@@ -59,6 +66,10 @@ class Peer:
 
     @property
     def kernel(self) -> Kernel:
+        return listed(self.binary, self.name)
+
+    @property
+    def binary(self) -> bytes:
         names = ("TM", "TN", "TK", "WM", "WN", "B_COLUMNS", "AHEAD", "BARRIER", "LANES")
         values = (
             *self.tile,
@@ -70,13 +81,13 @@ class Peer:
         )
         options = [f"-D{name}={int(value)}" for name, value in zip(names, values, strict=True)]
         options += [f"-DONLY_{self.name.upper()}", f"-cl-intel-{self.registers}-GRF-per-thread"]
-        return build(Path(__file__).with_name("xe_gemm.cl").read_text(), self.name, self.arch, " ".join(options))
+        return build(Path(__file__).with_name("xe_gemm.cl").read_text(), self.arch, " ".join(options))
 
-    def multiply(self, m: int, n: int, k: int, odd: bool = False) -> Counter:
+    def multiply(self, m: int, n: int, k: int, odd: bool = False, kernel: Kernel | None = None) -> Counter:
         """Raises unless the product is exact and nothing is found."""
         a, d = matrix(m, k, ml_dtypes.bfloat16, odd), matrix(m, n, np.float32, odd)
         b = matrix(*((n, k) if self.b_columns else (k, n)), ml_dtypes.bfloat16, odd)
         grid = (-(-n // (self.tile[1] * self.threads[1])), -(-m // (self.tile[0] * self.threads[0])), 1)
-        executed = call(self.kernel, grid, a, b, d, m, n, k, *(x.strides[0] // x.itemsize for x in (a, b, d)))
+        executed = call(kernel or self.kernel, grid, a, b, d, m, n, k, *(x.strides[0] // x.itemsize for x in (a, b, d)))
         np.testing.assert_array_equal(d, a.astype("f") @ (b.T if self.b_columns else b).astype("f"))
         return executed

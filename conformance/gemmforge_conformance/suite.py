@@ -16,7 +16,7 @@ import attrs
 
 import gemmforge
 from gemmforge import registry, verify
-from gemmforge.core.kernel import Kernel
+from gemmforge.core.kernel import Kernel, Module
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, RequestError, Unavailable
 from gemmforge.verify import Case, Placement
@@ -70,9 +70,10 @@ class _Trial:
         return f"To repeat: gemmforge conform {options} --case '/{self.subject.name}/'"
 
     def fault(self, kind: str) -> None:
-        device = self.device
-        if kind == "few-units":
-            device = copy.copy(device)
+        device = copy.copy(self.device)
+        if kind == "grid-limits" and device.emulated:
+            device.units = 256  # an emulator runs the resident workgroups together
+        elif kind == "few-units":
             device.units = 2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries)
         for case in self._cases(kind):
             self._check(case, device)
@@ -104,16 +105,24 @@ class _Trial:
     def mutants(self) -> None:
         """The aligned entry without its waits, its barriers or its hazard padding does not pass."""
         kernel, case = self.kernel, self._cases("edges")[0]
-        check, tried = registry.backend(self.device.arch).assembler.check, 0
-        for word in _SYNCHRONIZING:
-            text, dropped = re.subn(rf"^[ \t]*(@\S+ )?\w[\w.:]*{word}.*$", "", kernel.module.assembly, flags=re.M)
-            module, tried = attrs.evolve(kernel.module, assembly=text), tried + dropped
+        check, functions = registry.backend(self.device.arch).assembler.check, kernel.entries[0].launches
+        mutate = getattr(self.device, "mutants", _text_mutants)
+        mutants = dict(mutate(kernel.module, [launch.function for launch in functions]))
+        for lacking, module in mutants.items():
             with contextlib.suppress(CheckFailed):
-                if dropped and not check(module):
+                if not check(module):
                     verify.check(case, self.device, gemmforge.Kernel(attrs.evolve(kernel, module=module)))
-                    raise AssertionError(f"nothing objects when the {dropped} instructions with {word!r} are dropped")
-        if not tried:
+                    raise AssertionError(f"nothing objects when the {lacking} are dropped")
+        if not mutants:
             raise Declined(f"no instruction's name holds any of {_SYNCHRONIZING}")
+
+
+def _text_mutants(module: Module, functions: list[str]) -> Iterator[tuple[str, Module]]:
+    """What each lacks, and the mutant. An emulator that runs the binary has a method `mutants` in place of this."""
+    for word in _SYNCHRONIZING:
+        text, dropped = re.subn(rf"^[ \t]*(@\S+ )?\w[\w.:]*{word}.*$", "", module.assembly, flags=re.M)
+        if dropped:
+            yield f"{dropped} instructions with {word!r}", attrs.evolve(module, assembly=text)
 
 
 @contextlib.contextmanager

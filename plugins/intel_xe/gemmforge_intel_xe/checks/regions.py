@@ -41,8 +41,6 @@ def _types(instruction: Instruction, destination: Operand, chip: Chip) -> Iterat
         yield "an integer multiplier's last source has 16 bits at most"
     if opcode == "mul" and destination.type in ("q", "uq") and any(source.size == 8 for source in sources):
         yield "there is no 64-bit mul"
-    if opcode == "macl" and not chip.wide:
-        yield f"{chip.name} has no macl"
     if opcode in ("addc", "subb") and not (chip.wide or instruction.writes_accumulator):
         yield f"{opcode} needs AccWrEn"
     if len(sources) == 3 and any(source.file == "imm" and source.size != 2 for source in sources):
@@ -85,9 +83,9 @@ def _places(instruction: Instruction, destination: Operand, chip: Chip) -> Itera
     narrow = [each for each in (destination, *vectors) if each.type in ("hf", "bf") and each.stride == 1]
     packed = narrow if any(each.type == "f" for each in instruction.operands) else []
     copy = instruction.opcode == "mov" and destination.size == sources[0].size == 1 and not instruction.saturate
-    if execution > destination.size and not copy and destination not in packed:
-        if step < execution or destination.start % execution > (destination.size == 1):
-            yield f"the destination's lanes must lie {execution} bytes apart, as the sources' type does"
+    crowded = step < execution or destination.start % execution > (destination.size == 1)
+    if execution > destination.size and crowded and not copy and destination not in packed:
+        yield f"the destination's lanes must lie {execution} bytes apart, as the sources' type does"
     if destination.type in FLOATS or destination.size == 8 or any(v.type in FLOATS or v.size == 8 for v in vectors):
         lanes = [each for each in (destination, *vectors) if each not in packed]
         if len({tuple(offset % chip.grf for offset in each.offsets) for each in lanes}) > 1:

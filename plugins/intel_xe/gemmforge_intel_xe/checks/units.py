@@ -12,8 +12,6 @@ def _dpas(instruction: Instruction, chip: Chip) -> Iterator[str]:
     destination, addend, right, left = instruction.operands
     if instruction.lanes != chip.grf // 4:
         yield f"a DPAS on {chip.name} has {chip.grf // 4} lanes"
-    if instruction.opcode == "dpasw" and chip.wide:
-        yield f"{chip.name} has no dpasw"
     if {left.type, right.type} & FLOATS:
         sums = {"f", left.type} - {"tf32"} if chip.wide else {"f"}
         legal = left.type == right.type and (chip.wide or left.type != "tf32")
@@ -26,8 +24,6 @@ def _dpas(instruction: Instruction, chip: Chip) -> Iterator[str]:
     row = instruction.depth * PRECISIONS[left.type] // 8
     if any(each.start % chip.grf for each in (destination, addend, right)) or left.start % row:
         yield "a DPAS's operands start at a register, and src2 at a row"
-    if instruction.predicate:
-        yield "a DPAS takes no predicate"
 
 
 def _lengths(message: Message, lanes: int, chip: Chip) -> tuple[int, int]:
@@ -49,6 +45,8 @@ def _access(message: Message, lanes: int, chip: Chip) -> Iterator[str]:
     if message.offset[0] % 4:
         yield "an immediate offset is a multiple of 4"
     addresses, data = _lengths(message, lanes, chip)
+    if not message.transposed and lanes < chip.grf // 4:  # Intel's compiler also gives those of a whole sub-group
+        addresses = min(max(addresses, message.lengths[1]), message.address_bytes // 4)
     if data > 8:
         yield "a message carries 8 registers of data at most"
     wanted = (

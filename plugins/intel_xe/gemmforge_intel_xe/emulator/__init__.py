@@ -8,6 +8,7 @@ from gemmforge.emulation import Emulator, GlobalMemory
 from gemmforge.errors import CheckFailed
 from gemmforge_intel_xe.arguments import pack
 from gemmforge_intel_xe.emulator.control import run
+from gemmforge_intel_xe.emulator.mutants import mutants
 from gemmforge_intel_xe.emulator.payload import Dispatch
 from gemmforge_intel_xe.reader.chips import chip_named
 from gemmforge_intel_xe.reader.zebin import Kernel, read
@@ -20,6 +21,8 @@ class XeEmulator(Emulator):
 
     With `profile` set, `executed` collects each launch's kernel and how many threads ran each of its instructions.
     """
+
+    mutants = staticmethod(mutants)  # the conformance suite's own change the text, which this emulator does not run
 
     def __init__(self, arch: str, units: int = 4, profile: bool = False) -> None:
         super().__init__(chip_named(arch).name, units)

@@ -76,8 +76,7 @@ def narrow(values: Array, kind: str, saturate: bool = False, toward_zero: bool =
     if kind not in FLOATS:
         if saturate or values.dtype.kind == "f":
             limits = np.iinfo(f"{'u' if kind[0] == 'u' else 'i'}{SIZES[kind]}")
-            values = np.clip(np.nan_to_num(values), limits.min, min(limits.max, 2**63 - 1024))
-            return values.astype(np.int64).astype(STORAGE[kind])
+            values = np.clip(np.nan_to_num(values), limits.min, min(limits.max, 2**63 - 1024)).astype(np.int64)
         return values.astype(STORAGE[kind])
     if saturate:
         values = np.clip(np.nan_to_num(values), 0, 1)

@@ -47,6 +47,8 @@ class _Word:
     def __init__(self, bits: int, chip: Chip) -> None:
         self.bits, self.chip = bits, chip
         self.opcode = _look(_OPCODES, self(0, 7), "opcode")
+        if self.opcode == ("dpasw" if chip.wide else "macl"):
+            raise CheckFailed(f"{chip.name} has no {self.opcode}")
         self.lanes = 1 << self(18 if chip.wide else 16, 3)
 
     def __call__(self, low: int, count: int = 1) -> int:
