@@ -9,24 +9,47 @@ Tile = tuple[int, int, int, int, int]  # m, n, k, warps, stages
 
 
 def tiles(m: int, n: int) -> list[Tile]:
+    """Rows that are not aligned take a register for each element, so the smaller tiles are the ones for them."""
     if min(m, n) > 256:
-        return [(128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (64, 128, 64, 4, 4)]
+        return [
+            (128, 256, 64, 8, 3),
+            (128, 128, 64, 8, 4),
+            (128, 128, 32, 8, 4),
+            (128, 64, 64, 8, 4),
+            (64, 64, 64, 4, 4),
+        ]
     rows, columns = (min(64, max(16, triton.next_power_of_2(size))) for size in (m, n))
-    return list(
-        dict.fromkeys([(rows, 128, 64, 4, 4), (rows, columns, 128, 4, 4), (min(rows, 32), min(columns, 32), 256, 4, 3)])
-    )
+    found = [(rows, 128, 64, 8, 4), (rows, columns, 64, 4, 4), (rows, columns, 128, 8, 4)]
+    return list(dict.fromkeys([*found, (min(rows, 32), min(columns, 32), 256, 4, 3)]))
 
 
 @triton.jit
-def _product(a, b, d, m, n, k, a_m, a_k, b_k, b_n, d_m, d_n, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+def _product(
+    a,
+    b,
+    d,
+    m,
+    n,
+    k,
+    a_m,
+    a_k,
+    b_k,
+    b_n,
+    d_m,
+    d_n,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    INDEX: tl.constexpr,
+):
     band_tiles = 8 * tl.cdiv(n, N)  # bands of eight rows of tiles share B in the cache
     top, within = tl.program_id(0) // band_tiles * 8, tl.program_id(0) % band_tiles
     height = tl.minimum(tl.cdiv(m, M) - top, 8)
-    rows = ((top + within % height) * M + tl.arange(0, M))[:, None]
-    columns = (within // height * N + tl.arange(0, N))[None, :]
-    depth = tl.arange(0, K)
-    a += rows.to(tl.int64) * a_m + depth[None, :] * a_k
-    b += columns.to(tl.int64) * b_n + depth[:, None] * b_k
+    rows = ((top + within % height) * M + tl.arange(0, M))[:, None].to(INDEX)
+    columns = (within // height * N + tl.arange(0, N))[None, :].to(INDEX)
+    depth = tl.arange(0, K).to(INDEX)
+    a += rows * a_m + depth[None, :] * a_k
+    b += columns * b_n + depth[:, None] * b_k
     total = tl.zeros((M, N), tl.float32)
     for done in range(0, k, K):
         left = tl.load(a, (rows < m) & (depth[None, :] < k - done), 0.0)
@@ -34,7 +57,7 @@ def _product(a, b, d, m, n, k, a_m, a_k, b_k, b_n, d_m, d_n, M: tl.constexpr, N:
         total = tl.dot(left, right, total)
         a += K * a_k
         b += K * b_k
-    where = d + rows.to(tl.int64) * d_m + columns.to(tl.int64) * d_n
+    where = d + rows * d_m + columns * d_n
     tl.store(where, total.to(d.dtype.element_ty), (rows < m) & (columns < n))
 
 
@@ -42,7 +65,8 @@ def multiply(tile: Tile, a: Tensor, b: Tensor, out: Tensor) -> None:
     (m, n), k = out.shape, a.shape[1]
     grid = (triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]),)
     strides = (*a.stride(), *b.stride(), *out.stride())
-    _product[grid](a, b, out, m, n, k, *strides, *tile[:3], num_warps=tile[3], num_stages=tile[4])
+    index = tl.int64 if max(m * k, k * n, m * n) >= 1 << 31 else tl.int32
+    _product[grid](a, b, out, m, n, k, *strides, *tile[:3], index, num_warps=tile[3], num_stages=tile[4])
 
 
 @triton.jit
