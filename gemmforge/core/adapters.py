@@ -5,11 +5,10 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, Adapter, Overhead
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, round_up, wrap
-from gemmforge.core.problem import MAX_ADDRESS, VECTOR
+from gemmforge.core.problem import LINE, MAX_ADDRESS, VECTOR
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode
 
-LINE = 128  # bytes of a cache line
 TRANSFER = (32, 32 * VECTOR)  # rows and bytes that one workgroup realigns
 
 
@@ -57,26 +56,30 @@ class Realign(Adapter):
 
 
 class Interleave(Adapter):
-    """Builds each tile from rows that share one misalignment, and starts its steps along k that far before column 0.
+    """Builds each tile from rows that share one misalignment, and moves it back along them to where they are aligned.
 
-    Rows that are `step` apart start at the same place within a vector. The other operand follows the moved origin.
+    Rows that are `step` apart start equally far into a grain. For an operand the origin of k moves, and the other
+    operand follows. For D the tile's columns move, so that only the first and last tiles of a row are unaligned.
     """
 
-    name = "interleave"
+    def __init__(self, grain: int = VECTOR) -> None:
+        self.grain, self.name = grain, "interleave" if grain == VECTOR else f"interleave{grain}"
 
     def refusal(self, access: Access) -> str | None:
-        if access.name == "d" or not access.k_major:
-            return "it serves operands whose contiguous dimension is k"
-        if access.alignment == VECTOR or not access.ordinary:
+        outer, inner = tuple(access.problem.dimensions(access.name))
+        if outer == "k" or access.problem.dimensions("ab"["mn".index(outer)])[1] != "k":
+            return "the operand whose rows would be interleaved must be contiguous along k"
+        if outer == access.problem.dimensions("d")[1]:
+            return "a tile's columns of D would not be neighbours"
+        if access.alignment >= self.grain or not access.ordinary:
             return "it serves unaligned rows with ordinary strides"
-        if access.shifted:
-            return "the other operand has moved the origin of k already"
-        axis = "ab".index(access.name)
-        if access.strategy.cluster[axis] > 1:
-            return "workgroups of one cluster would need different origins of k"
-        if {access.strategy.remainders[axis], access.strategy.remainders[2]} & {Mode.IGNORE, Mode.KNOWN}:
+        modes = [access.strategy.remainders["mnk".index(each)] for each in (outer, inner)]
+        if {Mode.IGNORE, Mode.KNOWN} & set(modes):
             return "its remainders vary from tile to tile"
+        if access.name == "d" and modes[1] == Mode.GENERAL:
+            return "it needs the clean body of a split"
         return None
 
     def adapt(self, access: Access) -> Access:
-        return attrs.evolve(access, alignment=VECTOR, step=VECTOR // access.alignment)
+        step = max(access.step, self.grain // access.alignment)
+        return attrs.evolve(access, alignment=VECTOR, step=step, grain=self.grain)

@@ -4,8 +4,8 @@ import functools
 import itertools
 
 from gemmforge.core import ir
-from gemmforge.core.edges import Choice
-from gemmforge.core.expr import Expr, Integer, all_of, equal, variable, wrap
+from gemmforge.core.edges import Choice, EdgeStrategy
+from gemmforge.core.expr import Expr, Integer, all_of, equal, substitute, variable, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.problem import MAX_ADDRESS, MAX_PITCH, NARROW_PITCH, READS_C, K, M, N
 from gemmforge.core.remainders import Dimension, Extent, drive, guarded
@@ -24,8 +24,12 @@ class Gemm:
             route = " then ".join(each.name for each in (choice.adapter, choice.edge) if each)
             state.decide(f"{choice.access.name.upper()} edges: {route}")
         self.operands = tuple(_operand(state, axis, choice) for axis, choice in enumerate(choices[:2]))
-        self.result, self.result_edge = _matrix(state, "d", "mn"), choices[2].edge
-        self.walk = Walk(state, self.operands)
+        self.result, self.stores = _matrix(state, "d", "mn"), choices[2]
+        for choice, matrix in zip(choices, (*(each.matrix for each in self.operands), self.result), strict=True):
+            # Calls that do not meet the entry's facts are put to this test too, so its pitch promises nothing.
+            pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH)}
+            state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))
+        self.walk = Walk(state, self.operands, self.result, self.stores.access.grain)
         self.accumulator = ir.Fragment("accumulator", state.atom.types[2], state.strategy.tile[:2])
         self.granules = granules(state.atom, state.strategy)
 
@@ -87,7 +91,7 @@ class Gemm:
 
         def with_c(state: State) -> None:  # rare enough to do without a clean body
             window = self.result_window(tile, *self.extents(state, tile))
-            state.emit(ir.Store(_epilogue(state, True), self.accumulator, (0, 0), window, self.result_edge))
+            state.emit(ir.Store(_epilogue(state, True), self.accumulator, (0, 0), window, self._edge(window)))
 
         def without_c(state: State) -> None:
             self.store(state, tile, _epilogue(state, False), self.accumulator)
@@ -118,7 +122,7 @@ class Gemm:
             shape = (min(rows.stop, m.size) - rows.start, min(columns.stop, n.size) - columns.start)
             if min(shape) > 0:
                 window = self.result_window(tile, m, n).part((rows.start, columns.start), shape)
-                state.emit(ir.Store(formula, source, (rows.start, columns.start), window, self.result_edge))
+                state.emit(ir.Store(formula, source, (rows.start, columns.start), window, self._edge(window)))
 
         with state.when(self._exists(state, tile)) as inside:
             drive(inside, self._dimensions(tile), write)
@@ -131,7 +135,11 @@ class Gemm:
         return ir.Window(self.result, tile.origin, (m.size, n.size), (m.valid, n.valid), (a.step, b.step))
 
     def _dimensions(self, tile: Tile) -> list[Dimension]:
-        return [Dimension(axis, tile.remaining[axis], self.granules[axis]) for axis in (0, 1)]
+        return [Dimension(axis, tile.remaining[axis], self.granules[axis], tile.origin[axis]) for axis in (0, 1)]
+
+    def _edge(self, window: ir.Window) -> EdgeStrategy:
+        whole_rows = window.valid[self.result.contiguous] is None
+        return self.stores.edge if whole_rows else self.stores.unadapted or self.stores.edge
 
     def _exists(self, state: State, tile: Tile) -> Expr:
         """A cluster, or a band of interleaved tiles, can reach past the matrix by whole tiles."""
@@ -187,4 +195,4 @@ def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
     if choice.adapter:
         matrix = choice.adapter.rewrite(state, matrix)
     shape = (strategy.tile[axis], strategy.tile[2])
-    return ir.Operand(name, axis, matrix, shape, strategy.routes[axis], choice.edge, access.step, access.shifted)
+    return ir.Operand(name, axis, matrix, shape, strategy.routes[axis], choice.edge, access.step, access.grain)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gemmforge.core.edges import Choice
-from gemmforge.core.problem import Problem, Shape
+from gemmforge.core.problem import LINE, SECTOR, Problem, Shape
 from gemmforge.core.strategy import Overlap, Route, Strategy
 from gemmforge.core.target import Target
 from gemmforge.core.tiling import atom_shape
+
+DEFERRED_SHARE = 0.7  # of a store's time that still shows when it runs beside the next tile's steps
 
 
 class CostModel:
@@ -23,54 +25,67 @@ class CostModel:
 
     def seconds(self, shape: Shape, units: int) -> np.ndarray:
         costs, problem, f = self.costs, self.problem, self.features
-        m, n, k = (max(size, 1) for size in shape)
-        tiles = np.ceil(m / f["span_m"]) * np.ceil(n / f["span_n"]) * f["tiles_in_span"]
-        steps = np.ceil((k + f["lead"]) / f["depth"])
+        sizes = {name: max(size, 1) for name, size in shape._asdict().items()}
+        m, n, k = sizes.values()
+        tiles = np.ceil((m + f["back_m"]) / f["span_m"]) * np.ceil((n + f["back_n"]) / f["span_n"]) * f["tiles_in_span"]
+        steps = np.ceil((k + f["back_k"]) / f["depth"])
         rounds = np.ceil(tiles / np.maximum(units // f["members"] * f["members"], f["members"]))
         busy = np.minimum(tiles / rounds / units, 1)
 
-        step = _overlapped(f["multiply"], f["shared"], f["traffic"] / costs.cache * np.maximum(busy, 0.5)) + f["step"]
-        loop = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * f["store"]
-        a, b, d = m * k * problem.a.size, n * k * problem.b.size, m * n * problem.d.size
+        def traffic(name: str) -> np.ndarray:
+            row = sizes[problem.dimensions(name)[1]] * problem.dtype(name).bits // 8
+            off = f[f"off_line_{name}"] * (row % LINE > 0) + f[f"off_sector_{name}"] * (row % SECTOR > 0)
+            return np.asarray(f[f"bytes_{name}"] * (f[f"traffic_{name}"] + off))
+
+        copies, store = traffic("a") + traffic("b"), traffic("d") / costs.store
+        step = _overlapped(f["multiply"], f["shared"], copies / costs.cache) + f["step"] + copies * costs.copy_energy
+        loop = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * store
+        loop *= 1 - costs.throttle * (1 - busy * f["multiply"] / step)
+        a, b, d = (
+            sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8
+            for name, (rows, columns) in (("a", ("m", "k")), ("b", ("n", "k")), ("d", ("m", "n")))
+        )
         passes = f["passes_a"] * a + f["passes_b"] * b
-        before = passes / costs.memory + (passes > 0) * costs.launch
-        cycles = before + costs.launch + _overlapped(loop, (a + b + d) / costs.memory)
-        return np.asarray(cycles / costs.clock)
+        before = passes / costs.memory + (passes > 0) * (costs.launch if costs.prepare is None else costs.prepare)
+        launch = costs.launch + costs.cluster * (f["members"] > 1)
+        return np.asarray((before + launch + _overlapped(loop, (a + b + d) / costs.memory)) / costs.clock)
 
 
 def _overlapped(*times: np.ndarray | float) -> np.ndarray:
     """The time of things that run side by side: the longest, and somewhat more if another comes close to it."""
-    return np.asarray(sum(np.power(time, 6.0) for time in times) ** (1 / 6))
+    return np.asarray(sum(np.power(time, 8.0) for time in times) ** (1 / 8))
 
 
 def _features(target: Target, problem: Problem, strategy: Strategy, choices: Sequence[Choice]) -> dict[str, float]:
-    atom, costs = target.atom(strategy.atom), target.costs
+    atom, costs, cluster = target.atom(strategy.atom), target.costs, strategy.cluster
     m, n, depth = strategy.tile
     atom_m, atom_n, atom_k = atom_shape(atom, strategy)
     waves, overheads = strategy.waves[0] * strategy.waves[1], [choice.overhead for choice in choices]
     steps = [choice.access.step for choice in choices[:2]]
-    tile_bytes = (m * depth * problem.a.size, n * depth * problem.b.size)
-    # A fragment is read once by each wave that uses it; a tile that the atom reads in place, once for each atom.
-    readers = [
-        (n // atom_n, m // atom_m)[axis]
-        if route == Route.SHARED
-        else strategy.waves[1 - axis] * (route != Route.REGISTERS)
-        for axis, route in enumerate(strategy.routes)
-    ]
-    return {
-        "span_m": m * steps[0] * strategy.cluster[0],
-        "span_n": n * steps[1] * strategy.cluster[1],
-        "tiles_in_span": steps[0] * steps[1] * strategy.cluster[0] * strategy.cluster[1],
-        "members": strategy.cluster[0] * strategy.cluster[1],
+    tile_bytes = (m * depth * problem.a.bits / 8, n * depth * problem.b.bits / 8)
+    shared = 0.0
+    for axis, route in enumerate(strategy.routes):
+        # A fragment is read once by each wave that uses it; a tile that the atom reads in place, once for each atom.
+        readers = (n // atom_n, m // atom_m)[axis] if route == Route.SHARED else strategy.waves[1 - axis]
+        shared += tile_bytes[axis] * readers * overheads[axis].reads * (route != Route.REGISTERS)
+    features = {
+        "span_m": m * steps[0] * cluster[0],
+        "span_n": n * steps[1] * cluster[1],
+        "tiles_in_span": steps[0] * steps[1] * cluster[0] * cluster[1],
+        "members": cluster[0] * cluster[1],
         "depth": depth,
-        "lead": max(steps) > 1,
         "multiply": m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units),
-        "shared": sum(size * count for size, count in zip(tile_bytes, readers, strict=True)) / costs.shared,
-        "traffic": sum(tile_bytes[i] * overheads[i].traffic / strategy.cluster[1 - i] for i in (0, 1)),
+        "shared": shared / costs.shared,
         "step": costs.step + sum(overhead.step for overhead in overheads),
-        "tile": sum(overhead.tile for overhead in overheads),
-        "store": m * n * problem.d.size * overheads[2].traffic / costs.store,
-        "exposed": 0.25 if strategy.overlap == Overlap.DEFERRED else 1,
-        "passes_a": overheads[0].passes,
-        "passes_b": overheads[1].passes,
-    }
+        "tile": costs.tile + sum(overhead.tile for overhead in overheads),
+        "exposed": DEFERRED_SHARE if strategy.overlap == Overlap.DEFERRED else 1,
+        "bytes_a": tile_bytes[0] / cluster[1],
+        "bytes_b": tile_bytes[1] / cluster[0],
+        "bytes_d": m * n * problem.d.bits / 8,
+    } | dict.fromkeys(("back_m", "back_n", "back_k"), 0)
+    for choice, overhead in zip(choices, overheads, strict=True):
+        name, grain = choice.access.name, choice.access.grain
+        features |= {f"{key}_{name}": getattr(overhead, key) for key in ("traffic", "off_line", "off_sector", "passes")}
+        if grain:
+            features[f"back_{problem.dimensions(name)[1]}"] = grain * 8 // choice.access.dtype.bits - 1
+    return features

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import attrs
 
 from gemmforge.core import ir
+from gemmforge.core.expr import Integer
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import AUTO, Route, Strategy
 from gemmforge.core.target import Target
@@ -31,7 +33,8 @@ class Access:
     ordinary: bool  # as in Facts
     scratch: bool = False  # the matrix is a copy in the workspace, so its rows do not overlap
     step: int = 1  # between the rows of one tile
-    shifted: bool = False  # the other operand moves the origin of k to where its own rows are aligned
+    grain: int = 0  # bytes: tiles start back at a multiple of this along the contiguous dimension; 0 if they stay
+    shifted: bool = False  # another matrix's grain has tiles start anywhere along this one's contiguous dimension
 
     @property
     def dtype(self) -> DType:
@@ -57,14 +60,17 @@ class Overhead(NamedTuple):
 
     step: float = 0  # cycles in each step along K
     tile: float = 0  # cycles for each tile
-    traffic: float = 1  # factor on the bytes that the matrix's tiles move to or from the cache
+    traffic: float = 1  # factor on the time that the matrix's tiles take to or from the cache
+    off_line: float = 0  # added to that factor if the rows of a dense matrix are not whole cache lines,
+    off_sector: float = 0  # and this too if they are not whole sectors
+    reads: float = 1  # factor on the time that reading its tiles from shared memory takes
     passes: float = 0  # times that the whole matrix is read or written by a launch of its own
 
 
 class EdgeStrategy:
     """Subclass this and return an instance from `gemmforge_edge_strategies`."""
 
-    name: ClassVar[str]
+    name: str
     zero_fills: ClassVar[bool] = False  # whether loads past the matrix's end give zeros, so that K needs no mask
 
     def refusal(self, access: Access) -> str | None:
@@ -73,6 +79,10 @@ class EdgeStrategy:
 
     def overhead(self, access: Access) -> Overhead:
         return Overhead()
+
+    def requirement(self, matrix: ir.Matrix) -> Integer:
+        """What a call must meet beyond the entry's facts, in its sizes and pitches. Other calls take another entry."""
+        return 1
 
     def select(self, selector: Any, op: Any) -> None:
         """Emits the instructions of a Copy or Store, through the target's own selector."""
@@ -100,6 +110,7 @@ class Choice:
     access: Access  # as `edge` sees it
     edge: EdgeStrategy
     adapter: Adapter | None = None
+    unadapted: EdgeStrategy | None = None  # for D's tiles that an adapter leaves unaligned
 
     @property
     def name(self) -> str:
@@ -110,10 +121,8 @@ class Choice:
         own = self.edge.overhead(self.access)
         if self.adapter is None:
             return own
-        more = self.adapter.overhead(self.access)
-        return Overhead(
-            own.step + more.step, own.tile + more.tile, own.traffic * more.traffic, own.passes + more.passes
-        )
+        more = zip(own, self.adapter.overhead(self.access), Overhead(), strict=True)
+        return Overhead(*(first + second - neutral for first, second, neutral in more))
 
 
 def choices(
@@ -122,27 +131,42 @@ def choices(
     """Every way to reach A, B and D that `strategy.edges` allows. Raises Refusal, with reasons, if there is none."""
     reasons: list[str] = []
 
-    def finish(access: Access, edge: EdgeStrategy, adapter: Adapter | None = None) -> Iterator[Choice]:
+    def finish(access: Access, edge: EdgeStrategy) -> Iterator[Choice]:
         if reason := edge.refusal(access):
             reasons.append(f"{edge.name} cannot reach {access.name.upper()}: {reason}")
         elif not isinstance(edge, Adapter):
-            yield Choice(access, edge, adapter)
-        else:
-            easier, others = edge.adapt(access), (each for each in edges if not isinstance(each, Adapter))
-            yield from itertools.islice((found for each in others for found in finish(easier, each, edge)), 1)
+            yield Choice(access, edge)
+        elif adapted := first(edge.adapt(access)):
+            if access.name != "d":
+                yield attrs.evolve(adapted, adapter=edge)
+            elif unadapted := first(attrs.evolve(access, step=adapted.access.step, shifted=True)):
+                yield attrs.evolve(adapted, adapter=edge, unadapted=unadapted.edge)
 
-    def options(name: str, **changes: Any) -> list[Choice]:
+    def first(access: Access) -> Choice | None:
+        return next((found for each in edges if not isinstance(each, Adapter) for found in finish(access, each)), None)
+
+    @functools.cache
+    def options(name: str, step: int = 1, moved: str = "") -> list[Choice]:
+        """`moved` has the dimensions along which other matrices move the tiles."""
         wanted = strategy.edges["abd".index(name)]
         named = [edge for edge in edges if wanted in (AUTO, edge.name)]
         if not named:
             raise Refusal(f"{target.name} has no edge strategy {wanted!r}; it has {', '.join(e.name for e in edges)}")
-        access = Access(target, problem, strategy, name, facts.alignment(problem, name), facts.ordinary, **changes)
+        access = Access(target, problem, strategy, name, facts.alignment(problem, name), facts.ordinary)
+        access = attrs.evolve(access, step=step, shifted=problem.dimensions(name)[1] in moved)
         return [choice for edge in named for choice in finish(access, edge)]
 
-    a, b, d = options("a"), options("b"), options("d")
-    pairs = [(x, y) for x in a for y in b if x.access.step == y.access.step == 1]
-    pairs += [(x, y) for x in a if x.access.step > 1 for y in options("b", shifted=True)]
-    pairs += [(x, y) for y in b if y.access.step > 1 for x in options("a", shifted=True)]
-    if not (pairs and d):
-        raise Refusal("; ".join(dict.fromkeys(reasons)))
-    return [(*pair, last) for pair in pairs for last in d]
+    def operands(d: Access) -> Iterator[tuple[Choice, Choice]]:
+        """Only the operand along D's rows can move the origin of k, and the other then follows it."""
+        outer, inner = tuple(problem.dimensions("d"))
+        steps, moved = {"a": 1, "b": 1, "ab"["mn".index(outer)]: d.step}, inner if d.grain else ""
+        for leader in ("", "ab"["mn".index(outer)]):
+            each = (options(name, steps[name], moved + "k" * (leader not in ("", name))) for name in "ab")
+            for a, b in itertools.product(*each):
+                if (bool(a.access.grain), bool(b.access.grain)) == (leader == "a", leader == "b"):
+                    yield a, b
+
+    found = [(*pair, d) for d in options("d") for pair in operands(d.access)]
+    if not found:
+        raise Refusal("; ".join(dict.fromkeys(reasons)) or "only one matrix can move the tiles along each dimension")
+    return found

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from gemmforge.core.expr import Expr, Integer, Level, variable, wrap
+from gemmforge.core.expr import Expr, Integer, Level, all_of, variable, wrap
 from gemmforge.core.formula import Formula
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import Route, Strategy
@@ -42,13 +42,18 @@ class Matrix:
         outer, inner = (row, column) if self.contiguous else (column, row)
         return (self.pitch * outer + inner) * self.dtype.size
 
+    def misalignment(self, row: Integer, grain: int) -> Expr:
+        """Bytes from the last multiple of `grain` to the start of one of the rows in memory."""
+        period = max(grain // self.alignment, 1)
+        return (self.address % grain + self.pitch * self.dtype.size % grain * (wrap(row) % period)) % grain
+
 
 @attrs.frozen(cache_hash=True)
 class Window:
     """Element (i, j) of the window is element origin + (i, j) × step of the matrix.
 
     Along each axis the first `valid` elements lie before the matrix's end: any integer, so perhaps none or more than
-    all. None says that all do.
+    all. None says that all do. The origin is negative only where an edge strategy has moved the tile back.
     """
 
     matrix: Matrix
@@ -61,8 +66,11 @@ class Window:
         return self.origin[0] + row * self.step[0], self.origin[1] + column * self.step[1]
 
     def inside(self, row: Integer, column: Integer) -> Expr:
-        rows, columns = (wrap(1 if n is None else wrap(x) < n) for x, n in zip((row, column), self.valid, strict=True))
-        return rows & columns
+        before_end = (wrap(x) < n for x, n in zip((row, column), self.valid, strict=True) if n is not None)
+        after_start = (
+            x >= 0 for x, origin in zip(self.position(row, column), self.origin, strict=True) if origin.lo < 0
+        )
+        return all_of([*before_end, *after_start])
 
     def part(self, origin: tuple[Integer, Integer], shape: tuple[int, int]) -> Window:
         rows, columns = (None if valid is None else valid - x for valid, x in zip(self.valid, origin, strict=True))
@@ -80,7 +88,7 @@ class Operand:
     route: Route
     edge: EdgeStrategy
     step: int = 1  # between the rows of one tile
-    shifted: bool = False  # whether steps along k may start anywhere, even up to a vector before column 0
+    grain: int = 0  # bytes: its range of k starts back at a multiple of this, so perhaps before column 0
 
     @property
     def k_major(self) -> bool:
@@ -209,6 +217,25 @@ class Copy(Op):
 
 
 @attrs.frozen
+class Prefetch(Op):
+    """Asks for a window's valid part to be brought into a cache. The waves share the work, and nothing waits for it."""
+
+    operand: Operand
+    source: Window
+    nearest: bool  # the compute unit's own cache, rather than the last level
+
+
+@attrs.frozen
+class Warm(Op):
+    """Touches the pages of a matrix, so that their addresses are translated before a load needs them.
+
+    The workgroups share the work, and nothing waits for it.
+    """
+
+    matrix: Matrix
+
+
+@attrs.frozen
 class Write(Op):
     """Puts what a Copy brought into registers in its slot."""
 
@@ -218,7 +245,7 @@ class Write(Op):
 
 @attrs.frozen
 class Clear(Op):
-    """Zeroes the first `columns`, less than a vector, of views that have landed. All multiplying waves take part."""
+    """Zeroes the first few `columns` of views that have landed. All multiplying waves take part."""
 
     views: tuple[View, ...]
     columns: Expr

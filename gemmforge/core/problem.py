@@ -20,6 +20,7 @@ MAX_PITCH = 1 << 36  # bytes from one row to the next
 MAX_ADDRESS = 1 << 57
 NARROW_PITCH = 1 << 21  # below this, 1,024 rows span less than 2 GiB
 VECTOR = 16  # bytes: the alignment that the widest accesses want
+SECTOR, LINE = 32, 128  # bytes: the least that a cache moves, and what it keeps under one tag
 
 M, N, K = (variable(name, lo=lo, hi=MAX_SIZE) for name, lo in (("m", 1), ("n", 1), ("k", 0)))
 READS_C = variable("reads_c", hi=1)

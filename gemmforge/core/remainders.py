@@ -22,6 +22,7 @@ class Dimension(NamedTuple):
     axis: int  # 0, 1, 2 for M, N, K
     remaining: Expr  # from the tile's start to the matrix's end
     granule: int  # work comes in multiples of this
+    origin: Integer = 0  # a tile that starts before the matrix is not clean either
 
 
 Case = tuple[Integer, Extent]
@@ -67,7 +68,7 @@ def remainder(state: State, axis: int) -> int | None:
 
 def _clean(state: State, dimension: Dimension) -> Case:
     size = state.strategy.tile[dimension.axis]
-    return dimension.remaining >= size, Extent(size)
+    return (dimension.remaining >= size) & (wrap(dimension.origin) >= 0), Extent(size)
 
 
 def _edge_cases(state: State, dimension: Dimension) -> list[Case]:

@@ -76,6 +76,11 @@ class Costs:
     launch: float = 3000  # from the launch to the first multiply
     step: float = 0  # lost in every step along K
     store: float = 32  # one compute unit
+    tile: float = 0  # lost between two tiles
+    cluster: float = 0  # added to a launch in clusters
+    prepare: float | None = None  # added by a launch before the GEMM; None: as `launch`
+    throttle: float = 0  # the share of a full chip's time that goes to its power limit, and so shrinks with its load
+    copy_energy: float = 0  # cycles that a byte from the cache costs through that limit
 
 
 @attrs.frozen(eq=False)
@@ -92,6 +97,7 @@ class Target:
     dies: int = 1  # consecutive workgroups go round this many separate caches
     evidence: Literal["assembled", "checked", "emulated", "run"] = "emulated"
     details: Any = None  # whatever else the plugin knows about the chip
+    sibling: bool = False  # another target's kernels in other sizes: only the full conformance run emulates it unasked
 
     def atom(self, name: str) -> Atom:
         for atom in self.atoms:

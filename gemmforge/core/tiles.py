@@ -7,7 +7,7 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, minimum, select, wrap
-from gemmforge.core.problem import MAX_SIZE, UNITS, VECTOR, K, M, N
+from gemmforge.core.problem import MAX_SIZE, UNITS, K, M, N
 from gemmforge.core.state import State
 
 MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last tile may start past the matrix
@@ -28,12 +28,14 @@ class Walk:
     time share their operands in the cache.
     """
 
-    def __init__(self, state: State, operands: tuple[ir.Operand, ...]) -> None:
-        self.strategy, self.operands = state.strategy, operands
-        cluster = self.strategy.cluster
+    def __init__(self, state: State, operands: tuple[ir.Operand, ...], result: ir.Matrix, grain: int) -> None:
+        """With a `grain`, tiles start back at a multiple of that many bytes along the result's rows."""
+        self.strategy, self.operands, self.result, self.grain = state.strategy, operands, result, grain
+        cluster, sizes = self.strategy.cluster, [M, N]
+        sizes[result.contiguous] += max(grain - result.alignment, 0) // result.dtype.size
         self.counts = tuple(
-            argument(ceil_div(ceil_div(size, operand.shape[0] * operand.step) * operand.step, across))
-            for size, operand, across in zip((M, N), operands, cluster, strict=True)
+            argument(ceil_div(size, operand.shape[0] * operand.step * across) * operand.step)
+            for size, operand, across in zip(sizes, operands, cluster, strict=True)
         )
         self.count = argument(bounded(self.counts[0] * self.counts[1], 1, ir.MAX_TILES // 4))
         members = cluster[0] * cluster[1]
@@ -72,19 +74,21 @@ class Walk:
         block = (row, select(equal(group % 2, 0), column, across - 1 - column))
         members = (self.member % self.strategy.cluster[0], self.member // self.strategy.cluster[0])
 
-        origins, remaining, lead = [], [], wrap(0)
-        for operand, size, letter in zip(self.operands, (M, N), "mn", strict=True):
-            rows, step = operand.shape[0], operand.step
-            number = block[operand.axis] * self.strategy.cluster[operand.axis] + members[operand.axis]
-            number = bounded(number, 0, (MAX_SIZE + MAX_OVERHANG) // rows)
-            origin = state.declare(f"{name}_{letter}", number // step * (rows * step) + number % step)
-            origins.append(origin)
-            remaining.append(ceil_div(size - origin, step))
-            if step > 1:
-                matrix = operand.matrix
-                start = matrix.address % VECTOR + matrix.pitch * matrix.dtype.size % VECTOR * (origin % step)
-                lead = state.declare(f"{name}_lead", start % VECTOR // matrix.dtype.size)
+        # A cluster's tiles are the same class of rows in neighbouring bands, so that they move alike.
+        origins, lead = [], wrap(0)
+        for operand, number, member, width in zip(self.operands, block, members, self.strategy.cluster, strict=True):
+            band = operand.shape[0] * operand.step
+            number = bounded(number, 0, ir.MAX_TILES)
+            start = bounded(number // operand.step * width + member, 0, (MAX_SIZE + MAX_OVERHANG) // band) * band
+            origins.append(start + number % operand.step)
+        if self.grain:
+            inner = self.result.contiguous
+            origins[inner] -= self.result.misalignment(origins[1 - inner], self.grain) // self.result.dtype.size
+        m, n = (state.declare(f"{name}_{letter}", origin) for letter, origin in zip("mn", origins, strict=True))
+        for operand, origin in zip(self.operands, (m, n), strict=True):
+            if operand.grain:
+                back = operand.matrix.misalignment(origin, operand.grain) // operand.matrix.dtype.size
+                lead = state.declare(f"{name}_lead", back)
+        remaining = (ceil_div(M - m, self.operands[0].step), ceil_div(N - n, self.operands[1].step))
         depth = bounded(K, int(state.facts.ordinary), K.hi) + lead
-        return Tile(
-            (origins[0], origins[1]), (remaining[0], remaining[1]), lead, ceil_div(depth, self.strategy.tile[2])
-        )
+        return Tile((m, n), remaining, lead, ceil_div(depth, self.strategy.tile[2]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from gemmforge.core.adapters import Interleave, Realign
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.kernel import Allocator, Assembler, Selector
 from gemmforge.core.problem import Facts, Problem
@@ -10,7 +9,7 @@ from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.hookspecs import hookimpl
-from gemmforge_nvidia_hopper import assembler, cuda, loads, selector, strategies
+from gemmforge_nvidia_hopper import assembler, cuda, selector, strategies
 from gemmforge_nvidia_hopper.target import SM90
 
 
@@ -36,7 +35,7 @@ def gemmforge_register_allocator(target: Target) -> Allocator | None:
 
 @hookimpl
 def gemmforge_edge_strategies(target: Target) -> list[EdgeStrategy] | None:
-    return [loads.Tma(), loads.Shift(), Realign(), Interleave()] if target.family == SM90.family else None
+    return list(strategies.EDGES.values()) if target.family == SM90.family else None
 
 
 @hookimpl

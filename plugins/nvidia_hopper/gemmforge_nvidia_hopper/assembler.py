@@ -13,7 +13,7 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.kernel import Function, Module
 from gemmforge.errors import Error, Refusal, Unavailable
-from gemmforge_nvidia_hopper.budget import REGISTERS, SPARE_REGISTERS
+from gemmforge_nvidia_hopper.budget import SPARE_REGISTERS, Threads
 from gemmforge_nvidia_hopper.ptx import PREFIXES, Kind
 
 _TYPES = {"i32": "u32", "i64": "u64", "pointer": "u64", "f32": "f32"}
@@ -34,11 +34,10 @@ def allocate(function: Function) -> Function:
     code, strategy = function.code, function.code.program.strategy
     if not code.program.operands:
         return function
-    available = REGISTERS[strategy.waves[strategy.swap]][1]
+    available = Threads.of(strategy).consumer
     if code.fragment_registers + SPARE_REGISTERS > available:
         raise Refusal(f"its fragments take {code.fragment_registers} of a lane's {available} registers")
-    limit = min(code.program.target.registers, (1 << 16) // function.launch.threads // 8 * 8)
-    return attrs.evolve(function, code=attrs.evolve(code, register_limit=limit))
+    return attrs.evolve(function, code=attrs.evolve(code, register_limit=Threads.of(strategy).launch))
 
 
 def _text(function: Function) -> str:
@@ -90,6 +89,8 @@ class Assembler:
             source.write_text(text)
             command = [_ptxas(), "-arch=sm_90a", "-v", source.name, "-o", output.name]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if "Insufficient registers" in done.stderr:
+                raise Refusal("ptxas: one wgmma needs more registers than a lane has")
             if done.returncode:
                 raise Error(f"ptxas rejected the kernel: {done.stderr.strip()}")
             binary, log = output.read_bytes(), done.stderr

@@ -1,6 +1,7 @@
 """How a workgroup's shared memory and registers are divided."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -10,10 +11,38 @@ from gemmforge.core.strategy import Strategy
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import stores, tma
 from gemmforge_nvidia_hopper.loads import BoxLoads
+from gemmforge_nvidia_hopper.target import SM90, WARPGROUP
 
 BARRIER = 8  # bytes
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}  # by multiplying warpgroups: for a producer, for a consumer
 SPARE_REGISTERS = 24  # that a consumer needs beside its fragments
+PRODUCER_REGISTERS = 32
+REGISTER_FILE = 1 << 16
+SYSTEM_BYTES = 1024  # of shared memory, for each resident workgroup
+MAX_WAVES = 3
+
+
+class Threads(NamedTuple):
+    """A workgroup's threads, and the registers of each at the launch, and after the producer has given up its own."""
+
+    total: int
+    launch: int
+    consumer: int
+    producer: int
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> "Threads":
+        waves, resident = strategy.waves[strategy.swap], max(strategy.resident, 1)
+        launch = REGISTER_FILE // resident // ((waves + 1) * WARPGROUP) // 8 * 8
+        accumulator = strategy.tile[0] * strategy.tile[1] // (waves * WARPGROUP)
+        if launch >= min(2 * accumulator + 2 * SPARE_REGISTERS, SM90.registers):
+            launch = min(launch, SM90.registers)
+            return cls((waves + 1) * WARPGROUP, launch, launch, launch)
+        consumer = min((launch * (waves + 1) - PRODUCER_REGISTERS) // waves // 8 * 8, 240)
+        return cls((waves + 1) * WARPGROUP, launch, consumer, min(launch * (waves + 1) - consumer * waves, launch))
+
+
+def shared_limit(strategy: Strategy) -> int:
+    return (SM90.shared_bytes + SYSTEM_BYTES) // max(strategy.resident, 1) - SYSTEM_BYTES
 
 
 @attrs.frozen

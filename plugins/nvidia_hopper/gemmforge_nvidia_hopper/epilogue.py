@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr
+from gemmforge.core.expr import Expr, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.types import F32, DType
-from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.ptx import KINDS, Register
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -63,11 +63,14 @@ class Epilogue:
         address = matrix.address + matrix.locate(*window.position(row, column))
         if address not in self.loaded:
             if matrix.pitch.constant == 0:  # one row serves all
-                window = attrs.evolve(window, valid=(None, window.valid[1]))
+                window = attrs.evolve(window, origin=(wrap(0), window.origin[1]), valid=(None, window.valid[1]))
             guard = writer.guard(window.inside(row, column))
-            raw = [writer.make(f"mov.b{8 * size}", 0, kind="b32" if size == 4 else "b16") for _ in range(count)]
-            opcode = f"ld.global{'.v2' * (count > 1)}.b{8 * size}"
-            writer.emit(opcode, raw if count > 1 else raw[0], writer.address(address, 64), guard=guard)
+            bits = 8 * size * count
+            raw = [writer.make(f"mov.b{bits}", 0, kind=KINDS[bits])]
+            writer.emit(f"ld.global.b{bits}", raw[0], writer.address(address, 64), guard=guard)
+            if count > 1:
+                both, raw = raw[0], [writer.new(KINDS[8 * size]) for _ in range(count)]
+                writer.emit(f"mov.b{bits}", raw, both)
             self.loaded[address] = [
                 x if matrix.dtype == F32 else writer.make(f"cvt.f32.{matrix.dtype}", x) for x in raw
             ]

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
-from gemmforge.core.expr import Expr
+from gemmforge.core.expr import Expr, bounded
 from gemmforge.core.layout import COLUMN, ROW
-from gemmforge.core.problem import VECTOR
+from gemmforge.core.problem import LINE, SECTOR, VECTOR
 from gemmforge.core.strategy import Route
 from gemmforge.core.tiling import fragment_layout
 from gemmforge_nvidia_hopper import stores, tma
-from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.ptx import HALVES, Register
+from gemmforge_nvidia_hopper.target import FITTED
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -22,30 +23,29 @@ class BoxLoads(EdgeStrategy):
     """Loads by the copy engine, which fills in zeros past the matrix's end."""
 
     zero_fills = True
+    grain = VECTOR
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         raise NotImplementedError
 
     def hands(self, operand: ir.Operand) -> int:
         """How far apart to put the rows of neighbouring lanes, so that reads of the tile meet in no bank."""
-        return 1
+        return 1 if operand.k_major or operand.route == Route.SHARED else 2
 
     def select(self, selector: Selector, op: Any) -> None:
         operand, writer = op.operand, selector.writer
         arrangement, slot = selector.arrangements[operand], op.destination.slot
         place, mask = selector.sharers(operand)
         opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        multicast = [] if arrangement.share == 1 else [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")]
-        copies = [
-            (
-                writer.address(selector.tile_address(operand, slot) + box.offset),
-                tma.source(writer, op.source, arrangement, box),
-            )
-            for box in arrangement.boxes(place)
-        ]
-        barrier, leader = writer.address(selector.full_barrier(slot)), writer.elect()
-        for copy in copies:
-            writer.emit(opcode + ".multicast::cluster" * len(multicast), *copy, barrier, *multicast, guard=leader)
+        with selector.when(selector.issuer < arrangement.issuers, hoist=True):
+            member = place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share
+            multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
+            barrier, leader = writer.address(selector.full_barrier(slot)), writer.elect()
+            for box in arrangement.boxes(member):
+                destination = writer.address(selector.tile_address(operand, slot) + box.offset)
+                source = tma.source(writer, op.source, arrangement, box, max(self.grain, operand.grain))
+                suffix = ".multicast::cluster" * len(multicast)
+                writer.emit(opcode + suffix, destination, source, barrier, *multicast, guard=leader)
 
 
 class Tma(BoxLoads):
@@ -58,17 +58,21 @@ class Tma(BoxLoads):
             return "it needs ordinary strides"
         if access.alignment < VECTOR:
             return "rows must start on 16 bytes" + ", and end there too" * (access.name == "d")
-        if access.name != "d" and access.shifted and access.k_major:
-            return "steps along k must start on 16 bytes"
+        if access.shifted:
+            return "tiles must start on 16 bytes"
         if access.name != "d" and access.shape[1] * access.dtype.size % 32:
             return "a tile's rows must be multiples of 32 bytes"
         return None
 
     def overhead(self, access: Access) -> Overhead:
-        narrow = (
-            access.name != "d" and tma.panel_width(access.shape[1], access.dtype.size) * access.dtype.size < tma.LINE
-        )
-        return Overhead(traffic=1.3 if narrow or access.step > 1 else 1)
+        size = access.dtype.size
+        narrow = tma.panel_width(access.shape[1], size) * size < LINE
+        if access.name == "d":
+            return Overhead(traffic=1 + narrow * FITTED["narrow_store"] + bool(access.grain) * FITTED["moved_store"])
+        traffic, off_line, off_sector = 1 + narrow * FITTED["narrow"], FITTED["off_line"], FITTED["off_sector"]
+        if access.grain:
+            return Overhead(traffic=traffic + off_line + off_sector * (access.grain < SECTOR))
+        return Overhead(traffic=traffic) if access.scratch else Overhead(0, 0, traffic, off_line, off_sector)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         return tma.Panels(shape, size, tma.panel_width(shape[1], size), share)
@@ -81,32 +85,37 @@ class Tma(BoxLoads):
 
 
 class Shift(BoxLoads):
-    """Rows arrive with their misalignment, and lose it on the way through registers; results gain theirs the same way."""
+    """Rows arrive misaligned and are shifted on their way through registers; results leave the same way."""
 
-    name = "shift"
+    def __init__(self, grain: int = VECTOR) -> None:
+        self.grain, self.name = grain, "shift" if grain == VECTOR else f"shift{grain}"
 
     def refusal(self, access: Access) -> str | None:
         if access.name == "d":
-            return None
+            return None if self.grain == VECTOR else "results have only the plain shift"
         if access.route != Route.DIRECT:
             return "the operand must pass through registers"
         if not access.ordinary or access.step > 1:
             return "it serves consecutive rows with ordinary strides"
+        if access.shape[1] + SECTOR // access.dtype.size > tma.MAX_BOX:
+            return "a row and its slack are wider than the copy engine's box"
         return None
 
     def overhead(self, access: Access) -> Overhead:
         if access.name == "d":
-            return Overhead(traffic=1.6)
-        return Overhead(step=60, traffic=1.4)
+            transposed = (access.problem.layout[2] == "r") == access.strategy.swap
+            return Overhead(traffic=FITTED["shifted_store"] + transposed * FITTED["transposed_store"])
+        traffic = FITTED["shift_k" if access.k_major else "shift_mn"] + FITTED["shift_16"] * (self.grain < SECTOR)
+        return Overhead(step=FITTED["shift_step"], traffic=traffic, reads=FITTED["shift_reads"])
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
-        # Lanes of one read span 16 bytes of 8 rows or, if they take whole words along m or n, 32 bytes of 4 rows.
-        padding = VECTOR if k_major or alignment < 4 else 2 * VECTOR
-        return tma.Classes(shape, size, VECTOR // alignment, padding // size, share)
+        # Along m or n, the lanes of one read take 32 bytes from each of four rows, which the padding keeps apart.
+        padding = self.grain if k_major or alignment < 8 else SECTOR
+        return tma.Classes(shape, size, self.grain // alignment, self.grain, padding, share)
 
     def hands(self, operand: ir.Operand) -> int:
         alignment = operand.matrix.alignment
-        return VECTOR // alignment if operand.k_major or alignment < 4 else 2
+        return VECTOR // alignment if operand.k_major or alignment < 8 else 2
 
     def select(self, selector: Selector, op: Any) -> None:
         if isinstance(op, ir.Store):
@@ -116,36 +125,43 @@ class Shift(BoxLoads):
 
 
 def read(selector: Selector, op: ir.Read) -> None:
-    """Fills each word of a fragment from the widest loads that the tile's alignment allows."""
+    """Fills a fragment two neighbouring elements at a time.
+
+    Shared memory is as busy as the matrix unit, so a second load is made only where the pair straddles two words.
+    """
     writer, view, operand = selector.writer, op.source, op.source.operand
     layout = selector.dealt(fragment_layout(selector.atom, selector.strategy, operand.axis, view.shape), ROW)
     own = layout.coordinates(wave=selector.wave, lane=selector.lane)
-    loaded: dict[Expr, Register] = {}
 
-    def element(register: int) -> tuple[Register, int]:
-        """A register that holds it, and in which half."""
+    def address(register: int) -> Expr:
         more = layout.coordinates(register=register)
-        address = selector.element_address(view, own[ROW] + more[ROW], own[COLUMN] + more[COLUMN])
-        half = (address % 4).constant
-        start = address - (half or 0)
-        if start not in loaded:
-            loaded[start] = writer.make(f"ld.shared.u{16 if half is None else 32}", writer.address(start))
-        return loaded[start], (half or 0) // 2
+        return selector.element_address(view, own[ROW] + more[ROW], own[COLUMN] + more[COLUMN])
+
+    def pair(register: int) -> Register:
+        start = address(register)
+        word = writer.make("ld.shared.b32", writer.address(start - start % 4))
+        if (start % 4).hi:
+            straddles, after = writer.predicate(start % 4 > 0), writer.new()
+            writer.emit("ld.shared.b32", after, writer.address(start - start % 4 + 4), guard=straddles)
+            writer.emit("prmt.b32", word, word, after, "0x5432", guard=straddles)
+        return word
 
     words = selector.registers(op.destination)
-    pairs = [(element(2 * index), element(2 * index + 1)) for index in range(len(words))]
-    for word, ((low, low_half), (high, high_half)) in zip(words, pairs, strict=True):
-        if low is high and (low_half, high_half) == (0, 1):
-            writer.emit("mov.b32", word, low)
+    for index in range(0, len(words), 2):  # the same two k of a lane's two rows
+        if operand.k_major:
+            for each in (index, index + 1):
+                writer.emit("mov.b32", words[each], pair(2 * each))
         else:
-            writer.emit("prmt.b32", word, low, high, hex((0x5410, 0x5432)[low_half] + 0x2200 * high_half))
+            by_k = pair(2 * index), pair(2 * index + 1)
+            for each, selection in enumerate(HALVES, index):
+                writer.emit("prmt.b32", words[each], *by_k, selection)
 
 
 def clear(selector: Selector, op: ir.Clear) -> None:
     writer, threads = selector.writer, selector.consumer_threads
     thread = selector.wave * selector.atom.lanes + selector.lane
     for view in op.views:
-        across = VECTOR // view.operand.matrix.dtype.size
+        across = 1 << op.columns.hi.bit_length()
         zero, column = writer.make("mov.b16", 0, kind="b16"), thread % across
         for first in range(0, view.shape[0], threads // across):
             row = thread // across + first

@@ -14,6 +14,9 @@ from gemmforge.core.values import Values
 Kind = Literal["pred", "b16", "b32", "b64"]
 PREFIXES: dict[Kind, str] = {"pred": "%p", "b16": "%h", "b32": "%r", "b64": "%rd"}
 
+KINDS: dict[int, Kind] = {16: "b16", 32: "b32", 64: "b64"}
+HALVES = ("0x5410", "0x7632")  # prmt's selectors of two words' low halves, and of their high halves
+
 
 @attrs.frozen
 class Register:
@@ -166,7 +169,7 @@ class Writer:
             own = 32
         if own != bits:
             return self._convert(value, own, bits)
-        kind: Kind = "b64" if bits == 64 else "b32"
+        kind = KINDS[bits]
 
         def make(opcode: str, *sources: Expr | Register | int) -> Register:
             return self.make(opcode, *(self.integer(x, bits) if isinstance(x, Expr) else x for x in sources), kind=kind)
@@ -174,7 +177,8 @@ class Writer:
         if value.is_argument:
             name = value.detail if op == "variable" else ""
             pointer = name in ("a", "b", "c", "d", "bias", "workspace")
-            return make(f"ld.param.b{bits}", Address(self.parameter("pointer" if pointer else f"i{bits}", value, name)))  # type: ignore[arg-type]
+            parameter = self.parameter("pointer" if pointer else f"i{bits}", value, name)
+            return self.make(f"ld.param.b{bits}", Address(parameter), kind=kind)
         match op:
             case "variable":
                 assert value.level > Level.HOST
@@ -199,8 +203,7 @@ class Writer:
         return make(f"{op}.b{bits}", *args)
 
     def _convert(self, value: Expr, source: int, bits: int) -> Register:
-        opcode, kind = ("cvt.s64.s32", "b64") if bits == 64 else ("cvt.u32.u64", "b32")
-        return self.make(opcode, self.integer(value, source), kind=kind)  # type: ignore[arg-type]
+        return self.make("cvt.s64.s32" if bits == 64 else "cvt.u32.u64", self.integer(value, source), kind=KINDS[bits])
 
 
 def _bits(values: Sequence[Expr]) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, Level, equal, variable, wrap
 from gemmforge.core.kernel import Function
@@ -14,7 +13,7 @@ from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import loads, stores, tma, vectors
 from gemmforge_nvidia_hopper.assembler import Code
-from gemmforge_nvidia_hopper.budget import BARRIER, REGISTERS, SharedMemory
+from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.epilogue import Epilogue
 from gemmforge_nvidia_hopper.ptx import Address, Register, Scalar, Writer
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
@@ -56,15 +55,15 @@ class Selector:
             raise Refusal("sm90 runs its pipeline as producer and consumer roles")
         if strategy.waves[1 - self.first] > 1 or strategy.tile[1 - self.first] != self.atom.shape[1]:
             raise Refusal("one wgmma spans the tile along its second axis, and the waves divide the first")
-        if self.waves not in REGISTERS or self.members > 4 or strategy.chunk % 8:
-            raise Refusal("sm90 takes up to 3 multiplying waves, clusters of up to 4, and chunks in multiples of 8")
+        if self.waves > MAX_WAVES or strategy.resident > 2 or self.members > 4 or strategy.chunk % 8:
+            raise Refusal(
+                "sm90 takes up to 3 multiplying waves, 2 resident workgroups, clusters of 4, chunks in eights"
+            )
         self.memory = SharedMemory.of(
             program.problem, strategy, {each.name: (each.edge, each.matrix.alignment) for each in program.operands}
         )
-        if self.memory.bytes > program.target.shared_bytes:
-            raise Refusal(
-                f"it needs {self.memory.bytes} bytes of shared memory; sm90 has {program.target.shared_bytes}"
-            )
+        if self.memory.bytes > shared_limit(strategy):
+            raise Refusal(f"it needs {self.memory.bytes} bytes of shared memory; sm90 has {shared_limit(strategy)}")
         self.arrangements = {each: self.memory.arrangements[each.axis] for each in program.operands}
         edge = program.operands[self.first].edge
         self.hands = edge.hands(program.operands[self.first]) if isinstance(edge, loads.BoxLoads) else 1
@@ -79,7 +78,7 @@ class Selector:
         self.staging = SHARED + self.memory.staging + self.wave * stores.staging_bytes(strategy, program.problem.d.size)
         self._start_barriers()
         self.block(program.body)
-        return self._function(self.consumer_threads + WARPGROUP, self.memory.bytes, self.members)
+        return self._function(Threads.of(strategy).total, self.memory.bytes, self.members)
 
     def _function(self, threads: int, shared: int = 0, cluster: int = 1) -> Function:
         writer, program = self.writer, self.program
@@ -99,8 +98,7 @@ class Selector:
     def pin(self, value: Expr) -> Expr:
         """A variable that holds an address, so that expressions built on it stay small."""
         register = self.writer.make("mov.b64", self.writer.integer(value, 64), kind="b64")
-        pinned = self._bind(f"pinned{register.number}", register, 1 << 60, Level.WAVE, value.divisor)
-        return pinned
+        return self._bind(f"pinned{register.number}", register, 1 << 60, Level.WAVE, value.divisor)
 
     def dealt(self, layout: Layout, axis: int) -> Layout:
         """The layout with the atom's rows in the order that the first operand's edge strategy reads them in."""
@@ -156,11 +154,10 @@ class Selector:
                 self._roles(op)
             case ir.Acquire():
                 self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)
-                barrier, size = (
-                    writer.address(self.full_barrier(op.slot)),
-                    sum(each.bytes for each in self.memory.arrangements),
-                )
-                writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())
+                size = sum(each.bytes for each in self.memory.arrangements)
+                with self.when(self.issuer < 1, hoist=True):
+                    barrier = writer.address(self.full_barrier(op.slot))
+                    writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())
             case ir.Commit():
                 pass  # the copies complete the barrier themselves
             case ir.Wait():
@@ -187,8 +184,7 @@ class Selector:
                     for kept, word in zip(self.registers(op.destination), words, strict=True):
                         writer.emit("mov.b32", kept, word)
             case ir.Store():
-                with writer.sealed():
-                    op.edge.select(self, op)
+                op.edge.select(self, op)
             case ir.Transfer():
                 vectors.transfer(writer, op, self.thread)
             case _:
@@ -219,12 +215,17 @@ class Selector:
         writer.place(end)
 
     @contextmanager
-    def when(self, condition: Expr, changing: frozenset[str] = frozenset(), otherwise: ir.Block = ()) -> Iterator[None]:
+    def when(
+        self, condition: Expr, changing: frozenset[str] = frozenset(), otherwise: ir.Block = (), hoist: bool = False
+    ) -> Iterator[None]:
         """What is emitted inside runs if a condition holds that is the same in all lanes of a warp."""
         writer = self.writer
-        skip, end = writer.label("else"), writer.label("end")
-        writer.emit("bra.uni", skip if otherwise else end, guard=writer.predicate(condition), negated=True)
-        with writer.values.block(changing, sealed=True) as code:
+        if condition.constant == 1:
+            yield
+            return
+        skip, end, taken = writer.label("else"), writer.label("end"), writer.predicate(condition)
+        with writer.values.block(changing, sealed=not hoist) as code:
+            writer.emit("bra.uni", skip if otherwise else end, guard=taken, negated=True)
             yield
         writer.values.code.extend(code)
         if otherwise:
@@ -258,13 +259,13 @@ class Selector:
         self.writer.emit("griddepcontrol.wait")
 
     def _roles(self, op: ir.Roles) -> None:
-        writer, (producer, consumer) = self.writer, REGISTERS[self.waves]
-        produce = writer.label("producer")
+        writer, threads = self.writer, Threads.of(self.strategy)
+        produce, issuers = writer.label("producer"), max(each.issuers for each in self.memory.arrangements)
         writer.emit("bra.uni", produce, guard=writer.predicate(self._warp >= self.consumer_threads // WARP))
         with writer.values.block(ir.assigned(op.consumer), sealed=True) as code:
             writer.note("consumers")
-            if self.waves > 1:
-                writer.emit("setmaxnreg.inc.sync.aligned.u32", consumer)
+            if threads.consumer > threads.launch:
+                writer.emit("setmaxnreg.inc.sync.aligned.u32", threads.consumer)
             self._follow_previous_launch()
             self.block(op.consumer)
             if self.stores_in_flight:
@@ -273,15 +274,18 @@ class Selector:
             writer.emit("ret")
         writer.values.code.extend(code)
         writer.place(produce)
-        if self.waves > 1:
-            writer.emit("setmaxnreg.dec.sync.aligned.u32", producer)
-        with self.when(self.warp < 1, ir.assigned(op.producer)):
-            self._follow_previous_launch()
-            self.block(op.producer)
-        with self.when(equal(self.warp, 1)):
-            for argument in list(writer.arguments.values()):
-                for index in range(len(argument.value) if isinstance(argument.value, tuple) else 0):
-                    writer.emit("prefetch.tensormap", Address(writer.tensor_map(argument.value, index)))  # type: ignore[arg-type]
+        if threads.consumer > threads.launch:
+            writer.emit("setmaxnreg.dec.sync.aligned.u32", threads.producer)
+        with self.when(self.warp < issuers, ir.assigned(op.producer)):
+            self.issuer = self._bind("issuer", writer.register(self.warp), issuers - 1, Level.WAVE)
+            with writer.values.block(ir.assigned(op.producer), sealed=True) as code:
+                self._follow_previous_launch()
+                self.block(op.producer)
+            with self.when(self.issuer < 1):  # only now are all the maps known
+                for maps in [each.value for each in writer.arguments.values() if isinstance(each.value, tuple)]:
+                    for index in range(len(maps)):
+                        writer.emit("prefetch.tensormap", Address(writer.tensor_map(maps, index)))
+            writer.values.code.extend(code)
         self._leave()
 
     def _leave(self) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, bounded, maximum, minimum, select, wrap
+from gemmforge.core.expr import Expr, Integer, bounded, maximum, minimum, round_up, select, wrap
 from gemmforge.core.layout import ROW
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Strategy
 from gemmforge_nvidia_hopper import tma, vectors
 from gemmforge_nvidia_hopper.epilogue import Epilogue
-from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.ptx import HALVES, Register
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
 
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ def store(selector: Selector, op: ir.Store, drain: Drain) -> None:
             piece = whole.part((origin[0], origin[1]), (extent[0], extent[1]))
             shape = tma.in_memory_order(matrix, piece.shape)
             staging = tma.Panels(shape, matrix.dtype.size, tma.panel_width(shape[1], matrix.dtype.size))
-            words = Epilogue(selector, op.formula, op.source, whole, matrix.dtype).words(elements)
-            if drain is drain_boxes:
+            with writer.sealed():
+                words = Epilogue(selector, op.formula, op.source, whole, matrix.dtype).words(elements)
                 writer.emit("cp.async.bulk.wait_group.read", 0)
-            _synchronize(selector)
-            _stage(selector, words, matrix, staging)
-            drain(selector, piece, staging)
+                _synchronize(selector)
+                _stage(selector, words, matrix, staging)
+                drain(selector, piece, staging)
 
 
 def _synchronize(selector: Selector) -> None:
@@ -72,18 +72,17 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
     if size == 2 and not (transposed and selector.hands > 1):
         # stmatrix: each word is one 8×8 matrix, and lane l gives the address of row l % 8 of matrix l // 8.
         warp, row = lane // WARP * WARP, lane % 8
-        for first in range(0, len(words), 4):
-            group = words[first : first + 4]
+        for start in range(0, len(words), 4):
+            group = words[start : start + 4]
             word = lane // 8 % len(group)
             holder, element = (warp + row // 2, 2 * word + row % 2) if transposed else (warp + row * 4, 2 * word)
             opcode = f"stmatrix.sync.aligned.m8n8.x{len(group)}{'.trans' * transposed}.shared.b16"
-            writer.emit(opcode, writer.address(address(holder, element, 2 * first)), group)
-    elif size == 2:
-        for index, word in enumerate(words):
-            halves = [writer.new("b16"), writer.new("b16")]
-            writer.emit("mov.b32", halves, word)
-            for element, half in enumerate(halves, 2 * index):
-                writer.emit("st.shared.b16", writer.address(address(lane, 0, element)), half)
+            writer.emit(opcode, writer.address(address(holder, element, 2 * start)), group)
+    elif size == 2:  # dealt rows: a lane's two rows are neighbours in memory
+        for index in range(0, len(words), 2):
+            for half, selection in enumerate(HALVES):
+                pair = writer.make("prmt.b32", words[index], words[index + 1], selection)
+                writer.emit("st.shared.b32", writer.address(address(lane, 0, 2 * index + half)), pair)
     else:
         count = 1 if transposed else 2
         for element in range(0, len(words), count):
@@ -114,6 +113,8 @@ def drain_vectors(selector: Selector, piece: ir.Window, staging: tma.Panels) -> 
     valid_rows, valid_columns = tma.in_memory_order(matrix, piece.valid)
     height = wrap(rows) if valid_rows is None else minimum(valid_rows, rows)
     limit = wrap(columns) if valid_columns is None else maximum(minimum(valid_columns, columns), 0)
+    before = tma.in_memory_order(matrix, piece.origin)[1]
+    low = wrap(0) if valid_columns is None else maximum(-before, 0)  # columns that precede the matrix
     step = tma.in_memory_order(matrix, piece.step)[0]
     corner = selector.pin(matrix.address + matrix.locate(*piece.origin))
 
@@ -138,7 +139,7 @@ def drain_vectors(selector: Selector, piece: ir.Window, staging: tma.Panels) -> 
                 for each in addresses[: 1 + (head.hi > 0)]
                 for word in vectors.load(writer, "shared", each, wrap(1))
             ]
-            guard = writer.guard((row < height) & (column + head + vector <= limit))
+            guard = writer.guard((row < height) & (column + head >= low) & (column + head + vector <= limit))
             destination = writer.address(start + (column + head) * size, 64)
             writer.emit("st.global.v4.b32", destination, vectors.shift(writer, words, head * size), guard=guard)
 
@@ -149,8 +150,9 @@ def drain_vectors(selector: Selector, piece: ir.Window, staging: tma.Panels) -> 
         if valid_columns is None:  # the two ends of a whole row make one vector together
             ends = [(select(place < head, place, place + columns - vector), head > 0)]
         else:
-            tail = head + maximum(limit - head, 0) // vector * vector + place
-            ends = [(place, place < minimum(head, limit)), (tail, tail < limit)]
+            first = head + round_up(maximum(low - head, 0), vector)
+            tail = first + maximum(limit - first, 0) // vector * vector + place
+            ends = [(low + place, low + place < minimum(first, limit)), (tail, tail < limit)]
         for column, wanted in ends:
             if wanted.hi:
                 guard, value = writer.guard(wanted & (row < height)), writer.new("b16" if size == 2 else "b32")

@@ -34,6 +34,38 @@ def _wgmma(operands: DType, width: int) -> Atom:
     )
 
 
+# Fitted to timings on an H100 by benchmarks/hopper_calibration.py. The edge strategies' `overhead` says what each is.
+COSTS = Costs(
+    clock=1.55e9,
+    matrix_units=1,
+    memory=1800,
+    cache=90,
+    shared=110,
+    cache_bytes=50 << 20,
+    launch=3000,
+    step=10,
+    store=32,
+    tile=200,
+    cluster=300,
+    prepare=2500,
+    throttle=0.3,
+    copy_energy=0.0005,
+)
+FITTED = {
+    "narrow": 0.5,
+    "off_line": 0.4,
+    "off_sector": 1.0,
+    "shift_k": 4.0,
+    "shift_mn": 4.0,
+    "shift_16": 0.8,
+    "shift_step": 30.0,
+    "shift_reads": 1.5,
+    "narrow_store": 0.2,
+    "moved_store": 0.3,
+    "shifted_store": 1.8,
+    "transposed_store": 0.5,
+}
+
 SM90 = Target(
     name="sm90",
     family="hopper",
@@ -43,6 +75,6 @@ SM90 = Target(
     registers=255,
     atoms=tuple(_wgmma(operands, width) for operands in (BF16, F16) for width in range(8, 257, 8)),
     copies=(CopyAtom("cp.async.bulk.tensor", "global", "shared", 16, 16, "PTX ISA, tensor copies", "zero"),),
-    costs=Costs(clock=1.6e9, matrix_units=1, memory=1700, cache=48, shared=128, cache_bytes=50 << 20, step=10),
+    costs=COSTS,
     evidence="run",
 )

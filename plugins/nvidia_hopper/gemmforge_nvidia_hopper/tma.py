@@ -13,12 +13,12 @@ from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, select, wrap
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
-from gemmforge.core.problem import VECTOR
+from gemmforge.core.problem import LINE, VECTOR
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Address, Writer
 
-LINE = 128  # bytes: the widest swizzle, and the alignment of a box in shared memory
 MAX_BOX = 256
+MAX_ISSUERS = 4  # warps of the producer that divide a tile's boxes among them
 SWIZZLE_PERIOD = 1024
 
 
@@ -46,6 +46,7 @@ class Panels:
     size: int  # of an element
     width: int
     share: int = 1  # workgroups that each copy a part of it for all
+    issuers = 1
 
     @property
     def bytes(self) -> int:
@@ -64,7 +65,7 @@ class Panels:
         return fitting[-1], self.width
 
     def offset(self, row: Integer, column: Integer, window: ir.Window | None = None) -> Expr:
-        rows, columns = self.shape
+        rows = self.shape[0]
         swizzle = Swizzle(LINE // self.size, VECTOR // self.size, self.width * self.size // VECTOR)
         panel = Layout.of(offset=[(self.width, COLUMN, 1), (rows, ROW, 1)], swizzle=swizzle)
         inside = panel.offset(wrap(row), wrap(column) % self.width)
@@ -83,18 +84,19 @@ class Panels:
 
 @attrs.frozen
 class Classes:
-    """Each class of rows in a block of its own, unswizzled, every row still as far from a vector's start as it was."""
+    """Each class of rows in a block of its own, unswizzled, every row still as far into a grain as it was."""
 
     shape: tuple[int, int]
     size: int
     period: int
-    padding: int  # elements; a vector or more
+    grain: int  # bytes: boxes start on a multiple of this
+    padding: int  # bytes by which they are wider than the tile: a grain or more
     share: int = 1
     swizzle = 0
 
     @property
     def pitch(self) -> int:
-        return (self.shape[1] + self.padding) * self.size
+        return self.shape[1] * self.size + self.padding
 
     @property
     def bytes(self) -> int:
@@ -111,51 +113,45 @@ class Classes:
         assert window is not None
         first_row, first_column = in_memory_order(window.matrix, window.origin)
         place = wrap(row) % self.period
-        slack = (_misalignment(window.matrix, first_row + place) + first_column * self.size) % VECTOR
-        return (
+        slack = (window.matrix.misalignment(first_row + place, self.grain) + first_column * self.size) % self.grain
+        return wrap(
             (place * (self.shape[0] // self.period) + wrap(row) // self.period) * self.pitch
             + slack
             + column * self.size
         )
 
+    @property
+    def issuers(self) -> int:
+        return min(max(self.period // self.share, 1), MAX_ISSUERS)
+
     def boxes(self, member: Integer) -> list[Box]:
-        rows, pieces = self.box[0], [wrap(member) + i for i in range(0, max(self.period, self.share), self.share)]
-        return [
-            Box(
-                piece % self.period + piece // self.period * rows * self.period,
-                0,
-                piece % self.period * (self.shape[0] // self.period * self.pitch)
-                + piece // self.period * rows * self.pitch,
+        """`member` counts through the sharing workgroups, then through the issuing warps of each."""
+        rows, boxes = self.box[0], []
+        for first in range(0, max(self.period, self.share), self.share * self.issuers):
+            place, part = wrap(member + first) % self.period, wrap(member + first) // self.period * rows
+            boxes.append(
+                Box(place + part * self.period, 0, (place * (self.shape[0] // self.period) + part) * self.pitch)
             )
-            for piece in pieces
-        ]
+        return boxes
 
 
 Arrangement = Panels | Classes
 
 
-def _misalignment(matrix: ir.Matrix, row: Integer) -> Expr:
-    """Bytes from the last 16-byte boundary to the start of a row."""
-    size = matrix.dtype.size
-    return (
-        matrix.address % VECTOR + matrix.pitch * size % VECTOR * (wrap(row) % (VECTOR // matrix.alignment))
-    ) % VECTOR
-
-
-def source(writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box) -> Address:
-    """The tensor map and the coordinates of one box of a window."""
+def source(writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box, grain: int = VECTOR) -> Address:
+    """The tensor map and the coordinates of one box of a window, which starts on a multiple of `grain` bytes."""
     matrix, size = window.matrix, window.matrix.dtype.size
     period = arrangement.period if isinstance(arrangement, Classes) else max(in_memory_order(matrix, window.step)[0], 1)
     rows, width = (maximum(extent, 1) for extent in in_memory_order(matrix, matrix.extents))
 
     def class_map(first: int) -> TensorMap[Expr]:
         start = matrix.address + minimum(first, rows - 1) * matrix.pitch * size
-        extents = (width + start % VECTOR // size, maximum(ceil_div(rows - first, period), 1))
+        extents = (width + start % grain // size, maximum(ceil_div(rows - first, period), 1))
         strides = (matrix.pitch * size * period,)
-        return TensorMap(size, start - start % VECTOR, extents, strides, arrangement.box[::-1], arrangement.swizzle)
+        return TensorMap(size, start - start % grain, extents, strides, arrangement.box[::-1], arrangement.swizzle)
 
     row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
-    x = (column + _misalignment(matrix, row) // size) // (VECTOR // size) * (VECTOR // size)
+    x = (column + matrix.misalignment(row, grain) // size) // (grain // size) * (grain // size)
     y = select(row % period < rows, row // period, 1)  # a class without rows has a map of one, which is then missed
     maps = tuple(map(class_map, range(period)))
     return Address(writer.tensor_map(maps, row % period), 0, (writer.register(x), writer.register(y)))
