@@ -12,6 +12,7 @@ import xe_tools
 from gemmforge.emulation import GlobalMemory
 from gemmforge.emulation.memory import poisoned
 from gemmforge_intel_xe.emulator import Dispatch, run
+from gemmforge_intel_xe.reader.chips import chip_named
 from gemmforge_intel_xe.reader.zebin import Kernel, read
 
 # The reader knows neither compacted instructions nor surface states. Neither option changes what a loop does.
@@ -63,6 +64,7 @@ class Peer:
     ahead: int = 2
     barrier: bool = True
     registers: int = 256
+    aligned: bool = False  # lets `staged` load whole dwords
 
     @property
     def kernel(self) -> Kernel:
@@ -70,16 +72,11 @@ class Peer:
 
     @property
     def binary(self) -> bytes:
-        names = ("TM", "TN", "TK", "WM", "WN", "B_COLUMNS", "AHEAD", "BARRIER", "LANES")
-        values = (
-            *self.tile,
-            *self.threads,
-            self.b_columns,
-            self.ahead,
-            self.barrier,
-            8 if self.arch == "xe-hpg" else 16,
-        )
-        options = [f"-D{name}={int(value)}" for name, value in zip(names, values, strict=True)]
+        chip = chip_named(self.arch)
+        macros = dict(zip(("TM", "TN", "TK", "WM", "WN"), (*self.tile, *self.threads), strict=True))
+        macros |= {"B_COLUMNS": self.b_columns, "AHEAD": self.ahead, "BARRIER": self.barrier, "ALIGNED": self.aligned}
+        macros |= {"LANES": chip.grf // 4, "OFFSETS": chip.immediate_offsets}
+        options = [f"-D{name}={int(value)}" for name, value in macros.items()]
         options += [f"-DONLY_{self.name.upper()}", f"-cl-intel-{self.registers}-GRF-per-thread"]
         return build(Path(__file__).with_name("xe_gemm.cl").read_text(), self.arch, " ".join(options))
 

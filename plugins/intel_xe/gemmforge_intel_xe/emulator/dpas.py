@@ -18,8 +18,9 @@ def _values(data: Array, kind: str) -> Array:
     if kind in STORAGE:
         return data.view(STORAGE[kind]).astype(np.float32)
     bits = PRECISIONS[kind]
-    raised: Array = data[..., None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-    return (raised.view("b" if kind[0] == "s" else "B") >> 8 - bits).reshape(len(data), -1).astype(np.float32)
+    raised = data[..., None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+    fields: Array = raised.view("b" if kind[0] == "s" else "B") >> 8 - bits
+    return fields.reshape(len(data), -1).astype(np.float32)
 
 
 def _shared(bunch: Bunch, halves: Array, size: int) -> Array:
