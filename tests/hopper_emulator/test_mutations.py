@@ -16,6 +16,7 @@ from gemmforge_nvidia_hopper.emulator import EmulatedHopper
 # Small tiles and a short ring, so that slots and staging memory are reused within a small problem.
 KERNELS = {
     "aligned": ("tile=128x32x64,cluster=2x1,edges=tma/tma/tma", Case(Problem(), (200, 88, 200))),
+    "large": ("tile=128x256x64,cluster=1x1,edges=tma/tma/tma", Case(Problem(), (8, 8, 8))),  # trades registers
     "shifted": (
         "tile=64x32x64,cluster=1x1,chunk=16,edges=shift/realign/shift",
         Case(Problem(c=BF16), (70, 41, 139)).placed(Placement.ODD),
@@ -40,7 +41,7 @@ class Mutating(EmulatedHopper):
 
 def run(kernel, pattern):
     strategy, case = KERNELS[kernel]
-    multiply = functools.partial(gemmforge.matmul, strategy=strategy + ",swap=no,stages=2,overlap=none")
+    multiply = functools.partial(gemmforge.matmul, strategy=strategy + ",swap=no,stages=2,resident=1,overlap=none")
     return check(case, Mutating(pattern), multiply)
 
 
@@ -78,7 +79,7 @@ RING = "may not have landed|may still read|more arrivals|two phases early|races 
         ("aligned", line(r"bar\.sync"), "races with the write"),
         ("aligned", line(r"cp\.async\.bulk\.commit_group"), "TMA store at line .* may still read"),
         ("aligned", line(r"cp\.async\.bulk\.wait_group"), "TMA store at line .* may still read"),
-        ("aligned", line(r"setmaxnreg\.dec"), "deadlock.*setmaxnreg"),
+        ("large", line(r"setmaxnreg\.dec"), "deadlock.*setmaxnreg"),
         ("aligned", line(r"griddepcontrol\.wait"), "before griddepcontrol.wait"),
         ("shifted", line(r"bra\.uni \S*wait"), RING),
         ("shifted", line(r"wgmma\.wait_group"), "wgmma in flight|may still read"),
