@@ -1,0 +1,28 @@
+"""The OpenCL device through the real pyopencl and ICD loader, against a stand-in for Intel's driver."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("pyopencl"), reason="needs the extra `opencl`")
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    library, zig = tmp_path_factory.mktemp("driver") / "standin.so", [sys.executable, "-m", "ziglang"]
+    subprocess.run([*zig, "clang", "-fPIC", "-c", HERE / "standin.c", "-o", f"{library}.o"], check=True)
+    subprocess.run([*zig, "ld.lld", "-shared", f"{library}.o", "-o", library], check=True)
+    return library
+
+
+@pytest.mark.parametrize("scenario", ["session", "failing_chip", "other_gpu", "no_driver"])
+def test_scenario(scenario, library, tmp_path):
+    environment = os.environ | {"GEMMFORGE_CACHE_DIR": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    command = [sys.executable, HERE / "scenarios.py", scenario, library]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
