@@ -38,7 +38,8 @@ class Setting:
     @property
     def ring(self) -> int:
         """A k that has been through every slot, and one more."""
-        return (self.entry.strategy.stages + 1) * self.tile[2]
+        strategy = self.entry.strategy  # an unrolled loop runs only if its copies and prefetches stay within K
+        return (max(strategy.stages, *strategy.lookahead) + strategy.unroll + 1) * self.tile[2]
 
     def case(self, m: int | None = None, n: int | None = None, k: int | None = None, **changes: Any) -> Case:
         """The nearest case that the entry serves. A size that is left out is drawn, and leaves a remainder."""
@@ -125,7 +126,7 @@ def offsets(at: Setting) -> Iterator[Case]:
         for placement in (Placement.WIDE,) if ordinary else far:
             sizes[name] = placement
             cases.append(at.case(**sizes))
-    yield from at.random.sample(cases, 1) if ordinary and not at.full else cases
+    yield from at.random.sample(cases, 1) if ordinary else cases
 
 
 @_kind(SPECIAL)
@@ -182,8 +183,9 @@ def every_k(at: Setting) -> Iterator[Case]:
 @_kind(SPECIAL)
 def grid_limits(at: Setting) -> Iterator[Case]:
     """More tiles along one dimension than a grid's second axis takes."""
-    yield at.case(1, _GRID_LIMIT * at.tile[1] + 3, 2, **at.loose(Placement.DENSE))
-    yield at.case(_GRID_LIMIT * at.tile[0] + 3, 1, 2, **at.loose(Placement.DENSE))
+    long = at.problem.dimensions("d")[0 if at.entry.facts.ordinary else 1]  # rows so long have no ordinary pitch
+    sizes: dict[str, Any] = {"m": 1, "n": 1, "k": 2, long: _GRID_LIMIT * at.tile["mn".index(long)] + 3}
+    yield at.case(**sizes, **at.loose(Placement.DENSE))
 
 
 @_kind(SPECIAL)

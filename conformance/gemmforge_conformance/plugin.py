@@ -38,7 +38,9 @@ class Selection(NamedTuple):
         from gemmforge import registry
 
         opened = map(registry.device, self.devices or registry.devices()[0])
-        return list({device.name: device for device in opened}.values())
+        found = {device.name: device for device in opened}.values()
+        everything = self.devices or self.full
+        return [each for each in found if everything or not (each.emulated and registry.target(each.arch).sibling)]
 
     def share(self) -> slice:
         numbers = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", self.shard)

@@ -165,15 +165,18 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     certain = list(crossing.rest()) if long else []
     crossing = Crossing(values, seed + 1)  # a forced strategy may refuse its row, so these cover nothing for certain
     for index, variant in enumerate(_variants(backend, covering, _OFFERED + _OFFERED_IN_FULL * full, long)):
-        # Generating and emulating take time in proportion to the tile.
         fixed = {"alignment": "aligned"} if (index + seed) % 2 else {}
-        row = deal(**fixed, **{} if long else {"shape": "small"})
+        if variant.name.startswith("edge="):  # C and the bias are read at the places where D is stored
+            variant = attrs.evolve(variant, rows=[each._replace(addends="both") for each in variant.rows])
+            fixed["addends"] = "both"
+        row = deal(**fixed, **{} if long else {"shape": "small"})  # an emulator's time grows with the tile
         yield attrs.evolve(variant, rows=[row, *variant.rows[: None if variant.required else _ROWS]])
     for atom in backend.target.atoms if long else _sample(backend.target.atoms, seed):
         yield _probe(backend, atom, covering)
     if long:
-        row = usual._replace(alignment="odd", shape="small")
-        yield Subject("many-tiles", [row], required=True, only=("grid-limits",))
+        for layout, alignment in (("rcr", "odd"), ("rcc", "odd"), ("rcr", GENERAL)):
+            row = usual._replace(layout=layout, alignment=alignment, shape="flat")
+            yield Subject(f"long-{row}", [row], required=True, only=("grid-limits",))
         for each in certain:
             yield Subject(f"pairs-{Row(*each)}", [Row(*each)], required=True)
     if full:

@@ -70,11 +70,11 @@ class _Trial:
         return f"To repeat: gemmforge conform {options} --case '/{self.subject.name}/'"
 
     def fault(self, kind: str) -> None:
-        device = copy.copy(self.device)
+        device = self.device
         if kind == "grid-limits" and device.emulated:
-            device.units = 256  # an emulator runs the resident workgroups together
+            device = _with_units(device, 256)  # an emulator runs the resident workgroups together
         elif kind == "few-units":
-            device.units = 2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries)
+            device = _with_units(device, 2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries))
         for case in self._cases(kind):
             self._check(case, device)
 
@@ -123,6 +123,12 @@ def _text_mutants(module: Module, functions: list[str]) -> Iterator[tuple[str, M
         text, dropped = re.subn(rf"^[ \t]*(@\S+ )?\w[\w.:]*{word}.*$", "", module.assembly, flags=re.M)
         if dropped:
             yield f"{dropped} instructions with {word!r}", attrs.evolve(module, assembly=text)
+
+
+def _with_units(device: Device, units: int) -> Device:
+    twin = copy.copy(device)
+    twin.units = units
+    return twin
 
 
 @contextlib.contextmanager
