@@ -9,7 +9,11 @@
 
 A staged operand is loaded into registers one trip before it is written to its slot. K's tail goes first, so the loop
 holds clean copies only; those past the end load nothing, so it needs no drain but the carried multiply. The ring
-starts afresh for each tile, and its slots have no laps.
+starts afresh for each tile, and its slots have no laps. An operand whose route is `registers` uses no slot: it is
+loaded where the others are read, and `strategy.lookahead` brings it into the caches before that.
+
+With `strategy.unroll`, a loop of that many steps a trip goes first. Its slots are constants, and it stops while all its
+copies still lie within K, so it spends nothing on either; the plain loop takes the last steps.
 """
 
 import functools
@@ -19,7 +23,7 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
-from gemmforge.core.expr import Expr, Integer, bounded, is_power_of_two, negate, select, wrap
+from gemmforge.core.expr import Expr, Integer, argument, bounded, is_power_of_two, maximum, negate, select, wrap
 from gemmforge.core.problem import K
 from gemmforge.core.remainders import Dimension, Extent, drive, remainder
 from gemmforge.core.state import State
@@ -30,6 +34,7 @@ from gemmforge.errors import Refusal
 
 def lower(state: State, gemm: Gemm) -> None:
     pipeline, walk = _Pipeline(state, gemm), gemm.walk
+    state.emit(*(ir.Warm(operand.matrix) for operand in gemm.operands if state.strategy.warm))
     early = state.strategy.resident and state.strategy.prefetch
     if early:
         pipeline.request(state, walk.tile(state, walk.first, "first"))
@@ -52,6 +57,10 @@ def lower(state: State, gemm: Gemm) -> None:
 class _Step(NamedTuple):
     number: Expr
     tail: bool = False
+    inside: bool = False  # known to lie wholly within K
+
+    def after(self, steps: int) -> "_Step":
+        return self._replace(number=self.number + steps)
 
 
 class _Pipeline:
@@ -59,7 +68,9 @@ class _Pipeline:
         strategy = state.strategy
         if strategy.prefetch > strategy.stages:
             raise Refusal(f"prefetch {strategy.prefetch} needs at least as many stages")
-        if any(operand.step > 1 for operand in gemm.operands):
+        if strategy.unroll % strategy.stages:
+            raise Refusal(f"unrolling by {strategy.unroll} does not go round {strategy.stages} stages")
+        if any(operand.grain for operand in gemm.operands):
             raise Refusal("the skewed lowering starts K at column 0, so it cannot interleave rows")
         if strategy.overlap != Overlap.NONE:
             raise Refusal("the skewed lowering overlaps tiles by starting the next one's copies; it defers no stores")
@@ -72,6 +83,8 @@ class _Pipeline:
 
         # In the general mode every step is guarded, the last one included, and there is no tail.
         self.general = strategy.remainders[2] == Mode.GENERAL
+        if self.general and strategy.unroll:  # a guarded step may end in a branch, and both loops must carry alike
+            self.carries = False
         known = remainder(state, 2)
         self.rest = wrap(0) if self.general else K % self.depth if known is None else wrap(known)
         self.steps = (K + self.depth - 1 if self.general else K) // self.depth
@@ -85,6 +98,9 @@ class _Pipeline:
             self._stage(state, tile, step)
         if not self.staged:
             self._fill_ring(state, tile)
+        near, far = state.strategy.lookahead
+        for number in range(max(near, far)):
+            self._prefetch(state, tile, _Step(wrap(number)), number < near)
 
     def request_nothing(self, state: State) -> None:
         """Writes the registers that `request` would, so that no path seems to need their old contents."""
@@ -103,26 +119,50 @@ class _Pipeline:
 
     def steady(self, state: State, tile: Tile) -> list[ir.Mma]:
         """The loop over whole steps. Returns the multiplies that its last trip leaves undone."""
+        done = self._unrolled(state, tile) if state.strategy.unroll else 0
         index = state.declare("slot", 0, hi=self.stages - 1)
-        slot, filling = ir.Slot(index), ir.Slot(self._after(index, self.ahead))
-        with state.loop("step", 0, self.steps) as (trip, step):
-            work = trip.fork()
-            self._multiply(tile, step, slot, work, Extent(self.depth, K - step * self.depth if self.general else None))
-            carried = [op for op in work.ops[-1:] if self.carries and isinstance(op, ir.Mma)]
-            trip.emit(ir.Note("main loop"), ir.Acquire(filling))
-            if self.ahead:
-                trip.emit(ir.Wait(slot, self.ahead - 1))
-            self._fill(trip, tile, _Step(step + self.ahead), filling)
-            if not self.ahead:
-                trip.emit(ir.Wait(slot))
-            trip.emit(*carried, *work.ops[: len(work.ops) - len(carried)], ir.Release(slot))
+        with state.loop("step", done, self.steps) as (trip, step):
+            trip.emit(ir.Note("last steps" if state.strategy.unroll else "main loop"))
+            carried = self._step(trip, tile, _Step(step), index, prefetches=not state.strategy.unroll)
             trip.assign(index, self._after(index, 1))
-            # The first trip finishes a step that never was: a product of zeros.
-            state.emit(*(ir.Zero(each) for op in carried for each in (op.a, op.b) if isinstance(each, ir.Fragment)))
+            if not state.strategy.unroll:
+                _start_carrying(state, carried)
         for late in range(self.ahead):
             unused = ir.Slot(self._after(index, late))
             state.emit(ir.Wait(unused), ir.Release(unused))
         return carried
+
+    def _unrolled(self, state: State, tile: Tile) -> Expr:
+        """Returns how many steps it takes."""
+        unroll = state.strategy.unroll
+        reach = max(self.ahead + (self.stages_early and bool(self.staged)), *state.strategy.lookahead)
+        done = argument(maximum(K // self.depth - reach, 0) // unroll * unroll)
+        with state.loop("step", 0, done, unroll) as (trip, first):
+            for number in range(unroll):
+                trip.emit(ir.Note(f"its step {number}" if number else "main loop"))
+                carried = self._step(trip, tile, _Step(first + number, inside=True), wrap(number % self.stages))
+            _start_carrying(state, carried)
+        return done
+
+    def _step(self, state: State, tile: Tile, step: _Step, index: Expr, prefetches: bool = True) -> list[ir.Mma]:
+        """One trip of the table above, on the slot `index`. Returns the multiplies that it leaves to the next."""
+        slot, filling, work = ir.Slot(index), ir.Slot(self._after(index, self.ahead)), state.fork()
+        self._multiply(tile, step.number, slot, work, self._extent(step) if self.general else Extent(self.depth))
+        carried = [op for op in work.ops[-1:] if self.carries and isinstance(op, ir.Mma)]
+        state.emit(ir.Acquire(filling))
+        if self.ahead:
+            state.emit(ir.Wait(slot, self.ahead - 1))
+        self._fill(state, tile, step.after(self.ahead), filling)
+        for nearest, distance in zip((True, False), state.strategy.lookahead, strict=True):
+            if distance and prefetches:
+                self._prefetch(state, tile, step.after(distance), nearest)
+        if not self.ahead:
+            state.emit(ir.Wait(slot))
+        state.emit(*carried, *work.ops[: len(work.ops) - len(carried)], ir.Release(slot))
+        return carried
+
+    def _extent(self, step: _Step) -> Extent:
+        return Extent(self.depth, None if step.inside else K - step.number * self.depth)
 
     def _multiply(self, tile: Tile, step: Expr, slot: ir.Slot, state: State, depth: Extent) -> None:
         self.gemm.multiply(state, tile, step, slot, depth, zeroed=True)
@@ -159,21 +199,33 @@ class _Pipeline:
                 state.emit(ir.Copy(operand, window, view))
         state.emit(ir.Commit(slot))
         if self.stages_early and not step.tail:
-            self._stage(state, tile, _Step(step.number + 1))
+            self._stage(state, tile, step.after(1))
 
     def _stage(self, state: State, tile: Tile, step: _Step) -> None:
         for operand in self.staged:
             state.emit(ir.Copy(operand, self._window(state, operand, tile, step), _staging(operand, step)))
 
+    def _prefetch(self, state: State, tile: Tile, step: _Step, nearest: bool) -> None:
+        depth = self._extent(step)
+        for operand in self.gemm.operands:
+            state.emit(ir.Prefetch(operand, self.gemm.window(state, operand, tile, step.number, depth), nearest))
+
     def _window(self, state: State, operand: ir.Operand, tile: Tile, step: _Step) -> ir.Window:
         def window(valid: Integer) -> ir.Window:
             return self.gemm.window(state, operand, tile, step.number, Extent(self.depth, wrap(valid)))
 
+        if step.inside:
+            return self.gemm.window(state, operand, tile, step.number, self._extent(step))
         if step.tail or self.general:
             return window(self.rest if step.tail else K - step.number * self.depth)
         # Whole steps see a matrix that ends before the tail, so each is valid entirely or not at all.
         whole = attrs.evolve(operand.matrix, extents=(operand.matrix.extents[0], self.steps * self.depth))
         return attrs.evolve(window((self.steps - step.number) * self.depth), matrix=whole)
+
+
+def _start_carrying(state: State, carried: list[ir.Mma]) -> None:
+    """The first trip finishes a step that never was: a product of zeros."""
+    state.emit(*(ir.Zero(each) for op in carried for each in (op.a, op.b) if isinstance(each, ir.Fragment)))
 
 
 def _staging(operand: ir.Operand, step: _Step) -> ir.Fragment:

@@ -78,6 +78,10 @@ class Strategy:
     routes: tuple[Route, Route] = _field(Route, (Route.DIRECT, Route.DIRECT), 2, "/")
     stages: int = _field(_count, 2)  # slots of the ring
     prefetch: int = _field(lambda text: _count(text, 0), 1)  # steps by which the skewed lowering's copies run ahead
+    # Steps by which it prefetches into the nearest cache, and into the last level; 0: not at all.
+    lookahead: tuple[int, int] = _field(lambda text: _count(text, 0), (0, 0), 2, "/")
+    warm: bool = _field(_flag, False)  # the skewed lowering starts by touching the operands' pages
+    unroll: int = _field(lambda text: _count(text, 0), 0)  # steps in a trip of its unguarded loop; 0: it has none
     subtile: tuple[int, int] = _field(lambda text: _count(text, 0), (0, 0), 2)  # rows of a fragment; 0: the whole tile
     cluster: tuple[int, int] = _field(_count, (1, 1), 2)
     resident: int = _field(lambda text: _count(text, 0), 1)  # workgroups a compute unit; 0: one for each tile

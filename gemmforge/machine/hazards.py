@@ -20,14 +20,23 @@ class HazardRules(Protocol):
         """`first` reads the unit; `second` writes it."""
 
 
-def pad_hazards(program: Program, rules: HazardRules, make_padding: Callable[[int], Iterable[Instruction]]) -> None:
-    """Inserts `make_padding(wait_states)` where the rules ask for more distance than some path gives."""
+def pad_hazards(
+    program: Program,
+    rules: HazardRules,
+    make_padding: Callable[[int], Iterable[Instruction]],
+    counts: Callable[[Instruction], bool] = lambda instruction: True,
+) -> None:
+    """Inserts `make_padding(wait_states)` where the rules ask for more distance than some path gives.
+
+    Only the instructions that `counts` picks are wait states, or have hazards; every loop must hold one.
+    """
     predecessors = program.predecessors()
     padded = {}
     for block in program.blocks:
         writers: dict[int, list[tuple[int, Instruction]]] = {}
         readers: dict[int, list[tuple[int, Instruction]]] = {}
-        for between, earlier in sorted(_recent(block, predecessors, 0, rules.window), key=lambda seen: -seen[0]):
+        recent = _recent(block, predecessors, 0, rules.window, counts)
+        for between, earlier in sorted(recent, key=lambda seen: -seen[0]):
             for table, units in ((writers, earlier.writes), (readers, earlier.reads)):
                 for unit in units:
                     table.setdefault(unit, []).append((-between, earlier))
@@ -36,6 +45,9 @@ def pad_hazards(program: Program, rules: HazardRules, make_padding: Callable[[in
         now = 0  # wait states so far; an instruction is recorded with the count just after it
         for instruction in block:
             if not instruction.pipe.issue:
+                continue
+            if not counts(instruction):
+                result += [instruction] * (instruction is not block.branch)
                 continue
             due, horizon = now, now - rules.window
             for table, units, rule in (
@@ -62,7 +74,11 @@ def pad_hazards(program: Program, rules: HazardRules, make_padding: Callable[[in
 
 
 def _recent(
-    block: Block, predecessors: Mapping[Block, list[Block]], distance: int, window: int
+    block: Block,
+    predecessors: Mapping[Block, list[Block]],
+    distance: int,
+    window: int,
+    counts: Callable[[Instruction], bool],
 ) -> Iterator[tuple[int, Instruction]]:
     """The instructions that can run within `window` before the block, each with the wait states in between."""
     for predecessor in predecessors[block]:
@@ -70,8 +86,8 @@ def _recent(
         for instruction in reversed(list(predecessor)):
             if between >= window:
                 break
-            if instruction.pipe.issue:
+            if instruction.pipe.issue and counts(instruction):
                 yield between, instruction
                 between += 1
         else:
-            yield from _recent(predecessor, predecessors, between, window)
+            yield from _recent(predecessor, predecessors, between, window, counts)

@@ -61,6 +61,7 @@ class Counter:
     name: str
     limit: int  # the largest value that a wait can name
     settles: int | None = None  # cycles after which an operation has surely finished, where that is known
+    writes_in_order: bool = True  # whether operations that count in order write their registers in that order too
 
 
 @attrs.frozen(eq=False)

@@ -30,7 +30,7 @@ class _Flight:
         pending, pipe = self.pending, instruction.pipe
         ordered = _UNORDERED not in pending
         keys: list[_Key] = [unit for unit in instruction.reads if unit in pending]
-        if not (pipe.counter is counter and pipe.in_order and ordered):
+        if not (pipe.counter is counter and pipe.in_order and ordered and counter.writes_in_order):
             keys += [unit for unit in instruction.writes if unit in pending]
         for series, newest in instruction.awaits:
             keys += [key for key in pending if isinstance(key, tuple) and key[0] == series and key[1] >= newest]

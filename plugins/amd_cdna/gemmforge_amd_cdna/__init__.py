@@ -8,11 +8,13 @@ from gemmforge.core.kernel import Allocator, Assembler, Selector
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
-from gemmforge.device import Device, DeviceFamily
+from gemmforge.device import DeviceFamily
 from gemmforge.hookspecs import hookimpl
-from gemmforge_amd_cdna.backend import CdnaAssembler, allocate_registers, select
+from gemmforge_amd_cdna.backend import CdnaAssembler, select
 from gemmforge_amd_cdna.chips import FAMILY, TARGETS
 from gemmforge_amd_cdna.strategies import strategies
+from gemmforge_amd_common.backend import allocate_registers
+from gemmforge_amd_common.devices import emulators
 from gemmforge_amd_common.edges import Bounds, Predicate
 from gemmforge_amd_common.hip import HIP
 
@@ -49,10 +51,4 @@ def gemmforge_assembler(target: Target) -> Assembler | None:
 
 @hookimpl
 def gemmforge_devices() -> Iterable[DeviceFamily]:
-    return [HIP, DeviceFamily("emulator", lambda: [f"emulator:{target.name}" for target in TARGETS], _open_emulator)]
-
-
-def _open_emulator(name: str) -> Device:
-    from gemmforge_amd_common.emulator import AmdEmulator
-
-    return AmdEmulator(name.partition(":")[2])
+    return [HIP, emulators(TARGETS)]

@@ -2,8 +2,8 @@
 
 import attrs
 
-from gemmforge.machine.program import Instruction, Program, Register
-from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind
+from gemmforge.machine.program import Instruction, Program
+from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind, holds
 
 _VALU = (Kind.VECTOR, Kind.TRANSCENDENTAL)
 _VECTOR_MEMORY = (Kind.LOAD, Kind.STORE)
@@ -14,13 +14,6 @@ def _kind(instruction: Instruction) -> Kind | None:
     """None for a matrix instruction."""
     opcode = OPCODES.get(instruction.name)
     return opcode.kind if opcode else None
-
-
-def _holds(operand: object, unit: int) -> bool:
-    if not isinstance(operand, Register):
-        return False
-    file, index = operand.place
-    return 0 <= unit - file.first_unit - index < operand.size
 
 
 @attrs.frozen
@@ -36,7 +29,7 @@ class Hazards:
         producer, consumer = _kind(first), _kind(second)
         if first.pipe.matrix:
             passes = first.pipe.interval // _CYCLES_PER_PASS
-            if not second.pipe.matrix or any(_holds(factor, unit) for factor in second.operands[1:3]):
+            if not second.pipe.matrix or any(holds(factor, unit) for factor in second.operands[1:3]):
                 return passes + self.result_margin
             chained = first.name == second.name and first.writes == second.writes
             return 0 if chained else passes + self.overlap_margin
@@ -55,7 +48,7 @@ class Hazards:
 
     def after_read(self, first: Instruction, second: Instruction, unit: int) -> int:
         if first.pipe.matrix:
-            overwrites_accumulator = not second.pipe.matrix and _holds(first.operands[3], unit)
+            overwrites_accumulator = not second.pipe.matrix and holds(first.operands[3], unit)
             return first.pipe.interval // _CYCLES_PER_PASS - 1 if overwrites_accumulator else 0
         wide_store = _kind(first) is Kind.STORE and first.name.endswith("x4")
         if wide_store and unit >= VGPR.first_unit and (second.pipe.matrix or _kind(second) in _VALU):

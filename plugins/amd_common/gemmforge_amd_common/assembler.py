@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gemmforge.errors import CheckFailed, Unavailable
+from gemmforge.errors import CheckFailed, Refusal, Unavailable
 
 
 def version() -> str:
@@ -26,6 +26,10 @@ def assemble(assembly: str, arch: str) -> bytes:
             ["ld.lld", "-shared", "kernel.o", "-o", "kernel.hsaco"],
         ):
             done = subprocess.run([zig, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+            if "branch size exceeds" in done.stderr:
+                raise Refusal(
+                    "its code is too long for a branch to cross; a smaller tile or fewer edge cases is shorter"
+                )
             if done.returncode:
                 raise CheckFailed(f"LLVM rejects the generated {arch} assembly:\n{done.stderr[:2000]}")
         return Path(folder, "kernel.hsaco").read_bytes()

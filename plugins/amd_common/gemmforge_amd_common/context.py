@@ -14,7 +14,7 @@ from gemmforge.core.expr import Expr, Level, variable
 from gemmforge.core.launch import Argument
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import MAX_ADDRESS, VECTOR
-from gemmforge.core.target import CopyAtom, Target
+from gemmforge.core.target import Atom, CopyAtom, Target
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common import tiling
@@ -36,6 +36,10 @@ class Features:
     dialect: Dialect
     banks: tiling.Banks
     rounds_to_bf16: bool  # has v_cvt_pk_bf16_f32
+
+    def modifiers(self, atom: Atom) -> str:
+        """What follows the operands of an atom's instruction."""
+        return ""
 
 
 def transposing_read(target: Target) -> CopyAtom | None:
@@ -77,11 +81,11 @@ class Context:
 
         # Tokens. Reads of the ring follow `landed`, writes to it follow `free`; commits and waits keep `order`.
         self.landed, self.free, self.order = (self.code.program.token() for _ in range(3))
-        sizes = [math.prod(operand.shape) * operand.matrix.dtype.size for operand in program.operands]
-        self.slot_bytes = sum(sizes)
-        self.storage = {
-            operand.name: self._storage(operand, sum(sizes[: operand.axis])) for operand in program.operands
-        }
+        self.slot_bytes = 0
+        self.storage: dict[str, Storage] = {}
+        for operand in program.operands:
+            storage = self.storage[operand.name] = self._storage(operand, self.slot_bytes)
+            self.slot_bytes += storage.layout.size("offset") * operand.matrix.dtype.bits // 8
 
     def argument(self, value: Expr | str) -> Register:
         """The SGPRs of an integer that the host computes, or of one of the call's floats."""
@@ -155,13 +159,15 @@ class Context:
         program, (rows, depth) = self.program, operand.shape
         transposing = None if operand.k_major else transposing_read(program.target)
         spread = tiling.Spread(program.atom, rows, program.strategy.waves[operand.axis])
+        dealt = attrs.evolve(spread, hands=max(2, VECTOR // (spread.run * program.problem.d.size)))
         # Dealing would halve the bytes that a transposing read takes from each vector, and so its banks.
-        if operand.axis == self.first and not transposing and self._can_deal(dealt := attrs.evolve(spread, dealt=True)):
+        if operand.axis == self.first and not transposing and self._can_deal(dealt):
             spread = dealt
         fragments = spread.fragments(depth)
         reads = tiling.fetched_by(transposing, fragments) if transposing else fragments
         inner = ROW if transposing else COLUMN
-        layout = tiling.lds_layout(reads, inner, operand.matrix.dtype.size, self.features.banks)
+        arrange = operand.edge.arrange  # type: ignore[attr-defined]
+        layout = arrange(reads, inner, operand.matrix.dtype.size, self.features.banks)
         return Storage(spread, fragments, reads, transposing, layout, start)
 
     def _can_deal(self, spread: tiling.Spread) -> bool:

@@ -2,9 +2,10 @@
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
+from gemmforge.core.layout import Layout
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Route
-from gemmforge_amd_common import copies, epilogue
+from gemmforge_amd_common import copies, epilogue, tiling
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
 from gemmforge_amd_common.reach import Offsets, Pointers
 
@@ -17,6 +18,10 @@ class AmdEdge(EdgeStrategy):
     def width(self, matrix: ir.Matrix) -> int:
         """Bytes of the widest access."""
         raise NotImplementedError
+
+    def arrange(self, reads: Layout, inner: int, element: int, banks: tiling.Banks) -> Layout:
+        """How a tile that it brings lies in LDS."""
+        return tiling.lds_layout(reads, inner, element, banks)
 
     def refusal(self, access: Access) -> str | None:
         problem = access.problem
@@ -49,6 +54,8 @@ class Bounds(AmdEdge):
         if not access.ordinary:
             return "its offsets have 32 bits"
         if access.route == Route.DIRECT:
+            if not direct_load(access.target, VECTOR):
+                return f"{access.target.name} has no buffer loads into LDS"
             if not direct_load(access.target, access.alignment):
                 return "loads into LDS need rows that start on a dword"
             if not access.k_major and not transposing_read(access.target):

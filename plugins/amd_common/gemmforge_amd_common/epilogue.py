@@ -92,7 +92,7 @@ def _runs(context: Context, op: ir.Store) -> Iterator[_Run]:
     held = {at: context.accumulators[i, j][word] for at, (i, j, word) in zip(positions, indices, strict=True)}
 
     spread = context.storage["ab"[inner]].spread
-    length = spread.run * (1 + spread.dealt) if inner == context.first else 1
+    length = spread.run * spread.hands if inner == context.first else 1
     for at in sorted((at for at in held if at[inner] % length == 0), key=lambda at: (at[inner], at[1 - inner])):
         place = Place(lane, at)
         yield _Run(place, [held[place.moved(inner, i).more] for i in range(length)])

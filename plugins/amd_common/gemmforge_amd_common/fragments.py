@@ -10,8 +10,9 @@ from gemmforge.core import ir
 from gemmforge.core.expr import Expr, select
 from gemmforge.core.layout import COLUMN
 from gemmforge.core.problem import VECTOR
-from gemmforge.machine.program import Instruction, Pipe, Register
+from gemmforge.machine.program import File, Instruction, Pipe, Register
 from gemmforge_amd_common.context import READS, Context
+from gemmforge_amd_common.isa import VGPR, Kind
 
 
 class Fragments:
@@ -22,6 +23,7 @@ class Fragments:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.files: tuple[File, ...] = (VGPR,)  # where they may live
         self._atoms: dict[ir.Fragment, list[Register]] = {}
         self._carried: set[ir.Fragment] = set()
         self._postponed: dict[Register, list[Callable[[], None]]] = {}
@@ -34,10 +36,16 @@ class Fragments:
         assert fragment.operand
         if fragment not in self._carried:
             atoms = self.context.storage[fragment.operand.name].spread.atoms(0, fragment.shape[0])
-            self._atoms[fragment] = [self.context.code.vgpr(VECTOR // 4) for _ in atoms]
+            size = self._words(fragment)
+            self._atoms[fragment] = [self.context.code.program.register(self.files, size, size) for _ in atoms]
         if carried:
             self._carried.add(fragment)
         return self._atoms[fragment]
+
+    def _words(self, fragment: ir.Fragment) -> int:
+        """What a lane holds for one atom's burst."""
+        assert fragment.operand
+        return self.context.storage[fragment.operand.name].fragments.size("register") * fragment.dtype.bits // 32
 
     def flush(self, *registers: Register) -> None:
         """Emits what was put off for these registers, or for all."""
@@ -48,9 +56,11 @@ class Fragments:
     def read(self, op: ir.Read) -> None:
         context, view, size = self.context, op.source, op.destination.dtype.size
         storage = context.storage[view.operand.name]
-        name, width = (storage.transposing.name, storage.transposing.width) if storage.transposing else _WIDEST
+        held = 4 * self._words(op.destination)
+        width = storage.transposing.width if storage.transposing else min(held, VECTOR)
+        name = storage.transposing.name if storage.transposing else f"ds_read_b{8 * width}"
         steps = storage.reads.size("step")
-        parts = range(0, VECTOR // size, width // size)
+        parts = range(0, held // size, width // size)
 
         def source(thread: Any, index: tuple[int, int, int]) -> Any:
             step, atom, register = index
@@ -82,7 +92,7 @@ class Fragments:
         assert op.fragment.operand
         context, layout = self.context, self.context.storage[op.fragment.operand.name].fragments
         lane = context.thread % context.lanes
-        columns = [layout.coordinates(lane=lane, register=2 * word)[COLUMN] for word in range(VECTOR // 4)]
+        columns = [layout.coordinates(lane=lane, register=2 * word)[COLUMN] for word in range(self._words(op.fragment))]
         masks: list[Expr] = [select(each + 1 < op.valid, -1, select(each < op.valid, 0xFFFF, 0)) for each in columns]
 
         def emit(register: Register) -> None:
@@ -95,26 +105,31 @@ class Fragments:
     def multiply(self, op: ir.Mma) -> None:
         assert isinstance(op.a, ir.Fragment) and isinstance(op.b, ir.Fragment)
         context, atom = self.context, self.context.program.atom
-        pipe, words = _matrix_pipe(int(atom.cycles)), VECTOR // 4 // atom.burst
+        issue, words = context.code.dialect.pipes[Kind.VECTOR].issue, self._words(op.a) // atom.burst
+        name, modifiers = atom.name.partition(".")[0], context.features.modifiers(atom)
+        pipe = _matrix_pipe(int(atom.cycles), issue)
         down, across = (
             dict(zip(storage.spread.atoms(start, fragment.shape[0]), self._atoms[fragment], strict=True))
             for storage, start, fragment in zip(context.storage.values(), op.origin, (op.a, op.b), strict=True)
         )
-        for i, a in down.items():
-            for word in range(0, a.size, words):
-                for j, b in across.items():
-                    self.flush(a, b)
-                    first, second = (each[word : word + words] for each in ((b, a) if context.first else (a, b)))
-                    total = context.accumulators[i, j]
-                    reads = first.units + second.units + total.units
-                    context.code.sink().append(
-                        Instruction(atom.name, pipe, (total, first, second, total), reads, total.units)
-                    )
+        for i, j, part in _order(list(down), list(across), atom.burst, context.code.dialect.zigzag):
+            factors = (across[j], down[i]) if context.first else (down[i], across[j])
+            self.flush(down[i], across[j])
+            first, second = (each[part * words :][:words] for each in factors)
+            total = context.accumulators[i, j]
+            reads = first.units + second.units + total.units
+            context.code.sink().append(
+                Instruction(name, pipe, (total, first, second, total), reads, total.units, modifiers)
+            )
 
 
-_WIDEST = "ds_read_b128", VECTOR
+def _order(down: list[int], across: list[int], burst: int, zigzag: bool) -> list[tuple[int, int, int]]:
+    """Each atom along m, along n and within the burst. A zigzag turns round at each row's end, keeping that factor."""
+    if not zigzag:
+        return [(i, j, part) for i in down for part in range(burst) for j in across]
+    return [(i, j, part) for part in range(burst) for i in down for j in across[:: -1 if i % 2 else 1]]
 
 
 @functools.cache
-def _matrix_pipe(cycles: int) -> Pipe:
-    return Pipe("matrix", latency=2 * cycles, interval=cycles, matrix=True)
+def _matrix_pipe(cycles: int, issue: int) -> Pipe:
+    return Pipe("matrix", issue, latency=2 * cycles, interval=cycles, matrix=True)

@@ -30,6 +30,8 @@ class Kind(enum.Enum):
     SCALAR_LOAD = enum.auto()
     LOAD = enum.auto()
     STORE = enum.auto()
+    TENSOR_LOAD = enum.auto()
+    PREFETCH = enum.auto()
     LDS_READ = enum.auto()
     LDS_NARROW_READ = enum.auto()
     LDS_WRITE = enum.auto()
@@ -94,8 +96,10 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows(_each("buffer_load_{0} global_load_{0}", "ushort " + _WIDTHS), Opcode(Kind.LOAD)),
     **_rows(_each("buffer_load_{}" + TO_LDS, _WIDTHS), Opcode(Kind.LOAD, 0, reads=(M0,))),
     **_rows(_each("buffer_store_{0} global_store_{0}", "short " + _WIDTHS), Opcode(Kind.STORE, 0)),
-    "ds_read_b128": Opcode(Kind.LDS_READ),
-    "ds_read_b64_tr_b16": Opcode(Kind.LDS_NARROW_READ),
+    "tensor_load_to_lds": Opcode(Kind.TENSOR_LOAD, 0),
+    "global_prefetch_b8": Opcode(Kind.PREFETCH, 0),
+    **_rows("ds_read_b128 ds_load_tr16_b128", Opcode(Kind.LDS_READ)),
+    **_rows("ds_read_b32 ds_read_b64 ds_read_b64_tr_b16", Opcode(Kind.LDS_NARROW_READ)),
     **_rows(_each("ds_write_{}", "b16 b32 b64 b128"), Opcode(Kind.LDS_WRITE, 0)),
 }
 
@@ -112,6 +116,14 @@ def is_inline(constant: int) -> bool:
     return -16 <= signed(constant) <= 64 or constant % (1 << 32) in _INLINE_FLOATS
 
 
+def holds(operand: object, unit: int) -> bool:
+    """Whether an allocated operand covers a physical unit."""
+    if not isinstance(operand, Register):
+        return False
+    file, index = operand.place
+    return 0 <= unit - file.first_unit - index < operand.size
+
+
 @attrs.frozen(eq=False)
 class Dialect:
     """What differs between families in how the table's instructions are encoded, spelled and waited for."""
@@ -124,6 +136,10 @@ class Dialect:
     buffer_format: int  # the last word of a raw buffer descriptor
     accumulator_files: tuple[File, ...] = (VGPR,)
     spellings: Mapping[str, str] = attrs.Factory(dict)
+    buffer_size_shift: int = 0  # low bits of a buffer's size that lie below the descriptor's third word
+    no_offset: int | str = 0  # a buffer access's scalar offset, when there is none
+    workgroup_id: int | str = 2  # the SGPR that it arrives in, or the name of a special register
+    zigzag: bool = False  # whether a matrix instruction gains by sharing a factor with the one before
 
     @property
     def mask_size(self) -> int:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, all_of, maximum, minimum, opaque, select, wrap
-from gemmforge.core.problem import VECTOR
-from gemmforge.machine.program import Instruction, Register
+from gemmforge.core.problem import VECTOR, K
+from gemmforge.machine.program import Instruction, Operand, Register
 from gemmforge_amd_common.code import Source
 from gemmforge_amd_common.context import Context
 from gemmforge_amd_common.isa import BUFFER_OFFSETS, EXEC, TO_LDS
@@ -39,7 +39,7 @@ class Reach(Protocol):
     def store(self, data: Register, place: Place, width: int) -> None: ...
 
 
-class _Guards:
+class Guards:
     """A window's edges: those that cut through it guard each lane, the others enable or disable it as a whole."""
 
     def __init__(self, window: ir.Window) -> None:
@@ -58,7 +58,7 @@ def overhang(window: ir.Window, place: Place) -> Expr:
 
     Only the last, partial vector of an unaligned row is ever pulled back; `shift_down` undoes it.
     """
-    guards, matrix = _Guards(window), window.matrix
+    guards, matrix = Guards(window), window.matrix
     if matrix.alignment == VECTOR or guards.inner not in guards.valid:
         return wrap(0)
     size, column = matrix.dtype.size, place.along(guards.inner)
@@ -89,48 +89,62 @@ def shift_down(context: Context, vector: Register, by: Expr) -> Register:
 class Offsets:
     """A descriptor that starts at the window, and 32-bit offsets; invalid lanes get one that is out of range.
 
-    The descriptor starts BUFFER_OFFSETS bytes early, so that an offset can make up for the instruction's own.
+    The descriptor starts BUFFER_OFFSETS bytes early, so that an offset can make up for the instruction's own. A window
+    that slides along k, within rows that are known to be long enough, keeps one descriptor and moves the scalar offset.
     """
 
     def __init__(self, context: Context, window: ir.Window) -> None:
-        self.context, self.matrix, self.guards = context, window.matrix, _Guards(window)
-        code, integers = context.code, context.integers
+        self.context, self.matrix, self.guards = context, window.matrix, Guards(window)
+        code, integers, guards = context.code, context.integers, self.guards
 
         def descriptor() -> Register:
             made = code.sgpr(4)
             code.copy(made[3], [code.dialect.buffer_format])
             return made
 
-        self.descriptor = integers.shared((self.matrix.name, "descriptor"), frozenset(), descriptor)
-        moving, constant = (self.guards.start - self.matrix.address).split()
-        code.copy(
-            self.descriptor[:2], integers.words(moving + opaque(self.matrix.address + constant - BUFFER_OFFSETS), 2)
-        )
-        integers.choose(self.descriptor[2], self.guards.enabled, _RECORDS, 0)
+        def point(made: Register, start: Expr) -> Register:
+            moving, constant = (start - self.matrix.address).split()
+            code.copy(made[:2], integers.words(moving + opaque(self.matrix.address + constant - BUFFER_OFFSETS), 2))
+            integers.choose(made[2], guards.enabled, _RECORDS >> code.dialect.buffer_size_shift, 0)
+            return made
+
+        self.scalar: Operand = code.dialect.no_offset
+        self.lead = 0  # bytes that every offset is to add
+        if guards.inner == 1 and self.matrix.extents[1] is K and window.valid[1] is None:
+            along = self.matrix.locate(0, window.origin[1])
+            start, (moving, self.lead) = guards.start - along, along.split()
+            self.scalar = integers.word(moving)
+            variables = start.variables | guards.enabled.variables
+            self.descriptor = integers.shared((start, guards.enabled), variables, lambda: point(descriptor(), start))
+        else:
+            kept = integers.shared((self.matrix.name, "descriptor"), frozenset(), descriptor)
+            self.descriptor = point(kept, guards.start)
 
     def load(self, result: Register, place: Place, width: int, back: Expr | None = None) -> None:
-        offset, modifiers = self._address(place, back)
-        self.context.code.emit(f"buffer_load_{_LOADS[width]}", result, offset, self.descriptor, 0, modifiers=modifiers)
+        self._access(f"buffer_load_{_LOADS[width]}", result, *self._address(place, back))
 
     def store(self, data: Register, place: Place, width: int) -> None:
-        offset, modifiers = self._address(place)
-        self.context.code.emit(f"buffer_store_{_STORES[width]}", data, offset, self.descriptor, 0, modifiers=modifiers)
+        self._access(f"buffer_store_{_STORES[width]}", data, *self._address(place))
+
+    def _access(self, name: str, data: Register, offset: Register, modifiers: str) -> None:
+        code = self.context.code
+        code.emit(name, data, offset, self.descriptor, self.scalar, modifiers=modifiers)
 
     def load_to_lds(self, name: str, place: Place, field: int) -> Instruction:
         """Loads to M0 + `field`. The field moves the source too, so the offset takes it back."""
         offset = self._guarded(place, self._offset(place) - field)
         return self.context.code.emit(
-            name + TO_LDS, offset, self.descriptor, 0, modifiers=_modifiers(field), reads=[self.context.free]
+            name + TO_LDS, offset, self.descriptor, self.scalar, modifiers=_modifiers(field), reads=[self.context.free]
         )
 
     def _address(self, place: Place, back: Expr | None = None) -> tuple[Register, str]:
         inner = self.guards.inner
-        field = place.more[inner] * self.matrix.dtype.size % BUFFER_OFFSETS
+        field = (place.more[inner] * self.matrix.dtype.size + self.lead) % BUFFER_OFFSETS
         return self._guarded(place, self._offset(place) - field - (0 if back is None else back)), _modifiers(field)
 
     def _offset(self, place: Place) -> Expr:
         lane = opaque(self.matrix.locate(*place.lane) + BUFFER_OFFSETS)
-        return lane + self.matrix.locate(*place.more)
+        return lane + self.matrix.locate(*place.more) + self.lead
 
     def _guarded(self, place: Place, offset: Expr) -> Register:
         guards = self.guards
@@ -149,7 +163,7 @@ class Pointers:
     """A 64-bit address in each lane; invalid lanes are switched off."""
 
     def __init__(self, context: Context, window: ir.Window) -> None:
-        self.context, self.matrix, self.guards = context, window.matrix, _Guards(window)
+        self.context, self.matrix, self.guards = context, window.matrix, Guards(window)
 
     def load(self, result: Register, place: Place, width: int) -> None:
         self._access(place, f"global_load_{_LOADS[width]}", result, self._address(place))

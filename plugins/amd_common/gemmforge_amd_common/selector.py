@@ -19,7 +19,7 @@ from gemmforge_amd_common.fragments import Fragments
 from gemmforge_amd_common.isa import MOVE, SGPR, VGPR, Kind
 
 _MAX_THREADS = 1024
-_KERNARG_POINTER, _WORKGROUP_ID = 0, 2  # SGPRs, as the kernel descriptor enables them
+_KERNARG_POINTER = 0  # its first SGPR, as the kernel descriptor enables it
 
 
 class Selector(Context):
@@ -31,12 +31,13 @@ class Selector(Context):
         if self.threads > _MAX_THREADS or program.strategy.cluster != (1, 1):
             raise Refusal(f"{program.target.name} has no clusters, and at most {_MAX_THREADS} threads in a workgroup")
         self.fragments = Fragments(self)
+        self.recomputed = self.thread.variables  # what depends on these is not kept from one loop to the next
         self._lazy_barrier = attrs.evolve(self.code.dialect.pipes[Kind.BARRIER], lazy=True)
 
     def select(self) -> tuple[Launch, Program]:
         code, variables = self.code, self.integers.variables
         variables["thread"] = code.program.pinned(VGPR, 0)
-        variables[ir.WORKGROUP.detail] = code.program.pinned(SGPR, _WORKGROUP_ID)
+        variables[ir.WORKGROUP.detail] = self._workgroup_id()
         variables["wave"] = code.scalar("s_lshr_b32", self._first_thread(), self.lanes.bit_length() - 1)
         body = self._nested(self.program.body, frozenset())
         self._load_arguments()
@@ -44,6 +45,15 @@ class Selector(Context):
         code.emit("s_endpgm")
         launch = Launch(self.program.name, self.program.grid, self.threads, tuple(self.arguments))
         return launch, code.finish(code.sink())
+
+    def _workgroup_id(self) -> Register:
+        """Copied out of the way if the arguments will overwrite it."""
+        place = self.code.dialect.workgroup_id
+        source = place if isinstance(place, str) else self.code.program.pinned(SGPR, place)
+        if isinstance(source, Register) and source.index < self.argument_registers.index:
+            return source
+        self.code.emit("s_mov_b32", copy := self.code.sgpr(), source)
+        return copy
 
     def _first_thread(self) -> Register:
         self.code.emit("v_readfirstlane_b32", first := self.code.sgpr(), self.integers.variables["thread"])
@@ -136,7 +146,7 @@ class Selector(Context):
 
     def _loop(self, op: ir.Loop) -> None:
         """Only an innermost loop has values hoisted out of it; per-lane values are computed again around it."""
-        code, integers, per_lane = self.code, self.integers, self.thread.variables
+        code, integers, per_lane = self.code, self.integers, self.recomputed
         innermost = not any(isinstance(each, ir.Loop) for each in ir.walk(op.body))
         top, end = code.new_block(f"{op.variable.detail}_loop"), code.new_block(f"{op.variable.detail}_done")
         integers.assign(op.variable, op.start)

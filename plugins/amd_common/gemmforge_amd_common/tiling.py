@@ -6,7 +6,7 @@ its second's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -39,13 +39,13 @@ class Banks:
 class Spread:
     """How one operand's `rows` go to `waves` and their atoms.
 
-    With `dealt`, rows are renumbered so that a lane's results lie in runs twice as long as the atom gives.
+    Rows are renumbered so that a lane's results lie in runs `hands` times as long as the atom gives.
     """
 
     atom: Atom
     rows: int
     waves: int
-    dealt: bool = False
+    hands: int = 1
 
     @property
     def run(self) -> int:
@@ -54,12 +54,12 @@ class Spread:
     @property
     def span(self) -> int:
         """The rows among which dealing permutes."""
-        return 2 * self.run * self.atom.lanes // self.atom.shape[1]
+        return self.hands * self.run * self.atom.lanes // self.atom.shape[1]
 
     @property
     def together(self) -> int:
         """The atoms of one wave that lie side by side."""
-        return max(1, self.span // self.atom.shape[0]) if self.dealt else 1
+        return max(1, self.span // self.atom.shape[0]) if self.hands > 1 else 1
 
     @property
     def grain(self) -> int:
@@ -74,8 +74,8 @@ class Spread:
     def over(self, layout: Layout, axis: int, atom: str, wave: str) -> Layout:
         """One atom's layout, repeated over the tile along `axis` by two new inputs."""
         layout = layout.repeat(atom, self.together, axis)
-        if self.dealt:
-            layout = layout.dealt(axis, 2, self.span, self.run)
+        if self.hands > 1:
+            layout = layout.dealt(axis, self.hands, self.span, self.run)
         return layout.repeat(wave, self.waves, axis).repeat(atom, self.rows // self.grain, axis)
 
     def fragments(self, depth: int) -> Layout:
@@ -84,9 +84,9 @@ class Spread:
         A lane holds neighbouring columns for a whole burst, which reorders k, alike for both operands.
         """
         assert self.atom.first
-        burst = self.atom.burst
-        lane = [d._replace(stride=d.stride * burst) if d.axis == COLUMN else d for d in self.atom.first.digits("lane")]
-        layout = Layout.of(lane=lane, register=[(self.atom.first.size("register") * burst, COLUMN, 1)])
+        held = self.atom.first.size("register") * self.atom.burst
+        lane = [d._replace(stride=held) if d.axis == COLUMN else d for d in self.atom.first.digits("lane")]
+        layout = Layout.of(lane=lane, register=[(held, COLUMN, 1)])
         layout = self.over(layout, ROW, "atom", "wave")
         return layout.repeat("step", depth // layout.shape[COLUMN], COLUMN)
 
@@ -116,18 +116,20 @@ def lds_layout(reads: Layout, inner: int, element: int, banks: Banks) -> Layout:
     """
     extent = reads.shape[inner]
     line = min(extent & -extent, _LINE // element)
-    across = [digit for digit in reads.digits("lane") if digit.axis != inner]
+    across = [digit for digit in reads.digits("lane") if digit.axis == 1 - inner]
     others = (digit for name, digits in reads.inputs if name != "lane" for digit in digits if digit.axis != inner)
     digits = [(line, inner, 1), *across, *sorted(others, key=lambda digit: digit.stride), (extent // line, inner, line)]
 
     plain = Layout.of(offset=digits)
-    offsets = plain.offset(*reads.coordinates(lane=np.arange(reads.size("lane"))))
-    width = reads.run("register", inner) * element
+    swizzled = (attrs.evolve(plain, swizzle=swizzle) for swizzle in _swizzles(line, VECTOR // element))
+    return fewest_conflicts((plain, *swizzled), reads, inner, element, banks)
 
-    def conflicts(swizzle: Swizzle | None) -> int:
-        return banks.conflicts((swizzle(offsets) if swizzle else offsets) * element, width)
 
-    return Layout.of(offset=digits, swizzle=min((None, *_swizzles(line, VECTOR // element)), key=conflicts))
+def fewest_conflicts(layouts: Iterable[Layout], reads: Layout, inner: int, element: int, banks: Banks) -> Layout:
+    """The first of the LDS layouts that serve `reads` best."""
+    position = reads.coordinates(lane=np.arange(reads.size("lane")))
+    width = min(reads.run("register", inner) * element, VECTOR)
+    return min(layouts, key=lambda layout: banks.conflicts(layout.offset(*position) * element, width))
 
 
 def _swizzles(line: int, least: int) -> Iterator[Swizzle]:

@@ -1,0 +1,92 @@
+"""From selected instructions to a code object: the machine passes, as both families compose them."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from gemmforge.core.kernel import Function, Module
+from gemmforge.core.target import Target
+from gemmforge.errors import Refusal
+from gemmforge.machine.allocate import Budget, allocate
+from gemmforge.machine.coalesce import coalesce
+from gemmforge.machine.liveness import remove_dead_code
+from gemmforge.machine.program import File, Program
+from gemmforge.machine.schedule import schedule
+from gemmforge_amd_common import assembler
+from gemmforge_amd_common.codeobject import Listing, code_object
+from gemmforge_amd_common.isa import VGPR
+from gemmforge_amd_common.selector import Selector
+
+_HEADROOMS = (4, 12, 24, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
+
+
+@attrs.frozen
+class Code:
+    """What a `Function` holds on AMD's chips."""
+
+    program: Program
+    comments: Sequence[str]
+    lds_bytes: int
+    budget: Budget  # the vector registers, of every file, that a wave may have
+    room: int  # the most VGPRs that the scheduler may keep live
+    used: Mapping[File, int] = attrs.Factory(dict)
+
+
+def selected(selector: Selector, budget: Budget) -> Function:
+    """The selector's instructions, for waves that have this budget of registers."""
+    program = selector.program
+    accumulators = list(selector.accumulators.values()) if program.operands else []
+    if (taken := sum(each.size for each in accumulators)) >= budget.total:
+        raise Refusal(f"its accumulators take {taken} registers of the {budget.total} that a wave has")
+    elsewhere = sum(each.size for each in accumulators if each.files[0] is not VGPR)
+    launch, instructions = selector.select()
+    comments = [f"assumes {program.facts}", str(program.strategy)]
+    room = min(VGPR.count, budget.total - elsewhere)
+    return Function(launch, Code(instructions, comments, selector.lds_bytes, budget, room))
+
+
+def allocate_registers(function: Function) -> Function:
+    """Schedules with as much lookahead as still fits the registers."""
+    code: Code = function.code
+    program = code.program
+    remove_dead_code(program)
+    coalesce(program, lambda instruction: instruction.name in ("s_mov_b32", "v_mov_b32"))
+    unscheduled = [block.instructions for block in program.blocks]
+    for headroom in _HEADROOMS:
+        for block, instructions in zip(program.blocks, unscheduled, strict=True):
+            block.instructions = instructions
+        schedule(program, VGPR, code.room - headroom)
+        try:
+            used = allocate(program, [code.budget])
+        except Refusal as refusal:
+            reason = refusal
+        else:
+            return Function(function.launch, attrs.evolve(code, used=used))
+    raise reason
+
+
+@attrs.frozen
+class AmdAssembler:
+    """A family adds its waits and hazards, and says what a function uses."""
+
+    target: Target
+
+    def finish(self, function: Function) -> Listing:
+        raise NotImplementedError
+
+    def resources(self, code: Code) -> dict[str, int]:
+        raise NotImplementedError
+
+    @property
+    def version(self) -> str:
+        return assembler.version()
+
+    def assemble(self, functions: Sequence[Function]) -> Module:
+        text = code_object(self.target.name, self.target.details.dialect, [self.finish(each) for each in functions])
+        resources = {function.launch.function: self.resources(function.code) for function in functions}
+        return Module(text, assembler.assemble(text, self.target.name), resources, (".s", ".hsaco"))
+
+    def check(self, module: Module) -> list[str]:
+        from gemmforge_amd_common.checks import check
+
+        return check(module.assembly, self.target.name)

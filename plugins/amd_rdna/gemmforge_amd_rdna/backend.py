@@ -1,0 +1,65 @@
+"""What the wave32 chips add to the common passes: banks of registers, prefetches, waits and hazards."""
+
+from gemmforge.core import ir
+from gemmforge.core.kernel import Function
+from gemmforge.machine.allocate import Budget
+from gemmforge.machine.waits import insert_waits
+from gemmforge_amd_common.backend import AmdAssembler, Code, selected
+from gemmforge_amd_common.codeobject import Listing
+from gemmforge_amd_common.isa import SGPR, VGPR
+from gemmforge_amd_common.selector import Selector
+from gemmforge_amd_rdna.banks import BANKS, FIRST_BANK_SUMS, gather_reads, switch_banks
+from gemmforge_amd_rdna.chips import Chip, wave_registers
+from gemmforge_amd_rdna.tensor import prefetch
+
+_RESERVED_SGPRS = 2  # VCC
+
+
+class RdnaSelector(Selector):
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        for operand in program.operands:  # tensor descriptors are too large to keep
+            self.recomputed |= self.wave.variables | operand.matrix.pitch.variables | operand.matrix.address.variables
+
+    def _operation(self, op: ir.Op, acquires: bool) -> None:
+        if isinstance(op, ir.Prefetch) and self.program.target.details.moves_tensors:
+            prefetch(self, op)
+        else:
+            super()._operation(op, acquires)
+
+
+def select(program: ir.Program) -> Function:
+    """Accumulators that would crowd the first bank fill the others in order, and fragments get any that is left."""
+    selector = RdnaSelector(program)
+    registers = wave_registers(program.target, selector.threads // selector.lanes, program.strategy.resident)
+    accumulators = list(selector.accumulators.values()) if program.operands else []
+    banks, taken = BANKS[: registers // VGPR.count], sum(each.size for each in accumulators)
+    if len(banks) < 2 or taken <= FIRST_BANK_SUMS:
+        return selected(selector, Budget((VGPR,), min(registers, VGPR.count)))
+    homes = (*banks[1:], VGPR)
+    for number, each in enumerate(accumulators):
+        each.files = homes[min(number * each.size // VGPR.count, len(homes) - 1) :]
+    selector.fragments.files = homes[-(-taken // VGPR.count) :] or (VGPR,)
+    return selected(selector, Budget(banks, len(banks) * VGPR.count))
+
+
+class RdnaAssembler(AmdAssembler):
+    def finish(self, function: Function) -> Listing:
+        code: Code = function.code
+        chip: Chip = self.target.details
+        program, used = code.program.copy(), self.resources(code)
+        if banked := used["vgprs"] > VGPR.count:
+            gather_reads(program)
+        insert_waits(program, chip.dialect.wait)
+        chip.hazards.cover(program)
+        if banked:
+            switch_banks(program)
+        descriptor = {"next_free_vgpr": used["vgprs"], "next_free_sgpr": used["sgprs"], "wavefront_size32": 1}
+        if isinstance(chip.dialect.workgroup_id, int):
+            descriptor["user_sgpr_count"] = chip.dialect.workgroup_id
+        metadata = {"vgpr_count": used["vgprs"], "sgpr_count": used["sgprs"] + _RESERVED_SGPRS}
+        return Listing(function.launch, program, code.comments, code.lds_bytes, descriptor, metadata)
+
+    def resources(self, code: Code) -> dict[str, int]:
+        vgprs = max(bank * VGPR.count + code.used[file] for bank, file in enumerate(BANKS) if code.used.get(file))
+        return {"vgprs": vgprs, "sgprs": code.used[SGPR], "shared_bytes": code.lds_bytes}

@@ -1,0 +1,104 @@
+"""The wave32 chips' candidate strategies: tiles with their waves, and rules that derive every other choice."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
+from gemmforge.core.target import Atom, Target
+from gemmforge_amd_common.isa import VGPR
+from gemmforge_amd_rdna.banks import FIRST_BANK_SUMS
+from gemmforge_amd_rdna.chips import wave_registers
+
+# m, n, and bytes along k. With 256 registers a wave sums 64×64, so large tiles take many waves.
+_STAGED_TILES = (
+    (256, 256, 64),
+    (256, 128, 64),
+    (128, 256, 64),
+    (128, 128, 64),
+    (128, 64, 128),
+    (64, 128, 128),
+    (64, 64, 128),
+    (32, 128, 128),
+    (128, 32, 128),
+    (32, 32, 256),
+)
+_TENSOR_TILES = (
+    (384, 256, 128),
+    (256, 384, 128),
+    (256, 256, 128),
+    (256, 128, 128),
+    (128, 256, 128),
+    (128, 128, 256),
+    (128, 64, 256),
+    (64, 128, 256),
+    (64, 64, 256),
+    (32, 128, 256),
+    (128, 32, 256),
+    (32, 32, 256),
+)
+_COMPACT_TILE = (32, 32, 64)
+_WAVE_SIDE = 64
+_MOST_STAGES = 3
+_GAP = 2 * VECTOR  # bytes, at most, after each row of a tensor load
+_LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
+_PREFETCH_LEAD = 3  # steps by which prefetches into L2 run ahead of the tensor loads
+
+
+def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
+    swap = wishes.get("swap", problem.dimensions("d")[1] == "n")  # a lane's results lie along the first operand's rows
+    types = (*(problem.a, problem.b)[:: -1 if swap else 1], problem.accumulate)
+    if "atom" in wishes:
+        atoms = [atom for atom in target.atoms if atom.name == wishes["atom"]] or [*target.atoms[:1]]
+        swap = wishes.get("swap", swap if atoms[0].types == types else not swap)
+    else:
+        atoms = [atom for atom in target.atoms if atom.types == types]
+    if not atoms:
+        return
+    atom = min(atoms, key=lambda atom: (atom.cycles / math.prod(atom.shape), -atom.burst))
+    readable = (problem.dimensions(name)[1] == "k" or problem.dtype(name).bits == 16 for name in "ab")
+    tensors = target.details.moves_tensors and facts.ordinary
+    routes = wishes.get("routes") or tuple(Route.DIRECT if tensors and each else Route.STAGED for each in readable)
+    tiles = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
+    for m, n, size in tiles if facts.ordinary else (_COMPACT_TILE,):
+        fields = {"tile": (m, n, size * 8 // problem.a.bits), "routes": routes, "swap": swap, **wishes}
+        yield _complete(target, problem, facts, atom, fields)
+
+
+def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
+    """Fills in the fields that are not given."""
+    (m, n, depth), routes = fields["tile"], fields["routes"]
+    staged = Route.STAGED in routes
+    waves = fields.setdefault("waves", tuple(max(2, side // _WAVE_SIDE * staged) for side in (m, n)))
+    threads, row = atom.lanes * math.prod(waves), depth * problem.a.bits // 8
+    wanted = _MOST_STAGES if not staged else 2 if facts.ordinary else 1
+    fitting = target.shared_bytes // ((m + n) * (row + _GAP // 2 * (not staged)))
+    stages = fields.setdefault("stages", max(1, fields.get("prefetch", 0), min(wanted, fitting)))
+    fields.setdefault("prefetch", stages if facts.ordinary else 0)
+    # A chip with one bank of registers has room for several workgroups, and so hides one's epilogue behind another.
+    resident = fields.setdefault("resident", int(not staged))
+
+    # The loop carries one step's fragments of B, and as many of A's as the registers allow.
+    assert atom.first
+    words = atom.first.size("register") * atom.burst * problem.a.bits // 32
+    staging = sum(side * row for side, route in zip((m, n), routes, strict=True) if route == Route.STAGED)
+    registers, sums = wave_registers(target, threads // atom.lanes, resident), m * n // threads
+    free = (registers if sums > FIRST_BANK_SUMS else min(registers, VGPR.count)) - sums
+    room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD
+    down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))
+    parts = next((p for p in range(1, down) if down % p == 0 and (down // p + across) * words <= room), max(down, 1))
+
+    # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
+    edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
+    access = "bounds" if facts.ordinary else "predicate"
+    defaults: dict[str, Any] = {
+        "atom": atom.name,
+        "subtile": (m // parts if parts > 1 else 0, 0),
+        "lookahead": (0, 0 if staged or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
+        "unroll": stages * facts.ordinary,
+        "group": 4,
+        "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
+        "edges": (*(access if route == Route.STAGED else "tensor" for route in routes), access),
+    }
+    return Strategy(**(defaults | fields))
