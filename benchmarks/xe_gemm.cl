@@ -65,7 +65,8 @@ GEMM(blocks) {
         ahead_b[i] = B_COLUMNS ? HEADER(SURFACE_B, block % (TK / 32) * 32, n0 + block / (TK / 32) * 8, 16, 8, 2)
                                : HEADER(SURFACE_B, n0 + block / (TK / 8) * 32, block % (TK / 8) * 8, 16, 8, 2);
     }
-    EACH(i, HEADERS(LOADS_A)) from_a[i] = HEADER(SURFACE_A, i / (TM / 32) * 32, m0 + tm + i % (TM / 32) * 32, 16, 32, 2);
+    EACH(i, HEADERS(LOADS_A))
+    from_a[i] = HEADER(SURFACE_A, i / (TM / 32) * 32, m0 + tm + i % (TM / 32) * 32, 16, 32, 2);
     EACH(i, HEADERS(LOADS_B))
     from_b[i] = B_COLUMNS ? HEADER(SURFACE_B, i / (TN / 16) * 8, n0 + tn + i % (TN / 16) * 16, 8, 16, 1)
                           : HEADER(SURFACE_B, n0 + tn + i % (TN / 32) * 32, i / (TN / 32) * 32, 16, 32, 2);
@@ -81,11 +82,12 @@ GEMM(blocks) {
             EACH(h, 2) EACH(j, TN / 16) right[j / 2].steps[j % 2][h] =
                 READ(transpose_u32_m16k8v1)(AT(from_b, (2 * part + h) * (TN / 16) + j, 16 * part + 8 * h, 16 * j));
 #else
-            EACH(j, TN / 32) right[j].all = READ(transform_u16_m32k16v2)(AT(from_b, part * (TN / 32) + j, 32 * j, 32 * part));
+            EACH(j, TN / 32)
+            right[j].all = READ(transform_u16_m32k16v2)(AT(from_b, part * (TN / 32) + j, 32 * j, 32 * part));
 #endif
             if (AHEAD && !part) { PREFETCH; }
-            EACH(h, 2) EACH(j, TN / 16) EACH(i, TM / 8) sums[i][j] =
-                intel_sub_group_bf16_bf16_matrix_mad_k16(left[i / 4].steps[h][i % 4], right[j / 2].steps[j % 2][h], sums[i][j]);
+            EACH(h, 2) EACH(j, TN / 16) EACH(i, TM / 8) sums[i][j] = intel_sub_group_bf16_bf16_matrix_mad_k16(
+                left[i / 4].steps[h][i % 4], right[j / 2].steps[j % 2][h], sums[i][j]);
         }
         EACH(i, HEADERS(LOADS_A)) ACROSS(from_a[i], TK);
         EACH(i, HEADERS(LOADS_B)) if (B_COLUMNS) ACROSS(from_b[i], TK / 2); else DOWN(from_b[i], TK);
@@ -102,7 +104,7 @@ GEMM(blocks) {
 // Rows past the edge repeat the last one.
 #define B_STEP (B_COLUMNS ? 1 : ldb)
 #define ITEMS(extent) (((extent) * (TK / 16) + THREADS * LANES - 1) / (THREADS * LANES))
-#define OWNS(i, extent) (extent * (TK / 16) % (THREADS * LANES) == 0 || (i * THREADS + thread) * LANES < extent * (TK / 16))
+#define OWNS(i, extent) (extent * TK / 16 % (THREADS * LANES) == 0 || (i * THREADS + thread) * LANES < extent * TK / 16)
 #define ITEM(i, extent) ((i * THREADS * LANES + thread * LANES + lane) % ((extent) * (TK / 16)))
 
 inline uint8 fetch(global ushort *from, int stride, int left, bool whole) {
@@ -121,7 +123,7 @@ inline uint8 fetch(global ushort *from, int stride, int left, bool whole) {
 #define PUT(slot)                                                                                                      \
     EACH(i, ITEMS(WM * TM)) if (OWNS(i, WM * TM)) ((local uint8 *)shared_a[slot])[ITEM(i, WM * TM)] = rows[i];         \
     EACH(i, ITEMS(WN * TN)) if (OWNS(i, WN * TN))                                                                      \
-    intel_sub_group_block_write8(shared_b[slot] + (i * THREADS + thread) * LANES % (WN * TN * (TK / 16)) * 8, columns[i]); \
+    intel_sub_group_block_write8(shared_b[slot] + (i * THREADS + thread) * LANES * 8, columns[i]);                     \
     barrier(CLK_LOCAL_MEM_FENCE)
 #if LANES == 16
 #define LEFT(at) as_short8(intel_sub_group_block_read_us8((local ushort *)(at)))

@@ -75,7 +75,8 @@ STATIC = [
     (XE2, f"{DPAS} {{Atomic}}; {OTHER_DPAS} {{$2}}; mov (8) r3:f r8:f {{$2.[src||dst]}}", r"needs \$2.dst"),
     (XE2, f"{DPAS} {{Atomic}}; {OTHER_DPAS} {{[@1,||]$2}}", "waits before its first member"),
     (XE2, f"{DPAS} {{Atomic}}; [nop; ||]{OTHER_DPAS} {{$2}}", "only DPAS of one kind"),
-    (XE2, "(W) or (1) cr0.0<1>:ud cr0.0<0;1,0>:ud 0x4C0:uw; sync.nop null {[I||A]@1}", "needs A@1"),
+    (XE2, "(W) or (1) cr0.0<1>:ud cr0.0<0;1,0>:ud 0x4C0:uw {A@1}; sync.nop null {[I||A]@1}", "write to cr0"),
+    (XE2, "(W) mov (1) r2:ud cr0.0<0;1,0>:ud [||{A@1}]", "read of cr0 needs A@1"),
     # Regions.
     (XE2, "mov (16) r2:d r4.[4||0]<2;1,0>:d", "more than two registers"),
     (HPG, "mov ([32||16]) null:d 0:w", "fill more than two registers"),
@@ -225,7 +226,7 @@ DYNAMIC = [
     (f"(W) add (1) r5:q r1.0<0;1,0>:q [964||960]:w; {READ}", "a read of 64 bytes"),
     (f"{SLOT}; (W) add (1) r5:q r1.[0||1]<0;1,0>:q r5.0<0;1,0>:d; {WRITE}", "outside the result"),
     (f"{SLOT}; (W) add (1) r5:q r1.1<0;1,0>:q [0:w||r5.0<0;1,0>:d]; {WRITE}", "both store the byte"),
-    ("[||(W) or (1) cr0.0<1>:ud cr0.0<0;1,0>:ud 0x4C0:uw; ]add (8) r9:f r8:f 1.0:f", "flushes denormals"),
+    ("[||(W) or (1) cr0.0<1>:ud cr0.0<0;1,0>:ud 0x4C0:uw {A@1}; ]add (8) r9:f r8:f 1.0:f", "flushes denormals"),
     ("mul (8) acc0<1>:d r8:d r[0||9].0<2;1,0>:uw; macl (8) r7:d r8:d r9:d", "acc0 does not hold"),
     ("[||(W) ]" + DPAS.replace("(16)", "(16|M16)") + " {$9}", "channels off"),
     (surface(base="[32||64]"), "base is a multiple of 64"),

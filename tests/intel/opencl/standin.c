@@ -4,7 +4,9 @@ typedef __SIZE_TYPE__ size_t;
 int (*platform_ids)(size_t count, void *platforms, void *found);
 int (*platform_info)(void *platform, size_t name, size_t size, void *value, void *length);
 
-int clIcdGetPlatformIDsKHR(unsigned count, void *platforms, void *found) { return platform_ids(count, platforms, found); }
+int clIcdGetPlatformIDsKHR(unsigned count, void *platforms, void *found) {
+    return platform_ids(count, platforms, found);
+}
 
 static int info(void *platform, unsigned name, size_t size, void *value, void *length) {
     return platform_info(platform, name, size, value, length);

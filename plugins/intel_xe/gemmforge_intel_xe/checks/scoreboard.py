@@ -178,6 +178,8 @@ def _annotation(kernel: Kernel, at: int) -> Iterator[str]:
         yield "it works out of order, so it needs a token"
     if len(own) <= 1 and note.use == "set":
         yield "it works in order, so it cannot set a token"
+    if footprint(instruction, chip)[0] & _CONTROL and (note.pipe, note.distance) != ("A", 1):
+        yield "a read of cr0 needs A@1"
     if footprint(instruction, chip)[1] & _CONTROL:
         following = kernel.instructions[at + 1].annotation
         if (following.pipe, following.distance) != ("A", 1):
