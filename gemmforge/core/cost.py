@@ -38,7 +38,11 @@ class CostModel:
             return np.asarray(f[f"bytes_{name}"] * (f[f"traffic_{name}"] + off))
 
         copies, store = traffic("a") + traffic("b"), traffic("d") / costs.store
-        step = _overlapped(f["multiply"], f["shared"], copies / costs.cache) + f["step"] + copies * costs.copy_energy
+        step = (
+            _overlapped(f["multiply"], f["shared"], f["latency"], copies / costs.cache)
+            + f["step"]
+            + copies * costs.copy_energy
+        )
         loop = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * store
         loop *= 1 - costs.throttle * (1 - busy * f["multiply"] / step)
         a, b, d = (
@@ -77,6 +81,7 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "multiply": m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units),
         "shared": shared / costs.shared,
         "step": costs.step + sum(overhead.step for overhead in overheads),
+        "latency": costs.latency + sum(overhead.latency for overhead in overheads),
         "tile": costs.tile + sum(overhead.tile for overhead in overheads),
         "exposed": DEFERRED_SHARE if strategy.overlap == Overlap.DEFERRED else 1,
         "bytes_a": tile_bytes[0] / cluster[1],

@@ -63,6 +63,7 @@ class Overhead(NamedTuple):
     traffic: float = 1  # factor on the time that the matrix's tiles take to or from the cache
     off_line: float = 0  # added to that factor if the rows of a dense matrix are not whole cache lines,
     off_sector: float = 0  # and this too if they are not whole sectors
+    latency: float = 0  # cycles added to the least that a step takes
     reads: float = 1  # factor on the time that reading its tiles from shared memory takes
     passes: float = 0  # times that the whole matrix is read or written by a launch of its own
 

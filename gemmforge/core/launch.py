@@ -11,6 +11,7 @@ import attrs
 from gemmforge.core.expr import Expr, evaluate
 from gemmforge.core.problem import Facts
 from gemmforge.core.strategy import Strategy
+from gemmforge.errors import RequestError
 
 Number = TypeVar("Number", Expr, int)
 
@@ -23,13 +24,15 @@ class TensorMap(Generic[Number]):
     base: Number
     extents: tuple[Number, ...]
     strides: tuple[Number, ...]  # bytes; the contiguous dimension has none
-    box: tuple[int, ...]
+    box: tuple[Number, ...]
     swizzle: int = 0  # bytes; 0 for none
 
 
 @attrs.frozen
 class Argument:
-    """Arguments are packed in order, each naturally aligned. An `f32` or `f64` names one of the call's floats."""
+    """Arguments are packed in order, each naturally aligned. Text names one of the call's scales, as an `i32`, `f32`
+    or `f64`: `alpha` or `beta` for its real part, `alpha_imag` or `beta_imag` for its imaginary one.
+    """
 
     name: str
     kind: Literal["i32", "i64", "pointer", "f32", "f64", "tensor_maps"]
@@ -40,12 +43,18 @@ class Argument:
             return int(evaluate(value, call, memo))
 
         def bind(each: TensorMap[Expr]) -> TensorMap[int]:
-            extents, strides = tuple(map(number, each.extents)), tuple(map(number, each.strides))
-            return TensorMap(each.element_bytes, number(each.base), extents, strides, each.box, each.swizzle)
+            extents, strides, box = (tuple(map(number, part)) for part in (each.extents, each.strides, each.box))
+            return TensorMap(each.element_bytes, number(each.base), extents, strides, box, each.swizzle)
 
         if isinstance(self.value, tuple):
             return tuple(map(bind, self.value))
-        return float(call[self.value]) if isinstance(self.value, str) else number(self.value)
+        if not isinstance(self.value, str):
+            return number(self.value)
+        name, _, part = self.value.partition("_")
+        scale = float(getattr(call[name], part or "real"))
+        if self.kind == "i32" and not (scale.is_integer() and -(1 << 31) <= scale < 1 << 31):
+            raise RequestError(f"{name}={scale} is not an i32, as the result is: set out_dtype to a float type")
+        return int(scale) if self.kind == "i32" else scale
 
 
 @attrs.frozen

@@ -1,10 +1,12 @@
 """What a chip has: limits, atoms and costs, as data that a plugin supplies."""
 
+import math
 from typing import Any, Literal
 
 import attrs
 
 from gemmforge.core.layout import Layout
+from gemmforge.core.problem import Problem
 from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 
@@ -35,6 +37,8 @@ class Atom:
     reads_shared: bool = False
     asynchronous: bool = False  # finishes only at a Retire, and can start a sum afresh on a run-time flag
     burst: int = 1  # this many, along k, share one fragment, whose columns the selector may deal out in any order
+    vector: bool = False  # runs on the vector unit, each lane on its own elements, and may stand for a few instructions
+    details: Any = attrs.field(default=None, eq=False)  # whatever else the plugin's selector needs of it
 
     def __attrs_post_init__(self) -> None:
         i, j, k = self.shape
@@ -46,6 +50,11 @@ class Atom:
     def lanes(self) -> int:
         """The lanes that issue it together, which is what the core calls a wave."""
         return self.accumulator.size("lane")
+
+    @property
+    def rate(self) -> float:
+        """Multiply-adds a cycle, on one unit."""
+        return math.prod(self.shape) / self.cycles
 
 
 @attrs.frozen
@@ -76,6 +85,7 @@ class Costs:
     launch: float = 3000  # from the launch to the first multiply
     step: float = 0  # lost in every step along K
     store: float = 32  # one compute unit
+    latency: float = 0  # the least that a step along K takes
     tile: float = 0  # lost between two tiles
     cluster: float = 0  # added to a launch in clusters
     prepare: float | None = None  # added by a launch before the GEMM; None: as `launch`
@@ -104,3 +114,23 @@ class Target:
             if atom.name == name:
                 return atom
         raise Refusal(f"{self.name} has no atom {name!r}")
+
+    def operand_types(self, problem: Problem) -> tuple[DType, DType] | None:
+        """A's and B's own types if an atom takes them, or else the fastest to which they convert exactly."""
+        usable = [
+            (pair, atom.rate)
+            for atom in self.atoms
+            for pair in (atom.types[:2], atom.types[1::-1])
+            if atom.types[2] == problem.accumulate and pair[0].holds(problem.a) and pair[1].holds(problem.b)
+        ]
+        own = (problem.a, problem.b)
+        best = max(usable, key=lambda each: (each[0] == own, each[1], len({*own} & {*each[0]})), default=None)
+        return best[0] if best else None
+
+    def lacks(self, problem: Problem) -> Refusal:
+        """The error for a problem whose types no strategy serves."""
+        asked = f"{self.name} cannot multiply {problem.a} by {problem.b} into {problem.d}"
+        if (nearest := self.operand_types(problem)) and nearest != (problem.a, problem.b):
+            return Refusal(f"{asked}; they convert exactly to {nearest[0]},{nearest[1]}, which it can")
+        types = ", ".join(dict.fromkeys(str(atom.types[0]) for atom in self.atoms))
+        return Refusal(f"{asked}, summing in {problem.accumulate}; its operand types are {types}")

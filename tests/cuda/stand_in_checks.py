@@ -22,7 +22,14 @@ LIBRARY = ctypes.CDLL("libcuda.so.1")
 A, D = (variable(name, hi=1 << 57, divisor=2) for name in "ad")
 M = variable("m", hi=1 << 30)
 ROWS = tuple(
-    TensorMap(2, (A + row * 74) // 16 * 16, ((A + row * 74) % 16 // 2 + 37, M + 1), (M * 0 + 592,), (64, 8), 128)
+    TensorMap(
+        2,
+        (A + row * 74) // 16 * 16,
+        ((A + row * 74) % 16 // 2 + 37, M + 1),
+        (M * 0 + 592,),
+        (M * 0 + 64, M * 0 + 8),
+        128,
+    )
     for row in range(2)
 )
 ARGUMENTS = (

@@ -67,7 +67,7 @@ def _text(function: Function) -> str:
 def _ptxas() -> str:
     """Not nvJitLink: it compiles PTX as relocatable code, in which `setmaxnreg` is ignored and large tiles spill."""
     try:
-        from cuda.pathfinder import find_nvidia_binary_utility
+        from cuda.pathfinder import find_nvidia_binary_utility  # type: ignore[import-untyped]
 
         found = find_nvidia_binary_utility("ptxas")
     except ImportError:

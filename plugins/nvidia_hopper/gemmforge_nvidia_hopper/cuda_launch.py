@@ -79,7 +79,7 @@ def patches(launch: Launch) -> list[Patch] | None:
         values: list[tuple[int | None, Expr]]
         if isinstance(argument.value, tuple):
             values = [(number, each.base) for number, each in enumerate(argument.value)]
-            fixed += [size for each in argument.value for size in (*each.extents, *each.strides)]
+            fixed += [size for each in argument.value for size in (*each.extents, *each.strides, *each.box)]
         else:
             values = [(None, argument.value)]
         for number, value in values:

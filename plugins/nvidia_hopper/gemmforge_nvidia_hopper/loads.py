@@ -37,15 +37,21 @@ class BoxLoads(EdgeStrategy):
         arrangement, slot = selector.arrangements[operand], op.destination.slot
         place, mask = selector.sharers(operand)
         opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        with selector.when(selector.issuer < arrangement.issuers, hoist=True):
-            member = place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share
-            multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
-            barrier, leader = writer.address(selector.full_barrier(slot)), writer.elect()
-            for box in arrangement.boxes(member):
-                destination = writer.address(selector.tile_address(operand, slot) + box.offset)
-                source = tma.source(writer, op.source, arrangement, box, max(self.grain, operand.grain))
-                suffix = ".multicast::cluster" * len(multicast)
-                writer.emit(opcode + suffix, destination, source, barrier, *multicast, guard=leader)
+        trim, grain = tma.Trim(op.source, arrangement), max(self.grain, operand.grain)
+        selector.expected += trim.bytes
+        for box in arrangement.boxes(place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share):
+            with selector.when((selector.issuer < arrangement.issuers) & trim.wanted(box), hoist=True):
+                multicast = (
+                    [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
+                )
+                writer.emit(
+                    opcode + ".multicast::cluster" * len(multicast),
+                    writer.address(selector.tile_address(operand, slot) + box.offset),
+                    tma.source(writer, op.source, arrangement, box, grain, trim.short(box)),
+                    writer.address(selector.full_barrier(slot)),
+                    *multicast,
+                    guard=writer.elect(),
+                )
 
 
 class Tma(BoxLoads):
@@ -66,13 +72,15 @@ class Tma(BoxLoads):
 
     def overhead(self, access: Access) -> Overhead:
         size = access.dtype.size
-        narrow = tma.panel_width(access.shape[1], size) * size < LINE
+        narrow = LINE // (tma.panel_width(access.shape[1], size) * size) - 1
         if access.name == "d":
             return Overhead(traffic=1 + narrow * FITTED["narrow_store"] + bool(access.grain) * FITTED["moved_store"])
         traffic, off_line, off_sector = 1 + narrow * FITTED["narrow"], FITTED["off_line"], FITTED["off_sector"]
         if access.grain:
             return Overhead(traffic=traffic + off_line + off_sector * (access.grain < SECTOR))
-        return Overhead(traffic=traffic) if access.scratch else Overhead(0, 0, traffic, off_line, off_sector)
+        if access.scratch:
+            return Overhead(traffic=traffic)
+        return Overhead(traffic=traffic, off_line=off_line, off_sector=off_sector)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         return tma.Panels(shape, size, tma.panel_width(shape[1], size), share)
@@ -106,7 +114,9 @@ class Shift(BoxLoads):
             transposed = (access.problem.layout[2] == "r") == access.strategy.swap
             return Overhead(traffic=FITTED["shifted_store"] + transposed * FITTED["transposed_store"])
         traffic = FITTED["shift_k" if access.k_major else "shift_mn"] + FITTED["shift_16"] * (self.grain < SECTOR)
-        return Overhead(step=FITTED["shift_step"], traffic=traffic, reads=FITTED["shift_reads"])
+        return Overhead(
+            step=FITTED["shift_step"], latency=FITTED["shift_latency"], traffic=traffic, reads=FITTED["shift_reads"]
+        )
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         # Along m or n, the lanes of one read take 32 bytes from each of four rows, which the padding keeps apart.

@@ -154,12 +154,11 @@ class Selector:
                 self._roles(op)
             case ir.Acquire():
                 self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)
-                size = sum(each.bytes for each in self.memory.arrangements)
-                with self.when(self.issuer < 1, hoist=True):
-                    barrier = writer.address(self.full_barrier(op.slot))
-                    writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())
+                self.expected = wrap(0)  # bytes; each Copy adds its own
             case ir.Commit():
-                pass  # the copies complete the barrier themselves
+                with self.when(self.issuer < 1, hoist=True):
+                    barrier, size = writer.address(self.full_barrier(op.slot)), writer.integer(self.expected)
+                    writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())
             case ir.Wait():
                 self._wait(self.full_barrier(op.slot), op.slot.lap)
             case ir.Release():

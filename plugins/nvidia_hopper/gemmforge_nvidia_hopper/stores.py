@@ -74,8 +74,8 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
         warp, row = lane // WARP * WARP, lane % 8
         for start in range(0, len(words), 4):
             group = words[start : start + 4]
-            word = lane // 8 % len(group)
-            holder, element = (warp + row // 2, 2 * word + row % 2) if transposed else (warp + row * 4, 2 * word)
+            own = lane // 8 % len(group)
+            holder, element = (warp + row // 2, 2 * own + row % 2) if transposed else (warp + row * 4, 2 * own)
             opcode = f"stmatrix.sync.aligned.m8n8.x{len(group)}{'.trans' * transposed}.shared.b16"
             writer.emit(opcode, writer.address(address(holder, element, 2 * start)), group)
     elif size == 2:  # dealt rows: a lane's two rows are neighbours in memory

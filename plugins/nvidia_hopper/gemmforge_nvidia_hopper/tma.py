@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, round_up, select, wrap
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
 from gemmforge.core.problem import LINE, VECTOR
@@ -138,20 +138,59 @@ class Classes:
 Arrangement = Panels | Classes
 
 
-def source(writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box, grain: int = VECTOR) -> Address:
-    """The tensor map and the coordinates of one box of a window, which starts on a multiple of `grain` bytes."""
+def source(
+    writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box, grain: int = VECTOR, short: Integer = 0
+) -> Address:
+    """The tensor map and the coordinates of one box of a window, which starts on a multiple of `grain` bytes.
+
+    Where `short` is 1, the box is the matrix's last and has only the rows that are left.
+    """
     matrix, size = window.matrix, window.matrix.dtype.size
-    period = arrangement.period if isinstance(arrangement, Classes) else max(in_memory_order(matrix, window.step)[0], 1)
+    period = arrangement.period if isinstance(arrangement, Classes) else in_memory_order(matrix, window.step)[0]
     rows, width = (maximum(extent, 1) for extent in in_memory_order(matrix, matrix.extents))
 
-    def class_map(first: int) -> TensorMap[Expr]:
+    def class_map(first: int, short: int) -> TensorMap[Expr]:
         start = matrix.address + minimum(first, rows - 1) * matrix.pitch * size
-        extents = (width + start % grain // size, maximum(ceil_div(rows - first, period), 1))
-        strides = (matrix.pitch * size * period,)
-        return TensorMap(size, start - start % grain, extents, strides, arrangement.box[::-1], arrangement.swizzle)
+        own_rows, (box_rows, box_width) = maximum(ceil_div(rows - first, period), 1), arrangement.box
+        shape = (wrap(box_width), (own_rows - 1) % box_rows + 1 if short else wrap(box_rows))
+        extents, strides = (width + start % grain // size, own_rows), (matrix.pitch * size * period,)
+        return TensorMap(size, start - start % grain, extents, strides, shape, arrangement.swizzle)
 
     row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
     x = (column + matrix.misalignment(row, grain) // size) // (grain // size) * (grain // size)
     y = select(row % period < rows, row // period, 1)  # a class without rows has a map of one, which is then missed
-    maps = tuple(map(class_map, range(period)))
-    return Address(writer.tensor_map(maps, row % period), 0, (writer.register(x), writer.register(y)))
+    maps = tuple(class_map(first, each) for each in range(wrap(short).hi + 1) for first in range(period))
+    return Address(writer.tensor_map(maps, row % period + short * period), 0, (writer.register(x), writer.register(y)))
+
+
+class Trim(NamedTuple):
+    """Filling in a row of zeros takes the copy engine three times as long as loading one.
+
+    So past the end of m or n, where a tile may hold anything, boxes are left out and the last one is cut short.
+    """
+
+    window: ir.Window
+    arrangement: Arrangement
+
+    @property
+    def valid(self) -> Expr | None:
+        trimmed = isinstance(self.arrangement, Panels) and self.window.origin[0].lo >= 0
+        return self.window.valid[0] if trimmed else None
+
+    def wanted(self, box: Box) -> Expr:
+        return (
+            wrap(1) if self.valid is None else self.valid > (box.row if self.window.matrix.contiguous else box.column)
+        )
+
+    def short(self, box: Box) -> Expr:
+        if self.valid is None or not self.window.matrix.contiguous:
+            return wrap(0)
+        return self.valid < self.arrangement.box[0] + box.row
+
+    @property
+    def bytes(self) -> Expr:
+        """That all the boxes bring."""
+        if self.valid is None:
+            return wrap(self.arrangement.bytes)
+        rows, grain = self.window.shape[0], 1 if self.window.matrix.contiguous else self.arrangement.box[1]
+        return round_up(maximum(minimum(self.valid, rows), 0), grain) * (self.arrangement.bytes // rows)
