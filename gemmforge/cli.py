@@ -29,7 +29,8 @@ app = typer.Typer(
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 Type = Annotated[str, typer.Option(metavar="TYPE", help="Of A and B, or of each as a pair: bf16,f16.")]
 OutType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of C and D. By default, of the inputs.")]
-SumType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of the sums. By default f32.")]
+SumType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of the sums. By default f32, i32 or f64.")]
+Conjugate = Annotated[str | None, typer.Option(metavar="a|b|ab", help="Conjugate these complex operands.")]
 Layout = Annotated[str, typer.Option(help="A letter each for A, B and D: r for row-major, c for column-major.")]
 Epilogue = Annotated[str | None, typer.Option(metavar="bias", help="Add a bias of n elements to every row.")]
 Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
@@ -82,6 +83,7 @@ def generate(
     layout: Layout = "rcr",
     shape: Annotated[str, typer.Option(metavar="MxNxK", help="Only steers the strategy.")] = "4096x4096x4096",
     epilogue: Epilogue = None,
+    conjugate: Conjugate = None,
     strategy: Wishes = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = Path(),
     name: Annotated[str | None, typer.Option(help="Of the files and of the launcher's C functions.")] = None,
@@ -96,6 +98,7 @@ def generate(
         layout=layout,
         shape=shape,
         epilogue=epilogue,
+        conjugate=conjugate,
         strategy=strategy,
     )
     paths, problem = kernel.write(output, name), kernel.problem
@@ -122,6 +125,7 @@ def run(
     accumulate: SumType = None,
     layout: Layout = "rcr",
     epilogue: Epilogue = None,
+    conjugate: Conjugate = None,
     strategy: Wishes = None,
     alpha: float = 1.0,
     beta: Annotated[float, typer.Option(help="Unless it is 0, a random C is added.")] = 0.0,
@@ -134,7 +138,7 @@ def run(
     from gemmforge.runtime import options, trial
 
     opened, start = registry.device(device), time.perf_counter()
-    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue)
+    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate)
     if manifest and (strategy or problem != options.problem("bf16", shape=shape)):
         raise gemmforge.RequestError(
             "a manifest fixes the types, layout, epilogue and strategy: leave those options out"
@@ -174,11 +178,41 @@ def conform(
         raise typer.Exit(1)
 
 
+def _print_atoms(as_json: bool) -> None:
+    from gemmforge import registry
+
+    rows = [
+        {
+            "arch": target.name,
+            "name": atom.name,
+            "unit": "vector" if atom.vector else "matrix",
+            "shape": "x".join(map(str, atom.shape)),
+            **dict(zip(("a", "b", "sums"), map(str, atom.types), strict=True)),
+            # A complex multiply-add is four real ones.
+            "flops_per_clock": round((8 if atom.types[2].complex else 2) * atom.rate * target.costs.matrix_units),
+            "evidence": atom.evidence,
+        }
+        for target in registry.targets()
+        for atom in target.atoms
+    ]
+    if as_json:
+        _print_json({"atoms": rows, "broken_plugins": registry.broken()})
+    else:
+        headings = ("arch", "atom", "unit", "shape", "A", "B", "sums", "FLOP/CU/clock", "evidence")
+        print_table(headings, (list(row.values()) for row in rows))
+
+
 @app.command()
-def archs(as_json: Json = False) -> None:
+def archs(
+    atoms: Annotated[bool, typer.Option("--atoms", help="List every multiply instruction instead.")] = False,
+    as_json: Json = False,
+) -> None:
     """List the architectures, with the evidence that their kernels are right."""
     from gemmforge import registry
 
+    if atoms:
+        _print_atoms(as_json)
+        return
     rows = [
         {
             "name": target.name,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gemmforge.core.problem import NOTHING, VECTOR, Facts, Problem, Shape
 from gemmforge.core.target import Target
-from gemmforge.core.types import BF16, F16, F32, DType
+from gemmforge.core.types import BF16, F16, F32, I32, DType
 
 # The alignment of A, B and D in bytes; 1 stands for that of an element.
 _ALIGNMENTS = {
@@ -26,12 +26,13 @@ _SHAPES = {
     "small": Shape(208, 176, 336),
     "flat": Shape(16, 4144, 4176),
 }
+_RESULTS = {F32: (F32, BF16, F16), I32: (I32, I32, F32)}
 _SAMPLES = 64  # rows drawn for each one that is kept
 
 
 class Row(NamedTuple):
     inputs: tuple[DType, DType, DType]  # A, B and the sums
-    result: int  # which of the types that the sums can be stored as
+    result: int  # which of the types that the sums can be stored as, or which conjugation
     layout: str
     alignment: str
     addends: str
@@ -40,9 +41,12 @@ class Row(NamedTuple):
     @property
     def problem(self) -> Problem:
         a, b, sums = self.inputs
-        d = (sums, BF16, F16)[self.result] if sums == F32 else sums
-        c, bias = {"plain": (None, None), "c": (d, None), "bias": (None, d), "both": (sums, sums)}[self.addends]
-        return Problem(a, b, d, c, bias, sums, self.layout, _SHAPES[self.shape])
+        d = _RESULTS.get(sums, (sums,) * 3)[self.result]
+        scale = Problem(d=d, accumulate=sums).scale
+        c, bias = {"plain": (None, None), "c": (d, None), "bias": (None, d), "both": (scale, scale)}[self.addends]
+        layout = "rc" + self.layout[2] if a.packing > 1 else self.layout
+        conjugate = ("", "a", "ab")[self.result] if self.layout[2] == "r" else ("b", "ab", "")[self.result]
+        return Problem(a, b, d, c, bias, sums, layout, _SHAPES[self.shape], conjugate * sums.complex)
 
     @property
     def facts(self) -> Facts:
@@ -55,7 +59,8 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         problem = self.problem
         types = dict.fromkeys((problem.a, problem.b))
-        return "-".join(map(str, (*types, problem.d, *self[2:])))
+        sums = [f"in{problem.accumulate}"] * (problem.accumulate.bits < 32)
+        return "-".join(map(str, (*types, *sums, problem.d, *self[2:])))
 
 
 def factors(target: Target) -> list[Sequence[Any]]:

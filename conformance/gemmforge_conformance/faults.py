@@ -13,6 +13,8 @@ from gemmforge.device import Device
 from gemmforge.verify import Case, Placement, Values
 
 _SCALES = ((1.0, 1.0), (-1.5, 0.25), (2.0, -3.0), (0.75, 1.0))  # alpha and beta, short enough to keep sums exact
+_WHOLE_SCALES = ((1.0, 1.0), (2.0, -3.0), (-7.0, 5.0))
+_COMPLEX_SCALES = ((1.0, 1.0), (2 - 1j, -3j), (-0.5j, 1 + 2j))
 _GRID_LIMIT = 1 << 16
 
 
@@ -46,7 +48,9 @@ class Setting:
         draw, (tile_m, tile_n, tile_k) = self.random.randrange, self.tile
         drawn = (draw(2, tile_m), draw(2, tile_n), tile_k + draw(1, tile_k))
         shape = [own if size is None else size for size, own in zip((m, n, k), drawn, strict=True)]
-        alpha, beta = (1.0, 1.0) if self.problem.accumulate.integer else self.random.choice(_SCALES)
+        scale = self.problem.scale
+        scales: Any = _WHOLE_SCALES if scale.integer else _COMPLEX_SCALES if scale.complex else _SCALES
+        alpha, beta = self.random.choice(scales)
         c = self.random.choice((None, Placement.DENSE)) if self.problem.c == self.problem.d else Placement.DENSE
         case = Case(self.problem, shape, c=c, alpha=alpha, beta=beta, seed=draw(1 << 16))
         return attrs.evolve(case.fitted(self.entry), **changes)
@@ -147,8 +151,15 @@ def empty(at: Setting) -> Iterator[Case]:
 @_kind(USUAL)
 def rounding(at: Setting) -> Iterator[Case]:
     """Random values stay within the bound, with the same bits each time."""
-    scales: dict[str, Any] = {} if at.problem.accumulate.integer else {"alpha": 0.7, "beta": -1.3}
+    scales: dict[str, Any] = {} if at.problem.scale.integer else {"alpha": 0.7, "beta": -1.3}
     yield at.case(values=Values.RANDOM, runs=1 if at.device.emulated else 20, **scales)
+
+
+@_kind(SPECIAL)
+def extremes(at: Setting) -> Iterator[Case]:
+    """Integers pass through floats: their sum is odd, and past 2²⁴."""
+    if at.problem.scale.integer and at.problem.a.bits == 8:
+        yield at.case(3, 5, 2049, values=Values.EXTREME)
 
 
 @_kind(SLOW)

@@ -14,7 +14,7 @@ from gemmforge.core import planner
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.problem import Shape
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Wishes
-from gemmforge.core.target import Atom
+from gemmforge.core.target import Atom, Target
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, Refusal
 from gemmforge.runtime import dispatch
@@ -129,13 +129,20 @@ def _probe(backend: Backend, atom: Atom, rows: Sequence[Row]) -> Subject:
     wishes: list[Wishes] = [{"atom": atom.name}]
     wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
     others = [row._replace(inputs=atom.types, result=0) for row in rows[:8]]
-    return Subject(f"atom={atom.name}", [usual, *others], wishes, True, only=("lanes", "checkers"))
+    return Subject(f"atom={atom.name}", [usual, *others], wishes, True, only=("lanes", "extremes", "checkers"))
 
 
-def _sample(atoms: Sequence[Atom], seed: int) -> list[Atom]:
-    """One of each family that differs only in its width."""
+def _sample(target: Target, seed: int) -> list[Atom]:
+    """The rows that no earlier target of the family has, and of those that differ only in their width, one."""
+    earlier = itertools.takewhile(lambda each: each is not target, registry.targets())
+    known = {
+        (a.name, a.types) for each in earlier if each.family == target.family and not each.sibling for a in each.atoms
+    }
+    atoms = [atom for atom in target.atoms if (atom.name, atom.types) not in known] or [*target.atoms[:1]]
     shuffled = random.Random(seed).sample(atoms, len(atoms))
-    return list({(atom.types, atom.shape[0], atom.shape[2]): atom for atom in shuffled}.values())
+    return list(
+        {(atom.types, atom.shape[0], atom.shape[2], atom.burst, atom.vector): atom for atom in shuffled}.values()
+    )
 
 
 def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
@@ -151,7 +158,9 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
 
     anything = ("strides", "empty", "offsets")
     extras = (*anything, "few-units", "planned", *["mutants"] * device.emulated)
-    yield Subject("generate", [deal(**usual._asdict())], required=True, whole=True, also=extras)
+    row = usual if long else usual._replace(shape="small")
+    yield Subject("generate", [deal(**row._asdict())], required=True, whole=True, also=extras)
+    yield Subject("flagship", [usual], required=True, also=("few-units",))
     for layout in values[2]:
         # Half are aligned, and those have every pair of layouts.
         row = deal(layout=layout, **{"alignment": "aligned"} if layout.count("c") % 2 == 0 else {})
@@ -171,7 +180,7 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
             fixed["addends"] = "both"
         row = deal(**fixed, **{} if long else {"shape": "small"})  # an emulator's time grows with the tile
         yield attrs.evolve(variant, rows=[row, *variant.rows[: None if variant.required else _ROWS]])
-    for atom in backend.target.atoms if long else _sample(backend.target.atoms, seed):
+    for atom in backend.target.atoms if long else _sample(backend.target, seed):
         yield _probe(backend, atom, covering)
     if long:
         for layout, alignment in (("rcr", "odd"), ("rcc", "odd"), ("rcr", GENERAL)):

@@ -29,12 +29,12 @@ class Realign(Adapter):
         return attrs.evolve(access, alignment=VECTOR, scratch=True)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        size = matrix.dtype.size
+        dtype = matrix.dtype
         rows, width = matrix.extents if matrix.contiguous else matrix.extents[::-1]
-        pitch = argument(round_up(maximum(width, 1), LINE // size))
-        address = state.reserve(bounded(maximum(rows, 1) * pitch * size, 0, MAX_ADDRESS))
+        pitch = argument(round_up(maximum(width, 1), dtype.elements(LINE)))
+        address = state.reserve(bounded(maximum(rows, 1) * dtype.bytes(pitch), 0, MAX_ADDRESS))
         copy = attrs.evolve(matrix, name=f"{matrix.name}_aligned", address=address, pitch=pitch, alignment=VECTOR)
-        shape = (TRANSFER[0], TRANSFER[1] // size)
+        shape = (TRANSFER[0], dtype.elements(TRANSFER[1]))
         across = argument(ceil_div(width, shape[1]))
 
         def transfer(state: State, index: Expr) -> None:
@@ -69,6 +69,8 @@ class Interleave(Adapter):
         outer, inner = tuple(access.problem.dimensions(access.name))
         if outer == "k" or access.problem.dimensions("ab"["mn".index(outer)])[1] != "k":
             return "the operand whose rows would be interleaved must be contiguous along k"
+        if access.dtype.packing > 1:
+            return "it moves tiles by whole elements, and these share their bytes"
         if outer == access.problem.dimensions("d")[1]:
             return "a tile's columns of D would not be neighbours"
         if access.alignment >= self.grain or not access.ordinary:

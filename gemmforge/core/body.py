@@ -27,7 +27,7 @@ class Gemm:
         self.result, self.stores = _matrix(state, "d", "mn"), choices[2]
         for choice, matrix in zip(choices, (*(each.matrix for each in self.operands), self.result), strict=True):
             # Calls that do not meet the entry's facts are put to this test too, so its pitch promises nothing.
-            pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH)}
+            pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
             state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))
         self.walk = Walk(state, self.operands, self.result, self.stores.access.grain)
         self.accumulator = ir.Fragment("accumulator", state.atom.types[2], state.strategy.tile[:2])
@@ -180,10 +180,10 @@ def _epilogue(state: State, reads_c: bool) -> Formula:
 def _matrix(state: State, name: str, axes: str) -> ir.Matrix:
     """One of the call's matrices, with these dimensions as its axes and the entry's facts in its expressions."""
     dtype, alignment = state.problem.dtype(name), state.facts.alignment(state.problem, name)
-    limit = (NARROW_PITCH - 1 if state.facts.ordinary else MAX_PITCH) // dtype.size
+    limit = dtype.elements(NARROW_PITCH - 1 if state.facts.ordinary else MAX_PITCH)
     rows, columns = ({"m": M, "n": N, "k": K}[letter] for letter in axes)
     address = variable(name, hi=MAX_ADDRESS, divisor=alignment)
-    pitch = variable(f"ld{name}", hi=limit, divisor=alignment // dtype.size)
+    pitch = variable(f"ld{name}", hi=limit, divisor=dtype.elements(alignment))
     return ir.Matrix(
         name, dtype, address, (rows, columns), axes.index(state.problem.dimensions(name)[1]), pitch, alignment
     )

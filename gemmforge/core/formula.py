@@ -12,9 +12,9 @@ Value = TypeVar("Value")
 
 @attrs.frozen(cache_hash=True)
 class Formula:
-    """Computed in the accumulator's type.
+    """Computed in the problem's `scale` type; integers wrap.
 
-    Leaves: accumulator; scalar (`detail` names one of the call's floats); load (`detail` is a Matrix with D's extents,
+    Leaves: accumulator; scalar (`detail` names one of the call's scales); load (`detail` is a Matrix with D's extents,
     read at the element's own position). Operations: add, mul, fma (x × y + z, rounded once or twice).
     """
 

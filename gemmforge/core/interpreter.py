@@ -12,6 +12,7 @@ import numpy as np
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, evaluate
 from gemmforge.core.formula import ON_ARRAYS, Formula
+from gemmforge.core.types import DType
 from gemmforge.errors import CheckFailed
 
 
@@ -53,6 +54,7 @@ class _Waves:
     def __init__(self, program: ir.Program, values: Mapping[str, Any], memory: np.ndarray, ring: list[_Slot]) -> None:
         self.program, self.memory, self.ring = program, memory, ring
         self.values = ChainMap({}, dict(values))
+        self.undefined = complex(np.nan) if program.problem.accumulate.complex else np.nan
         self.fragments: dict[ir.Fragment, np.ndarray] = {}
         self.multiplies: deque[Callable[[], None]] = deque()
 
@@ -73,7 +75,8 @@ class _Waves:
                     _run_together([_Waves(self.program, self.values, self.memory, self.ring).run(r) for r in roles])
                 case ir.Acquire():
                     yield from self.slot(op.slot).move("free", "acquired")
-                    self.slot(op.slot).tiles = {o.name: np.full(o.shape, np.nan) for o in self.program.operands}
+                    tiles = {each.name: np.full(each.shape, self.undefined) for each in self.program.operands}
+                    self.slot(op.slot).tiles = tiles
                 case ir.Commit():
                     yield from self.slot(op.slot).move("acquired", "committed")
                 case ir.Wait():
@@ -85,8 +88,10 @@ class _Waves:
 
     def execute(self, op: ir.Op) -> None:
         match op:
-            case ir.Note():
+            case ir.Note() | ir.Warm():
                 pass
+            case ir.Prefetch():
+                self.elements(op.source, op.source.matrix)
             case ir.Assign():
                 self.values[op.variable.detail] = self.number(op.value)
             case ir.Copy():
@@ -110,7 +115,7 @@ class _Waves:
                     self.multiplies.popleft()()
             case ir.Compute():
                 result = self.apply(op.formula, self.place(op.source)(), op.window)
-                self.place(op.destination)()[:] = result.astype(op.destination.dtype.numpy)
+                self.place(op.destination)()[:] = _rounded(result, op.destination.dtype)
             case ir.Store():
                 source = _part(self.place(op.source)(), op.origin, op.window.shape)
                 self.scatter(op.window, self.apply(op.formula, source, op.window))
@@ -125,7 +130,7 @@ class _Waves:
     def place(self, where: ir.Fragment | ir.View, state: str = "landed") -> Callable[[], np.ndarray]:
         """Fixes which data is meant now, and returns a function that reaches it, checking its slot's state then."""
         if isinstance(where, ir.Fragment):
-            array = self.fragments.setdefault(where, np.full(where.shape, np.nan))
+            array = self.fragments.setdefault(where, np.full(where.shape, self.undefined))
             return lambda: array
         slot = self.slot(where.slot)
 
@@ -140,8 +145,11 @@ class _Waves:
         a, b, accumulate = self.place(op.a), self.place(op.b), self.number(op.accumulate)
         sums = _part(self.place(op.accumulator)(), op.origin, (op.a.shape[0], op.b.shape[0]))
 
+        conjugate = self.program.problem.conjugate
+
         def finish() -> None:
-            sums[:] = a() @ b().T + (sums if accumulate else 0)
+            left, right = (x.conj() if name in conjugate else x for name, x in (("a", a()), ("b", b())))
+            sums[:] = left @ right.T + (sums if accumulate else 0)
 
         if self.program.atom.asynchronous:
             self.multiplies.append(finish)
@@ -158,8 +166,8 @@ class _Waves:
 
         return np.asarray(formula.fold(visit))
 
-    def elements(self, window: ir.Window, matrix: ir.Matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The byte indices of the window's elements, which of them are in the matrix, and which precede their row."""
+    def elements(self, window: ir.Window, matrix: ir.Matrix) -> tuple[np.ndarray, ...]:
+        """The bytes and first bits of the window's elements, which are in the matrix, and which precede their row."""
         positions = []
         for axis, valid in enumerate(window.valid):
             position = self.number(window.origin[axis]) + np.arange(window.shape[axis]) * window.step[axis]
@@ -171,18 +179,26 @@ class _Waves:
         grid = np.broadcast_arrays(*np.ix_(*positions))
         inner, outer = grid[matrix.contiguous], grid[1 - matrix.contiguous]
         inside = (np.minimum(inner, outer) >= 0) & (np.maximum(inner, outer) < np.iinfo(np.int32).max)
-        first = self.number(matrix.address) + (outer * self.number(matrix.pitch) + inner)[inside] * matrix.dtype.size
-        return first[:, None] + np.arange(matrix.dtype.size), inside, inner < 0
+        first = self.number(matrix.address) + matrix.dtype.bytes((outer * self.number(matrix.pitch) + inner)[inside])
+        shifts = inner[inside] % matrix.dtype.packing * matrix.dtype.bits
+        return first[:, None] + np.arange(matrix.dtype.size), shifts.astype(np.uint8)[:, None], inside, inner < 0
 
     def gather(self, window: ir.Window, matrix: ir.Matrix, outside: float) -> np.ndarray:
-        indices, inside, early = self.elements(window, matrix)
-        tile = np.where(early, np.nan, outside)
-        tile[inside] = self.memory[indices].view(matrix.dtype.numpy).ravel()
+        indices, shifts, inside, early = self.elements(window, matrix)
+        tile = np.where(early, self.undefined, outside)
+        codes = self.memory[indices] >> shifts & 0xFF >> -matrix.dtype.bits % 8
+        tile[inside] = codes.view(matrix.dtype.numpy).ravel()
         return tile
 
     def scatter(self, window: ir.Window, tile: np.ndarray) -> None:
-        indices, inside, _ = self.elements(window, window.matrix)
-        self.memory[indices] = tile[inside].astype(window.matrix.dtype.numpy).view(np.uint8).reshape(indices.shape)
+        indices, shifts, inside, _ = self.elements(window, window.matrix)
+        self.memory[indices] = 0
+        codes = _rounded(tile[inside], window.matrix.dtype).view(np.uint8).reshape(indices.shape)
+        np.bitwise_or.at(self.memory, indices, codes << shifts)
+
+
+def _rounded(values: np.ndarray, dtype: DType) -> np.ndarray:
+    return (values.real.astype(np.int64) if dtype.integer else values).astype(dtype.numpy)
 
 
 def _part(array: np.ndarray, origin: tuple[int, int], shape: tuple[int, int]) -> np.ndarray:

@@ -40,12 +40,12 @@ class Matrix:
     def locate(self, row: Integer, column: Integer) -> Expr:
         """An element's distance from the first, in bytes."""
         outer, inner = (row, column) if self.contiguous else (column, row)
-        return (self.pitch * outer + inner) * self.dtype.size
+        return self.dtype.bytes(self.pitch) * outer + self.dtype.bytes(inner)
 
     def misalignment(self, row: Integer, grain: int) -> Expr:
         """Bytes from the last multiple of `grain` to the start of one of the rows in memory."""
         period = max(grain // self.alignment, 1)
-        return (self.address % grain + self.pitch * self.dtype.size % grain * (wrap(row) % period)) % grain
+        return (self.address % grain + self.dtype.bytes(self.pitch) % grain * (wrap(row) % period)) % grain
 
 
 @attrs.frozen(cache_hash=True)

@@ -12,7 +12,7 @@ from gemmforge.core import ir, roles, skew, tiling
 from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
-from gemmforge.core.expr import all_of, argument, bounded, wrap
+from gemmforge.core.expr import Expr, all_of, argument, bounded, wrap
 from gemmforge.core.kernel import Backend, Function, Kernel
 from gemmforge.core.launch import Entry
 from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, Shape
@@ -89,6 +89,14 @@ def _choices(
     return choices(backend.edges, backend.target, problem, facts, strategy)
 
 
+@functools.lru_cache(maxsize=4096)
+def requirement(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Expr:
+    """What a ranked candidate's edge strategies ask of a call. The problem's shape does not matter."""
+    state = State(backend.target, problem, facts, strategy)
+    Gemm(state, _choices(backend, problem, facts, strategy)[0])
+    return all_of(state.ledger.requirements)
+
+
 def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> tuple[Entry, list[ir.Program]]:
     """An entry, as yet without launches, and its programs in the tile IR."""
     state = State(backend.target, problem, facts, strategy)
@@ -155,11 +163,7 @@ def no_strategy(backend: Backend, problem: Problem, reasons: Sequence[str]) -> R
     """The error for a problem whose candidates were all refused, with the commonest reason."""
     if reasons:
         return Refusal(f"no strategy serves this on {backend.target.name}: {Counter(reasons).most_common(1)[0][0]}")
-    types = dict.fromkeys(f"{atom.types[0]}" for atom in backend.target.atoms)
-    return Refusal(
-        f"{backend.target.name} cannot multiply {problem.a} by {problem.b} into {problem.d}, summing in "
-        f"{problem.accumulate}; its operand types are {', '.join(types)}"
-    )
+    return backend.target.lacks(problem)
 
 
 def build_kernel(backend: Backend, problem: Problem, wishes: Wishes | None = None) -> Kernel:

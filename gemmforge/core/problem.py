@@ -1,7 +1,7 @@
 """What to compute, and what an entry may assume about the calls that reach it.
 
 A call is a mapping of these names to numbers: the sizes `m`, `n`, `k`; the addresses `a`, `b`, `c`, `d`, `bias` and
-`workspace`; the leading dimensions `lda`, `ldb`, `ldc`, `ldd`, in elements; the floats `alpha` and `beta`;
+`workspace`; the leading dimensions `lda`, `ldb`, `ldc`, `ldd`, in elements; the scales `alpha` and `beta`;
 `reads_c`, which is 1 unless beta is zero; and `units`, the device's compute units.
 """
 
@@ -49,7 +49,10 @@ def _check_shape(_: Any, __: Any, shape: Shape) -> None:
 
 @attrs.frozen(cache_hash=True)
 class Problem:
-    """D = alpha · A @ B + beta · C + bias. C has D's layout; None for `c` or `bias` leaves that term out."""
+    """D = alpha · A @ B + beta · C + bias. C has D's layout; None for `c` or `bias` leaves that term out.
+
+    `conjugate` has the letters of the complex operands that are conjugated first: a, b or ab.
+    """
 
     a: DType = BF16
     b: DType = BF16
@@ -59,6 +62,24 @@ class Problem:
     accumulate: DType = F32
     layout: str = attrs.field(default="rcr", validator=_check_layout)
     shape: Shape = attrs.field(default=Shape(4096, 4096, 4096), validator=_check_shape)  # only steers the plan
+    conjugate: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        if self.conjugate not in ("", "a", "b", "ab"):
+            raise RequestError(f"conjugate is a, b or ab, not {self.conjugate!r}")
+        if any(self.dtype(name).packing > 1 and self.dimensions(name)[1] != "k" for name in "ab"):
+            raise RequestError("4-bit operands are packed along k, so A is row-major and B column-major, as in rcr")
+
+    @property
+    def scale(self) -> DType:
+        """The type of alpha and beta, in which the epilogue is computed."""
+        narrow = self.accumulate.bits < 32 or (self.accumulate.integer and not self.d.integer)
+        return F32 if narrow else self.accumulate
+
+    def width(self, matrix: str, sizes: Mapping[str, Any]) -> Any:
+        """The bytes that one of the matrix's rows takes, at these sizes."""
+        dtype = self.dtype(matrix)
+        return dtype.bytes(sizes[self.dimensions(matrix)[1]] + (dtype.packing - 1))
 
     def dtype(self, matrix: str) -> DType:
         found: DType = getattr(self, matrix)
@@ -73,6 +94,7 @@ class Problem:
         """A call of this shape on freshly allocated matrices without padding."""
         call = {name: max(size, 1) for name, size in self.shape._asdict().items()}
         call |= {f"ld{matrix}": call[self.dimensions(matrix)[1]] for matrix in "abcd"}
+        call |= {f"ld{name}": self.dtype(name).elements(self.width(name, call)) for name in "ab"}
         return call | dict.fromkeys((*"abcd", "bias", "workspace", "reads_c"), 0) | {"k": self.shape.k}
 
 
@@ -101,10 +123,10 @@ class Facts:
         sizes = {"m": M, "n": N, "k": K}
         conditions = [K > 0] if self.ordinary else []
         for matrix in _matrices(problem):
-            size, alignment = problem.dtype(matrix).size, self.alignment(problem, matrix)
-            pitch = variable(f"ld{matrix}", hi=MAX_PITCH // size) * size
-            width = sizes[problem.dimensions(matrix)[1]] * size
-            starts = [variable(matrix, hi=MAX_ADDRESS, divisor=size), pitch, *[width] * (matrix == "d")]
+            dtype, alignment = problem.dtype(matrix), self.alignment(problem, matrix)
+            pitch = dtype.bytes(variable(f"ld{matrix}", hi=dtype.elements(MAX_PITCH), divisor=dtype.packing))
+            width = problem.width(matrix, sizes)
+            starts = [variable(matrix, hi=MAX_ADDRESS, divisor=dtype.size), pitch, *[width] * (matrix == "d")]
             conditions += [equal(start % alignment, 0) for start in starts]
             if self.ordinary:
                 conditions += [pitch < NARROW_PITCH, *[pitch >= width] * (matrix != "c")]
@@ -115,8 +137,7 @@ class Facts:
         """The strongest facts that hold of this call."""
         alignments, ordinary = {}, call["k"] > 0
         for matrix in _matrices(problem):
-            size = problem.dtype(matrix).size
-            pitch, width = call[f"ld{matrix}"] * size, call[problem.dimensions(matrix)[1]] * size
+            pitch, width = problem.dtype(matrix).bytes(call[f"ld{matrix}"]), problem.width(matrix, call)
             alignments[matrix] = math.gcd(VECTOR, call[matrix], pitch, width * (matrix == "d"))
             ordinary = ordinary and width * (matrix != "c") <= pitch < NARROW_PITCH
         if problem.c and alignments["c"] < VECTOR:

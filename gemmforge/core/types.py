@@ -1,11 +1,13 @@
 """The element types, under gemmforge's, numpy's and torch's names."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
 from gemmforge.errors import RequestError
+
+Count = TypeVar("Count", bound=Any)  # an integer, an expression or an array
 
 
 @attrs.frozen(cache_hash=True)
@@ -23,12 +25,43 @@ class DType:
 
     @property
     def size(self) -> int:
-        """Bytes of one element."""
-        return self.bits // 8
+        """Bytes of one element, or of the byte that it shares."""
+        return max(self.bits // 8, 1)
+
+    @property
+    def packing(self) -> int:
+        """Elements in `size` bytes. 4-bit ones lie along k, two to a byte with the low half first."""
+        return max(8 // self.bits, 1)
+
+    def bytes(self, elements: Count) -> Count:
+        """The bytes that so many elements fill, rounded down."""
+        count: Count = elements * self.size if self.bits >= 8 else elements // self.packing
+        return count
+
+    def elements(self, size: int) -> int:
+        return size * 8 // self.bits
 
     @property
     def integer(self) -> bool:
         return self.name[0] in "iu"
+
+    @property
+    def complex(self) -> bool:
+        return self.name[0] == "c"
+
+    @property
+    def part(self) -> "DType":
+        """The type of a complex number's two parts; a real type's own."""
+        return {C64: F32, C128: F64}.get(self, self)
+
+    @property
+    def stored(self) -> "DType":
+        """The type of the arrays that hold it."""
+        return F32 if self == TF32 else self
+
+    def holds(self, other: "DType") -> bool:
+        """Whether every value of `other` converts to it exactly."""
+        return self == other or any(map(self.holds, _NEXT_WIDER.get(other, ())))
 
     def __repr__(self) -> str:
         return self.name
@@ -46,8 +79,24 @@ E5M2FNUZ = DType("e5m2fnuz", 8, "float8_e5m2fnuz")
 I32 = DType("i32", 32, "int32")
 I8 = DType("i8", 8, "int8")
 U8 = DType("u8", 8, "uint8")
+I4 = DType("i4", 4, "int4")
+U4 = DType("u4", 4, "uint4")
+C64 = DType("c64", 64, "complex64", ("cfloat",))
+C128 = DType("c128", 128, "complex128", ("cdouble",))
 
-TYPES = (F64, F32, TF32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I32, I8, U8)
+TYPES = (F64, F32, TF32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I32, I8, U8, I4, U4, C64, C128)
+# The subnormals of e5m2 are subnormal in f16 too, and some matrix units flush those.
+_NEXT_WIDER = {
+    **dict.fromkeys((I8, U8), (I32, BF16, F16)),
+    **dict.fromkeys((E4M3, E4M3FNUZ), (BF16, F16)),
+    **dict.fromkeys((E5M2, E5M2FNUZ), (BF16,)),
+    **dict.fromkeys((BF16, F16, TF32), (F32,)),
+    **dict.fromkeys((F64, C64), (C128,)),
+    I4: (I8,),
+    U4: (I8, U8),
+    I32: (F64,),
+    F32: (F64, C64),
+}
 _BY_NAME = {name: each for each in reversed(TYPES) for name in (each.name, each.numpy_name, *each.aliases)}
 
 

@@ -23,7 +23,7 @@ DeviceOption = str | Device | None
 
 def _front(array: Any) -> Any:
     """The module that serves such arrays, with the functions `arrays` and `matmul`. torch.compile traces this."""
-    if isinstance(array, np.ndarray):
+    if isinstance(array, (np.ndarray, host.Packed)):
         return host
     if not hasattr(array, "__dlpack__"):
         raise RequestError(f"operands are numpy arrays, torch tensors or DLPack arrays, not {type(array).__name__}")
@@ -39,12 +39,14 @@ def matmul(
     b: Any,
     *,
     c: Any = None,
-    alpha: float = 1.0,
-    beta: float | None = None,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
     bias: Any = None,
     out: Any = None,
+    dtype: Any = None,
     out_dtype: Any = None,
     accumulate: Any = None,
+    conjugate: str | None = None,
     device: DeviceOption = None,
     strategy: options.StrategyOption = None,
 ) -> Any:
@@ -52,11 +54,13 @@ def matmul(
 
     Keywords:
         c: broadcasts to the result. With `beta=0` it is never read.
-        alpha, beta: both 1 by default.
+        alpha, beta: both 1 by default; whole numbers for an integer result.
         bias: n elements, added to every row.
         out: receives the result. It may be `c`, and may overlap any operand.
+        dtype: the types to multiply in, such as `"tf32"` for f32 arrays; by default the arrays' own.
         out_dtype: by default the type of `out`, or else of the inputs.
-        accumulate: the type of the sums; f32 by default.
+        accumulate: the type of the sums; by default f32, or i32, f64 or a complex type for such inputs.
+        conjugate: `"a"`, `"b"` or `"ab"`, to multiply the complex conjugates of those.
         device: such as `"cuda:0"` or `"emulator:gfx950"`. By default the tensors' own, or else the first GPU.
         strategy: fields to fix, such as `"tile=128x128x64,stages=3"`, or a whole `Strategy`.
     """
@@ -68,8 +72,10 @@ def matmul(
         beta=beta,
         bias=bias,
         out=out,
+        dtype=dtype,
         out_dtype=out_dtype,
         accumulate=accumulate,
+        conjugate=conjugate,
         device=device,
         strategy=strategy,
     )
@@ -137,9 +143,9 @@ class Kernel:
         return f"<Kernel {self.name} {self.strategy}>"
 
     def __call__(self, a: Any, b: Any, **keywords: Any) -> Any:
-        """Takes `matmul`'s keywords but `strategy` and `accumulate`. An operand in another layout is copied."""
-        if fixed := {"strategy", "accumulate"} & keywords.keys():
-            raise RequestError(f"a kernel's {fixed.pop()} is fixed when it is generated")
+        """Takes `matmul`'s keywords but `strategy`. An operand in another layout is copied."""
+        if "strategy" in keywords:
+            raise RequestError("a kernel's strategy is fixed when it is generated")
         return _front(a).matmul(a, b, kernel=self.built, **keywords)
 
     def write(self, folder: str | os.PathLike[str], name: str | None = None) -> dict[str, Path]:
@@ -163,13 +169,15 @@ def generate(
     layout: str = "rcr",
     shape: str | Sequence[int] = options.LARGE,
     epilogue: str | None = None,
+    conjugate: str | None = None,
     strategy: options.StrategyOption = None,
 ) -> Kernel:
     """A checked kernel that is right for every size, stride and address. `shape` only steers its strategy.
 
     It takes `alpha`, `beta` and a C of the result's type; with `epilogue="bias"`, a bias of that type too.
     """
-    backend, problem = registry.backend(arch), options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue)
+    backend = registry.backend(arch)
+    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate)
     return Kernel(dispatch.total_kernel(backend, attrs.evolve(problem, c=problem.d), options.wishes(strategy)))
 
 

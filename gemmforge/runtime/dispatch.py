@@ -93,7 +93,11 @@ def _build_best(
     facts, ranking = _rank(device, problem, call, wishes)
     reasons = []
     backend = registry.backend(device.arch)
-    for strategy in islice(filter(wanted, (candidate.strategy for candidate in ranking)), MAX_ATTEMPTS):
+
+    def serves(strategy: Strategy) -> bool:
+        return wanted(strategy) and evaluate(planner.requirement(backend, _shapeless(problem), facts, strategy), call)
+
+    for strategy in islice(filter(serves, (candidate.strategy for candidate in ranking)), MAX_ATTEMPTS):
         try:
             return entry_kernel(backend, problem, facts, strategy)
         except Refusal as refusal:

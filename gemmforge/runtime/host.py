@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -11,10 +11,32 @@ from gemmforge import registry
 from gemmforge.core.types import DType, dtype
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
-from gemmforge.runtime.views import View
+from gemmforge.runtime.views import View, packed_pitch
 from gemmforge.runtime.work import Job, plan
 
 _SWAPPED = -1  # as an address, which no kernel can use: the array gets copied
+
+
+class Packed(NamedTuple):
+    """4-bit elements as kernels read them: `k` along one axis of an array of bytes, whose stride there is 1."""
+
+    codes: np.ndarray
+    dtype: DType
+    axis: int
+    k: int
+
+    @classmethod
+    def of(cls, array: np.ndarray, axis: int) -> "Packed":
+        k, rows = array.shape[axis], np.moveaxis(array, axis, -1).view(np.uint8)
+        codes = np.zeros((*rows.shape[:-1], packed_pitch(k)), np.uint8)[..., : -(-k // 2)]
+        codes[...] = rows[..., ::2] & 15
+        codes[..., : k // 2] |= rows[..., 1::2] << 4
+        return cls(np.moveaxis(codes, -1, axis), dtype(array.dtype), axis, k)
+
+    def unpacked(self) -> np.ndarray:
+        codes = np.moveaxis(self.codes, self.axis, -1)
+        halves = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+        return np.moveaxis(halves[..., : self.k], -1, self.axis).view(self.dtype.numpy)
 
 
 @attrs.frozen
@@ -22,6 +44,10 @@ class HostArrays:
     device: Device
 
     def view(self, array: Any) -> View:
+        if isinstance(array, Packed):
+            shape = list(array.codes.shape)
+            shape[array.axis] = array.k
+            return View(array.codes.ctypes.data, tuple(shape), array.codes.strides, array.dtype)
         if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
             raise RequestError(f"operands are all plain numpy arrays or all on a GPU; one is a {type(array).__name__}")
         return View(
@@ -32,9 +58,14 @@ class HostArrays:
         return np.empty(shape, dtype.numpy)
 
     def assign(self, target: np.ndarray, source: np.ndarray) -> None:
-        np.copyto(target, source, casting="unsafe")
+        # ml_dtypes converts its narrow types to numpy's, but not all to each other.
+        through = source.dtype != target.dtype and source.itemsize == 1
+        np.copyto(target, source.astype(np.float32) if through else source, casting="unsafe")
 
-    def run(self, job: Job, operands: Mapping[str, np.ndarray], alpha: float, beta: float) -> None:
+    def pack(self, array: np.ndarray | Packed, axis: int) -> Packed:
+        return array if isinstance(array, Packed) else Packed.of(array, axis)
+
+    def run(self, job: Job, operands: Mapping[str, Any], alpha: float, beta: float) -> None:
         device, result = self.device, operands["d"]
         with ExitStack() as cleanup:
 
@@ -43,7 +74,8 @@ class HostArrays:
                 return address
 
             addresses = {"d": hold(device.upload(result, writable=True))}
-            for name, array in operands.items():
+            for name, operand in operands.items():
+                array = operand.codes if isinstance(operand, Packed) else operand
                 if name == "c" and self.view(array) == self.view(result):
                     addresses[name] = addresses["d"]
                 elif name != "d":

@@ -22,7 +22,7 @@ from gemmforge.runtime.options import parse_shape
 
 FORMAT, VERSION = "gemmforge kernel", 1
 INTEGERS = frozenset(("m", "n", "k", *"abcd", "bias", "workspace", "lda", "ldb", "ldc", "ldd", "reads_c", "units"))
-FLOATS = ("alpha", "beta")
+SCALES = ("alpha", "beta", "alpha_imag", "beta_imag")
 
 
 def _read_expression(data: Any) -> expr.Expr:
@@ -45,9 +45,9 @@ def _converter() -> cattrs.Converter:
         kind, value = data["kind"], data["value"]
         if kind == "tensor_maps":
             value = converter.structure(value, tuple[TensorMap[expr.Expr], ...])
-        elif kind in ("i32", "i64", "pointer"):
+        elif kind in ("i32", "i64", "pointer") and not isinstance(value, str):
             value = _read_expression(value)
-        elif kind not in ("f32", "f64") or value not in FLOATS:
+        elif kind not in ("i32", "f32", "f64") or value not in SCALES:
             raise ValueError(f"no argument is of kind {kind!r} with value {value!r}")
         return Argument(str(data["name"]), kind, value)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from gemmforge.core import types
 from gemmforge.core.problem import Problem, Shape
@@ -14,6 +15,7 @@ from gemmforge.errors import RequestError
 
 StrategyOption = str | Strategy | Mapping[str, Any] | None
 LARGE = Problem().shape
+_COMPLEX = (complex, np.complexfloating)
 
 
 def wishes(strategy: StrategyOption) -> dict[str, Any]:
@@ -33,9 +35,16 @@ def wishes(strategy: StrategyOption) -> dict[str, Any]:
     return parse_wishes(",".join(spell(name, value) for name, value in strategy.items()))
 
 
-def scales(alpha: Any, beta: Any, has_c: bool) -> tuple[float, float]:
+def scales(alpha: Any, beta: Any, has_c: bool, complex_operands: bool = False) -> tuple[Any, Any]:
+    """Floats, or complex numbers if they are, and the operands too."""
+    beta = has_c if beta is None else beta
     try:
-        alpha, beta = float(alpha), float(has_c if beta is None else beta)
+        if complex_operands:
+            alpha, beta = (each if each.imag else each.real for each in (complex(alpha), complex(beta)))
+        elif isinstance(alpha, _COMPLEX) or isinstance(beta, _COMPLEX):  # numpy's would drop the imaginary part
+            raise TypeError
+        else:
+            alpha, beta = float(alpha), float(beta)
     except (TypeError, ValueError):
         raise RequestError(f"alpha and beta are real numbers, not {alpha!r} and {beta!r}") from None
     if beta and not has_c:
@@ -59,17 +68,37 @@ def problem(
     layout: str = "rcr",
     shape: str | Sequence[int] = LARGE,
     epilogue: str | None = None,
+    conjugate: str | None = None,
 ) -> Problem:
     """`dtype` is one type, or A's and B's as a pair or as `bf16,u4`. The other types default from it."""
+    a, b = operand_types(dtype)
+    wider = max(a, b, key=lambda each: (not each.integer, each.part.bits, each.complex))
+    if a.complex or b.complex:
+        sums = result = types.C128 if 64 in (a.part.bits, b.part.bits) else types.C64
+    else:
+        result = types.I32 if wider.integer else types.BF16 if wider.bits <= 8 else wider.stored
+        sums = types.I32 if wider.integer else types.F64 if wider.bits == 64 else types.F32
+    d = result if out_dtype is None else types.dtype(out_dtype).stored
+    named = sums if accumulate is None else types.dtype(accumulate)
+    if (named.integer, named.complex) != (sums.integer, sums.complex):
+        raise RequestError(f"products of {a} and {b} are not summed in {named}; leave accumulate out for {sums}")
+    if d.complex != sums.complex or d.integer > sums.integer:
+        raise RequestError(f"products of {a} and {b} cannot be stored as {d}; leave out_dtype out for {result}")
+    if epilogue not in (None, "", "bias"):
+        raise RequestError(f"unknown epilogue {epilogue!r}; the only one is bias")
+    layout, bias = str(layout).strip().lower(), d if epilogue else None
+    return Problem(a, b, d, None, bias, named, layout, parse_shape(shape), conjugated(conjugate) * sums.complex)
+
+
+def operand_types(dtype: Any) -> tuple[types.DType, types.DType]:
     pair = dtype.split(",") if isinstance(dtype, str) else dtype if isinstance(dtype, tuple | list) else [dtype]
     if len(pair) not in (1, 2):
         raise RequestError(f"dtype {dtype!r} is one type, or two for A and B")
-    a, b = types.dtype(pair[0]), types.dtype(pair[-1])
-    wider = max(a, b, key=lambda each: (not each.integer, each.bits))
-    result = types.I32 if wider.integer else types.BF16 if wider.bits <= 8 else wider
-    sums = types.I32 if wider.integer else types.F64 if wider.bits == 64 else types.F32
-    d = result if out_dtype is None else types.dtype(out_dtype)
-    if epilogue not in (None, "", "bias"):
-        raise RequestError(f"unknown epilogue {epilogue!r}; the only one is bias")
-    accumulate = sums if accumulate is None else types.dtype(accumulate)
-    return Problem(a, b, d, None, d if epilogue else None, accumulate, str(layout).strip().lower(), parse_shape(shape))
+    return types.dtype(pair[0]), types.dtype(pair[-1])
+
+
+def conjugated(names: str | None) -> str:
+    """The letters of the operands, in order."""
+    if not isinstance(names, str | None) or set(letters := (names or "").lower()) - set("ab, "):
+        raise RequestError(f"conjugate is a, b or ab, not {names!r}")
+    return "".join(name for name in "ab" if name in letters)

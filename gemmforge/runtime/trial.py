@@ -41,13 +41,15 @@ def run(
     if not (math.isfinite(alpha) and math.isfinite(beta)):
         raise RequestError("alpha and beta must be finite for the result to be compared")
     problem = saved.problem if saved else problem
+    if problem.scale.integer and not (alpha.is_integer() and beta.is_integer()):
+        raise RequestError(f"alpha and beta are whole numbers for a result of {problem.d}")
     problem = attrs.evolve(problem, c=(problem.c or problem.d) if beta else None)
     case, ran = verify.Case(problem, shape, values=verify.Values.RANDOM, alpha=alpha, beta=beta, seed=seed), None
 
     def multiply(a: Any, b: Any, device: Device, **keywords: Any) -> None:
         nonlocal ran
         arrays, kernel = host.HostArrays(device), saved.built if saved else None
-        planned = work.plan(arrays, a, b, accumulate=problem.accumulate, strategy=strategy, kernel=kernel, **keywords)
+        planned = work.plan(arrays, a, b, strategy=strategy, kernel=kernel, **keywords)
         ran = str(planned.job.entry.strategy) if planned.job else None
         planned.finish(arrays)
 

@@ -12,11 +12,16 @@ from gemmforge.core.types import DType
 _OVERLAP_WORK: Any = 1000  # numpy's measure of effort, after which two views count as overlapping
 
 
+def packed_pitch(k: int) -> int:
+    """Bytes between the rows into which the runtime packs k 4-bit elements."""
+    return -(-k // (2 * VECTOR)) * VECTOR
+
+
 class View(NamedTuple):
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # bytes
-    dtype: DType
+    dtype: DType  # of a 4-bit type: an element to a byte, until `Arrays.pack` has put two there
 
     def insert(self, axis: int) -> "View":
         """With a new axis of one element, which becomes number `axis`, counted from the end."""
@@ -58,7 +63,7 @@ class View(NamedTuple):
     def readings(self) -> dict[str, int]:
         """The leading dimension for each layout, `r` or `c`, in which the last two axes can be used in place.
 
-        An axis of one element has a free stride, and gets one that keeps every row aligned.
+        An axis of one element has a free stride, and gets one that keeps every row aligned, and a cache line apart.
         """
         size, found = self.dtype.size, {}
         steps = [stride for extent, stride in zip(self.shape, self.strides, strict=True) if extent > 1]
@@ -68,8 +73,8 @@ class View(NamedTuple):
         for letter, outer, inner in (("r", -2, -1), ("c", -1, -2)):
             if empty or self.shape[inner] == 1 or self.strides[inner] == size:
                 free = empty or self.shape[outer] == 1
-                padded = -(-self.shape[inner] * size // VECTOR) * VECTOR
-                found[letter] = (padded if free else self.strides[outer]) // size
+                padded = max(-(-self.shape[inner] * size // VECTOR), 8) * VECTOR
+                found[letter] = (padded if free else self.strides[outer]) // size * self.dtype.packing
         return found
 
     def best_layout(self, letters: list[str]) -> str:
@@ -78,7 +83,7 @@ class View(NamedTuple):
 
         def merit(letter: str) -> tuple[bool, int]:
             width = self.shape[-1 if letter == "r" else -2]
-            return readings[letter] >= width, math.gcd(VECTOR, readings[letter] * self.dtype.size)
+            return readings[letter] >= width, math.gcd(VECTOR, self.dtype.bytes(readings[letter]))
 
         return max(letters, key=merit)
 

@@ -17,7 +17,7 @@ from gemmforge.core.types import BF16, F16, F32, DType
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
 from gemmforge.runtime import dispatch, options
-from gemmforge.runtime.views import View
+from gemmforge.runtime.views import View, packed_pitch
 
 _ANY_LAYOUT = {"a": ["r", "c"], "b": ["c", "r"], "d": ["r", "c"]}  # the usual one first
 
@@ -35,6 +35,9 @@ class Arrays(Protocol):
 
     def assign(self, target: Any, source: Any) -> None:
         """Copies, broadcasting and converting."""
+
+    def pack(self, array: Any, axis: int) -> Any:
+        """A 4-bit array with two elements to a byte along `axis`, and with a `view` of its own shape."""
 
     def run(self, job: "Job", operands: Mapping[str, Any], alpha: float, beta: float) -> None:
         """Launches `job.launches(...)` on these arrays (of `a`, `b`, `d`, `c`, `bias`), with a workspace if needed."""
@@ -115,12 +118,12 @@ class _Geometry(NamedTuple):
 
 def _addend_type(name: str, given: DType, problem: Problem, fixed: bool) -> DType:
     """The type in which a kernel reads C or the bias."""
-    wanted: DType | None = getattr(problem, name) if fixed else problem.accumulate
+    wanted: DType | None = getattr(problem, name) if fixed else problem.scale
     if wanted is None:
         raise RequestError(f"this kernel was generated without {name}")
     if not fixed and (given == problem.d or (given in (F32, F16, BF16) and wanted == F32)):
         return given
-    if not np.can_cast(given.numpy, wanted.numpy) or (given.integer and given.bits >= wanted.bits and given != wanted):
+    if not wanted.holds(given):
         raise RequestError(f"{name} is {given}, which does not convert exactly to {wanted}: convert it first")
     return wanted
 
@@ -184,11 +187,21 @@ class _Placer:
         if name != "bias":
             self.views[name] = self.geometry.matrices(name, self.given[name])
 
+    def pack(self, name: str) -> None:
+        """The bytes are new, or the caller's `Packed` ones: either way a kernel can use them."""
+        axis = -2 if name == "b" and not self.geometry.vector_b else -1
+        self.operands[name] = self.arrays.pack(self.operands[name], axis)
+        self.given[name] = self.arrays.view(self.operands[name])
+        self.views[name] = self.geometry.matrices(name, self.given[name])
+
     def place(self, problem: Problem, layouts: Mapping[str, list[str]], fresh: bool) -> None:
         views, given = self.views, self.given
         for name in "ab":
-            if not _layouts(views, name, layouts[name]):
-                self.replace(name, given[name].dtype, layouts[name][0])
+            dtype, letters = problem.dtype(name).stored, _layouts(views, name, layouts[name])
+            if given[name].dtype != dtype or not (letters or dtype.packing > 1):
+                self.replace(name, dtype, (letters or layouts[name])[0])
+            if dtype.packing > 1:
+                self.pack(name)
         if bias := given.get("bias"):
             assert problem.bias
             if bias.dtype != problem.bias or "r" not in bias.insert(-2).readings():
@@ -214,18 +227,21 @@ def plan(
     beta: float | None = None,
     bias: Any = None,
     out: Any = None,
+    dtype: Any = None,
     out_dtype: Any = None,
     accumulate: Any = None,
+    conjugate: str | None = None,
     strategy: options.StrategyOption = None,
     kernel: Kernel | None = None,
 ) -> Work:
     """Checks a call, makes its result and copies, and finds or builds its entry, in `kernel` if given."""
-    alpha, beta = options.scales(alpha, beta, c is not None)
     wishes = options.wishes(strategy)
     operands = {name: x for name, x in {"a": a, "b": b, "c": c, "bias": bias, "d": out}.items() if x is not None}
     if a is None or b is None:
         raise RequestError("a and b are arrays, not None")
     given = {name: arrays.view(array) for name, array in operands.items()}
+    held = given["a"].dtype, given["b"].dtype
+    alpha, beta = options.scales(alpha, beta, c is not None, held[0].complex or held[1].complex)
     geometry = _Geometry.of(given["a"].shape, given["b"].shape)
     _check_shapes(given, geometry)
     if c is not None and not beta:
@@ -233,14 +249,19 @@ def plan(
 
     if out_dtype is None:
         out_dtype = given["d"].dtype if out is not None else kernel.problem.d if kernel else None
-    problem = options.problem((given["a"].dtype, given["b"].dtype), out_dtype, accumulate, shape=geometry.shape)
+    if kernel:
+        accumulate, conjugate = _check_kernel_options(kernel.problem, accumulate, conjugate)
+    types = _named_types(held, dtype)
+    problem = options.problem(types, out_dtype, accumulate, shape=geometry.shape, conjugate=conjugate)
     if out is not None and given["d"].dtype != problem.d:
         raise RequestError(f"out is {given['d'].dtype}, and out_dtype is {problem.d}")
-    layouts = _ANY_LAYOUT
+    layouts: Mapping[str, list[str]]
     if kernel:
         _check_kernel(kernel, problem, arrays.device, bias is not None)
         problem = kernel.problem
         layouts = {name: [letter] for name, letter in zip("abd", problem.layout, strict=True)}
+    else:
+        problem, layouts = _served(arrays.device, problem)
     addends: dict[str, Any] = {
         name: _addend_type(name, given[name].dtype, problem, bool(kernel)) for name in ("c", "bias") if name in given
     }
@@ -254,11 +275,36 @@ def plan(
     return Work(job, operands, operands["d"] if out is None else out, alpha, beta)
 
 
+def _named_types(held: tuple[DType, DType], dtype: Any) -> tuple[DType, DType]:
+    named = held if dtype is None else options.operand_types(dtype)
+    for name, own, wanted in zip("ab", held, named, strict=True):
+        if not wanted.stored.holds(own):
+            raise RequestError(f"{name} is {own}, which does not convert exactly to {wanted}: convert it first")
+    if held[0].integer and held[1].integer and not (named[0].integer and named[1].integer):
+        raise RequestError("integers are never multiplied as floats: for a float result, set out_dtype")
+    return named
+
+
+def _served(device: Device, problem: Problem) -> tuple[Problem, Mapping[str, list[str]]]:
+    """The problem in operand types that the device has, if it has any that hold these, and its possible layouts."""
+    a, b = registry.target(device.arch).operand_types(problem) or (problem.a, problem.b)
+    packed = {name: _ANY_LAYOUT[name][:1] for name, each in (("a", a), ("b", b)) if each.packing > 1}
+    return attrs.evolve(problem, a=a, b=b), _ANY_LAYOUT | packed
+
+
+def _check_kernel_options(own: Problem, accumulate: Any, conjugate: str | None) -> tuple[DType, str]:
+    if accumulate is not None and options.operand_types(accumulate)[0] != own.accumulate:
+        raise RequestError(f"a kernel's accumulate is fixed when it is generated, and this one's is {own.accumulate}")
+    if conjugate is not None and options.conjugated(conjugate) != own.conjugate:
+        raise RequestError(f"a kernel's conjugate is fixed when it is generated, and this one's is {own.conjugate!r}")
+    return own.accumulate, own.conjugate
+
+
 def _check_kernel(kernel: Kernel, asked: Problem, device: Device, has_bias: bool) -> None:
     own = kernel.problem
     if registry.target(device.arch).name != kernel.arch:
         raise RequestError(f"this kernel is for {kernel.arch}, and {device.name} is a {device.arch}")
-    if (own.a, own.b, own.d) != (asked.a, asked.b, asked.d):
+    if (own.a.stored, own.b.stored, own.d) != (asked.a.stored, asked.b.stored, asked.d):
         types = [f"{each.a} × {each.b} into {each.d}" for each in (own, asked)]
         raise RequestError(f"this kernel multiplies {types[0]}, and the call is {types[1]}")
     if own.bias and not has_bias:
@@ -276,8 +322,8 @@ def describe(
     for name, view in views.items():
         call[f"ld{name}"] = pitch = view.readings()[letters.get(name, letters["d"])]
         stand_ins[name] = view.alignment()
-        if pitch * view.dtype.size > MAX_PITCH:
-            raise RequestError(f"rows of {name} are {pitch * view.dtype.size} bytes apart; the limit is {MAX_PITCH}")
+        if view.dtype.bytes(pitch) > MAX_PITCH:
+            raise RequestError(f"rows of {name} are {view.dtype.bytes(pitch)} bytes apart; the limit is {MAX_PITCH}")
     return attrs.evolve(problem, layout="".join(letters.values()), shape=shape), call, stand_ins
 
 
@@ -301,18 +347,20 @@ def prepare(device: Device, b: View, max_m: int, out_dtype: Any) -> None:
     """Readies the entries for dense activations: the best for each power of two of rows, and one for any address."""
     if len(b.shape) != 2:
         raise RequestError(f"prepare takes a matrix, and b has shape {b.shape}")
-    (k, n), layouts = b.shape, _ANY_LAYOUT
-    plain = options.problem(b.dtype, out_dtype, shape=(max_m, n, k))
+    k, n = b.shape
+    plain, layouts = _served(device, options.problem(b.dtype, out_dtype, shape=(max_m, n, k)))
 
     def dense(address: int, rows: int, columns: int, dtype: DType) -> View:
-        return View(address, (rows, columns), (columns * dtype.size, dtype.size), dtype)
+        pitch = columns * dtype.size if dtype.packing == 1 else packed_pitch(columns)
+        return View(address, (rows, columns), (pitch, dtype.size), dtype)
 
-    if not b.readings():  # each call will copy it
-        b = dense(0, n, k, b.dtype)
-        b = View(0, b.shape[::-1], b.strides[::-1], b.dtype)
+    if plain.b != b.dtype and list(b.readings()) == ["r"] and plain.b.packing == 1:  # each call will convert it
+        b = dense(0, k, n, plain.b)
+    elif not b.readings() or plain.b != b.dtype or plain.b.packing > 1:  # or copy it
+        b = View(0, b.shape, dense(0, n, k, plain.b).strides[::-1], plain.b)
     calls = [(0, min(1 << power, max_m)) for power in range(max_m.bit_length() + 1)]
     calls += [(b.dtype.size, 1), (b.dtype.size, min(max_m | 1, MAX_SIZE - 1))]
     for problem, (address, m) in itertools.product((plain, attrs.evolve(plain, bias=plain.d)), calls if n else ()):
-        views = {"a": dense(address, m, k, b.dtype), "b": b, "d": dense(0, m, n, plain.d)}
+        views = {"a": dense(address, m, k, plain.a), "b": b, "d": dense(0, m, n, plain.d)}
         problem, call, stand_ins = describe(problem, views, layouts, device.units)
         dispatch.prepare(device, problem, call | stand_ins)

@@ -33,6 +33,8 @@ class Options(NamedTuple):
     accumulate: Any = None
     device: Any = None
     strategy: Any = None
+    dtype: Any = None
+    conjugate: Any = None
     kernel: Any = None
 
 
@@ -184,6 +186,9 @@ def multiply(
     shortcut: bool = False,
 ) -> Tensor:
     """Records nothing for autograd. `beta` is 0 without `c`. With `shortcut`, `repeat` may serve such calls later."""
+    if (a.is_conj() or b.is_conj()) and options.kernel is None:  # the kernel conjugates, so nothing is copied
+        options, shortcut = options._replace(conjugate="a" * a.is_conj() + "b" * b.is_conj()), False
+        a, b = (each.conj() if each.is_conj() else each for each in (a, b))
     operands: list[Any] = [a, b, c, out, bias]
     addresses, signature = [], [not beta, None if options is DEFAULTS else _hashable(options)]
     try:
@@ -194,7 +199,8 @@ def multiply(
             else:
                 address = each.data_ptr()
                 addresses.append(address)
-                signature += each.shape, each.stride(), each.dtype, each.device, each.is_neg(), address % PERIOD
+                lazy = each.is_neg() or each.is_conj()
+                signature += each.shape, each.stride(), each.dtype, each.device, lazy, address % PERIOD
     except RuntimeError:  # a tensor without strides, of which planning says more
         _Recipe(operands, beta, options)
         raise

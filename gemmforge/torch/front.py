@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
-from gemmforge.runtime.options import scales
+from gemmforge.runtime.options import conjugated, scales
 from gemmforge.torch.eager import DEFAULTS, Options
 from gemmforge.torch.op import product
 from gemmforge.torch.tensors import TorchArrays
@@ -82,16 +82,26 @@ def matmul(
     beta: float | None = None,
     bias: Any = None,
     out: Any = None,
+    dtype: Any = None,
     out_dtype: Any = None,
     accumulate: Any = None,
+    conjugate: str | None = None,
     device: str | Device | None = None,
     strategy: Any = None,
     kernel: Any = None,
 ) -> Any:
     """See `gemmforge.matmul`."""
-    alpha, beta = scales(alpha, beta, c is not None)
+    if type(alpha) is float and (beta is None or type(beta) is float):
+        alpha, beta = scales(alpha, beta, c is not None)
+    else:
+        alpha, beta = scales(alpha, beta, c is not None, any("complex" in str(getattr(x, "dtype", "")) for x in (a, b)))
+    if conjugate is not None and kernel is None:  # as a view, of which autograd knows
+        names = conjugated(conjugate)
+        a, b = a.conj() if "a" in names else a, b.conj() if "b" in names else b
+        conjugate = None
     usual = out_dtype is None and accumulate is None and device is None and strategy is None and kernel is None
-    options = DEFAULTS if usual else Options(out_dtype, accumulate, device, strategy, kernel)
+    usual = usual and dtype is None
+    options = DEFAULTS if usual else Options(out_dtype, accumulate, device, strategy, dtype, conjugate, kernel)
     tensors = (
         isinstance(a, Tensor)
         and isinstance(b, Tensor)

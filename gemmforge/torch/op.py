@@ -21,7 +21,8 @@ _forward_ad: Any = forward_ad
 _library = torch.library.Library("gemmforge", "DEF")  # type: ignore[no-untyped-call]
 _library.define(  # type: ignore[no-untyped-call]
     "matmul(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0,"
-    " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None) -> Tensor",
+    " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None)"
+    " -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _operator = torch.ops.gemmforge.matmul.default
@@ -42,7 +43,8 @@ def _describe(
     rows = b.shape[max(b.dim() - 2, 0)]
     _check(a.shape[-1] == rows, lambda: f"shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
-    result = option_readers.problem((a.dtype, b.dtype), Options(*rest).out_dtype).d
+    options = Options(*rest)
+    result = option_readers.problem(options.dtype or (a.dtype, b.dtype), options.out_dtype).d
     return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=torch_type(result))
 
 
@@ -85,6 +87,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (a_shape, a_type, b_shape, b_type, b_strides), needed = ctx.operands, ctx.needs_input_grad
     options = DEFAULTS if options.device is None else Options(device=options.device)
     found: list[Tensor | None] = [None] * len(needed)
+    if is_complex := gradient.is_complex():
+        a, b = (each if each is None else each.conj() for each in (a, b))
+        alpha, beta, a_type, b_type = alpha.conjugate(), beta.conjugate(), gradient.dtype, gradient.dtype
 
     def times(left: Tensor, right: Tensor) -> Tensor:
         return product(left, right, None, None, alpha, 0.0, options)
@@ -108,6 +113,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         else:
             full = times(rows.mT, _typed(gradient, a_type))
             found[1] = full.squeeze(-1) if vector_b else full.sum_to_size(b_shape)
+    if is_complex:
+        for index, dtype in enumerate((ctx.operands[1], ctx.operands[3])):
+            if (part := found[index]) is not None and not dtype.is_complex:
+                found[index] = part.real
     return tuple(found)
 
 
@@ -169,7 +178,10 @@ def _texts(options: Options) -> list[str | None]:
         None if each is None else str(each) if isinstance(each, (str, torch.dtype)) else types.dtype(each).name
         for each in options[:2]
     ]
-    return [*names, options.device, options.strategy]
+    dtype = options.dtype
+    if not isinstance(dtype, (str, type(None))):
+        dtype = ",".join(map(str, option_readers.operand_types(dtype)))
+    return [*names, options.device, options.strategy, dtype]
 
 
 def product(
@@ -209,6 +221,8 @@ def product(
 
     if out is not None and options.out_dtype is None:
         options = Options(out.dtype, *options[1:])
+    if isinstance(alpha, complex) or isinstance(beta, complex):
+        raise RequestError("under tracing or a transform, alpha and beta are real")
     call: Any = _Transformed.apply if transformed else _operator
     result: Tensor = call(a, b, c, bias, alpha, beta, *_texts(options))
     if out is None:

@@ -26,8 +26,15 @@ def torch_type(dtype: types.DType) -> torch.dtype:
 
 def _numpy(tensor: Tensor) -> np.ndarray:
     """The same memory, if it is not empty. torch itself converts no type that numpy lacks."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return tensor.detach().resolve_neg().view(integers[tensor.itemsize]).numpy().view(types.dtype(tensor.dtype).numpy)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+    return (
+        tensor.detach()
+        .resolve_conj()
+        .resolve_neg()
+        .view(integers[tensor.itemsize])
+        .numpy()
+        .view(types.dtype(tensor.dtype).numpy)
+    )
 
 
 @attrs.frozen
@@ -62,7 +69,7 @@ class TorchArrays:
         if array.layout != torch.strided or array.is_nested:
             raise RequestError("operands are dense tensors, not sparse or nested ones")
         strides = tuple(stride * array.itemsize for stride in array.stride())
-        address = _NEGATED if array.is_neg() else array.data_ptr()
+        address = _NEGATED if array.is_neg() or array.is_conj() else array.data_ptr()
         return View(address, tuple(array.shape), strides, types.dtype(array.dtype))
 
     def empty(self, shape: tuple[int, ...], dtype: types.DType) -> Tensor:
@@ -70,6 +77,9 @@ class TorchArrays:
 
     def assign(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source.detach())
+
+    def pack(self, array: Tensor, axis: int) -> Any:
+        raise RequestError("torch has no tensors of 4-bit values: pass numpy arrays of ml_dtypes.int4 or uint4")
 
     def run(self, job: Job, operands: Mapping[str, Tensor], alpha: float, beta: float) -> None:
         """For tensors on the CPU; `eager` launches on the others."""

@@ -7,14 +7,16 @@ from typing import Any
 import attrs
 import numpy as np
 
-from gemmforge.core.types import DType
+from gemmforge.core.types import TF32, DType
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed
-from gemmforge.verify.case import Case, Values, limits
+from gemmforge.runtime import options as defaults
+from gemmforge.verify.case import Case, Values, limits, widened
 from gemmforge.verify.guarded import bits, framed
 
 Multiply = Callable[..., Any]  # takes the arguments of `gemmforge.matmul`
-_EXACT_IN_F32 = 1 << 17  # terms of at most 9, with three bits to spare for alpha
+_EXACT_IN_F32 = 1 << 15  # terms of at most 18, with four bits to spare for alpha
+_TF32_EPSILON = 2.0**-10
 
 
 @attrs.frozen
@@ -27,9 +29,20 @@ def check(case: Case, device: Device, multiply: Multiply) -> Outcome:
     """Runs the case. Raises CheckFailed if the result is wrong or unsteady, or if anything around it was written."""
     matrices = case.build()
     views = {name: matrix.view for name, matrix in matrices.items()}
+    problem = case.problem
+    operands: dict[str, Any] = {name: views[name] for name in "ab"}
+    for name in "ab":
+        if problem.dtype(name).packing > 1:
+            matrices[name], operands[name] = case.packed(name, views[name])
     out, before = views["d"], views["d"].copy("K")
     wanted, bound = reference(case, views)
     options: dict[str, Any] = {"out": out, "alpha": case.alpha}
+    if TF32 in (problem.a, problem.b):
+        options["dtype"] = problem.a, problem.b
+    if problem.accumulate != defaults.problem((problem.a, problem.b)).accumulate:
+        options["accumulate"] = problem.accumulate
+    if problem.conjugate:
+        options["conjugate"] = problem.conjugate
     if "c" in views:
         options |= {"c": views["c"], "beta": case.beta}
     if "bias" in views:
@@ -38,7 +51,7 @@ def check(case: Case, device: Device, multiply: Multiply) -> Outcome:
     def run() -> np.ndarray:
         out[...] = before
         with framed(device, list(matrices.values())) as twin:
-            multiply(views["a"], views["b"], device=twin, **options)
+            multiply(operands["a"], operands["b"], device=twin, **options)
         return np.array(out)
 
     try:
@@ -51,26 +64,35 @@ def check(case: Case, device: Device, multiply: Multiply) -> Outcome:
             raise CheckFailed(f"a write outside the result, at byte {byte} of D (strides {out.strides})")
     except CheckFailed as failure:
         raise CheckFailed(f"{device.name}, {case}: {failure}") from None
-    return Outcome(error, hashlib.sha256(np.where(got != got, 0, bits(got)).tobytes()).hexdigest())
+    return Outcome(
+        error, hashlib.sha256(np.where(got != got, np.zeros_like(bits(got)), bits(got)).tobytes()).hexdigest()
+    )
 
 
 def reference(case: Case, views: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
     """The right result, and how far from it each element may be; None if the result is exact once rounded.
 
     The bound is that of a sum of k + 3 terms in any order, each step off by one unit in the last place (matrix units
-    may truncate), which is then rounded to the nearest value of D's type.
+    may truncate), which is then rounded to the nearest value of D's type. tf32 factors may be truncated too.
     """
     problem, k = case.problem, case.shape.k
-    exact = case.values is not Values.RANDOM or problem.accumulate.integer
+    exact = case.values is not Values.RANDOM or problem.scale.integer
     wide: Any = np.float32 if case.values in (Values.EXACT, Values.POISONED) and k < _EXACT_IN_F32 else np.float64
-    a, b = views["a"].astype(wide), views["b"].astype(wide)
-    terms = [wide(case.beta) * views["c"].astype(wide)] if problem.c and case.beta else []
-    terms += [views["bias"].astype(wide)] if problem.bias else []
+    a, b = (widened(views[name], wide) for name in "ab")
+    a, b = (each.conj() if name in problem.conjugate else each for name, each in (("a", a), ("b", b)))
+    terms = [case.beta * widened(views["c"], wide)] if problem.c and case.beta else []
+    terms += [widened(views["bias"], wide)] if problem.bias else []
     with np.errstate(invalid="ignore", over="ignore"):
         result: np.ndarray = sum(terms, case.alpha * (a @ b))
         if exact:
-            return result.astype(problem.d.numpy), None
-    summing = (k + 3) * _epsilon(problem.accumulate) * sum(map(abs, terms), abs(case.alpha) * (abs(a) @ abs(b)))
+            return (result.astype(np.int64) if problem.d.integer else result).astype(problem.d.numpy), None
+    share = 4 * _epsilon(problem.scale) if problem.accumulate.integer else (k + 3) * _epsilon(problem.accumulate)
+    # A complex sum has twice the terms in each of two parts, and an f64 reference errs as much as an f64 kernel.
+    share *= (3 if problem.d.complex else 1) * (2 if problem.accumulate.part.bits == 64 else 1)
+    share += _TF32_EPSILON * (problem.a, problem.b).count(TF32)
+    summing = share * sum(map(abs, terms), abs(case.alpha) * (abs(a) @ abs(b)))
+    if problem.accumulate.bits < 32:  # each step may underflow
+        summing += abs(case.alpha) * k * float(limits(problem.accumulate).smallest_normal)
     rounding = (abs(result) + summing) * _epsilon(problem.d) / 2
     return result, summing + rounding + float(limits(problem.d).smallest_subnormal)
 
@@ -85,9 +107,11 @@ def _compare(
     if bound is None and np.array_equal(bits(got), bits(wanted)):
         return 0.0
     with np.errstate(invalid="ignore"):
-        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        got, wanted = widened(got), widened(wanted)
         if bound is None:  # the sign of a zero and the payload of a NaN are the kernel's own choice
             shares = np.where((got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.inf)
+        elif case.problem.d.complex:
+            shares = abs(got - wanted) / bound
         else:
             largest = float(limits(case.problem.d).max)  # an infinity stands for any value beyond it
             shares = abs(np.clip(got, -largest, largest) - np.clip(wanted, -largest, largest)) / bound
@@ -104,6 +128,6 @@ def _compare(
     if case.values in (Values.PROBE_A, Values.PROBE_B):
         name, k = case.values[-1], case.shape.k
         source = [first[0], first[1] % k] if name == "a" else [first[0] % k, first[1]]
-        found = np.argwhere(views[name].astype(np.float64) == got[first])[:4].tolist()
+        found = np.argwhere(widened(views[name]) == got[first])[:4].tolist()
         message += f"; it should be {name.upper()}{source}, and has the value of {found or 'no element'}"
     raise CheckFailed(message)

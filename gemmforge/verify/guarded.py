@@ -23,6 +23,7 @@ class Placement(enum.StrEnum):
 
     DENSE = "dense"  # aligned, without padding
     PADDED = "padded"  # every row on 16 bytes, with padding, and the last as near to the end of a block as can be
+    ROOMY = "roomy"  # the same with long gaps, for entries that ask for a least pitch
     BY_8 = "by8"  # every row on 8 bytes and no more
     BY_4 = "by4"
     ODD = "odd"  # an odd start and an odd leading dimension
@@ -42,9 +43,11 @@ class Placement(enum.StrEnum):
             return (least // step + 1 | 1) * step
 
         padded, steps = (width // VECTOR + 1) * VECTOR, max(rows - 1, 1)
+        roomy = padded + 8 * VECTOR
         return {
             Placement.DENSE: (0, width),
             Placement.PADDED: (-((rows - 1) * padded + width) % _GUARD // VECTOR * VECTOR, padded),
+            Placement.ROOMY: (-((rows - 1) * roomy + width) % _GUARD // VECTOR * VECTOR, roomy),
             Placement.BY_8: (max(8, size), beyond(width, 8)),
             Placement.BY_4: (max(4, size), beyond(width, 4)),
             Placement.ODD: (size, beyond(width, size)),
@@ -59,7 +62,7 @@ class Placement(enum.StrEnum):
 
 
 def bits(array: np.ndarray) -> np.ndarray:
-    return array.view(f"u{array.itemsize}")
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else "u8,u8")
 
 
 class Guarded:
@@ -79,7 +82,9 @@ class Guarded:
         else:
             self.frame = bits(np.frombuffer(memory, dtype.numpy))
         # A payload tells padding from a NaN that a kernel has computed.
-        self._filler = bits(np.array(113 if dtype.integer else np.nan, dtype.numpy)) | (5 if size > 1 else 0)
+        filler = np.full(1, 113 if dtype.integer else np.nan, dtype.numpy)
+        filler.view(np.uint8)[0] |= 5 * (size > 1)
+        self._filler = bits(filler)[0]
         self.frame[...] = self._filler
         view: np.ndarray = np.ndarray((rows, columns), dtype.numpy, memory, start, (pitch, size))
         self.view = view.T if column_major else view

@@ -22,7 +22,7 @@ from gemmforge.runtime import dispatch, manifest
 
 ARGUMENTS = (
     *(Argument(name, "i64", variable(name, hi=1 << 57)) for name in sorted(manifest.INTEGERS)),
-    *(Argument(name, "f32", name) for name in manifest.FLOATS),
+    *(Argument(name, "f32", name) for name in manifest.SCALES[:2]),
 )
 
 
