@@ -1,69 +1,62 @@
-"""Counts the instructions of the gfx950 bf16 main loop, ours and Triton's, from the assembly.
+"""Counts the instructions of the default bf16 main loop on each AMD target, beside Triton's best configuration.
 
-python benchmarks/amd_main_loop.py
+python benchmarks/amd_main_loop.py [ARCH ...]
+
+No chip says which of Triton's configurations is fastest, so its best is the one with the fewest ALU instructions of
+those that fit LDS and do not spill. Its kernels serve only multiples of the tile's depth, and ours any k.
 """
 
-import re
-from collections import Counter
+import sys
 
 import ml_dtypes
 import numpy as np
-from amd_peer import compile_triton
+from amd_census import UNIT, census
+from amd_peer import compile_triton, gemm, tensor_gemm
 from rich.console import Console
 from rich.table import Table
 
 import gemmforge
+from gemmforge import registry
 from gemmforge_amd_common.emulator import AmdEmulator
 
-KINDS = {
-    "MFMA": "v_mfma",
-    "memory": "buffer_|global_|ds_|scratch_",
-    "vector": "v_",
-    "waits, barriers, nops": "s_waitcnt|s_barrier|s_nop",
-    "scalar": "s_",
-}
+ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201", "gfx1250")
+TILES = ((128, 128, 64), (256, 128, 64), (256, 256, 32), (256, 256, 64), (256, 256, 128))
 
 
-def main_loop(assembly: str) -> list[str]:
-    """The shortest stretch from a label to a branch back to it that holds an MFMA, in the first function."""
-    lines = [line.partition(";")[0].strip() for line in assembly.partition(".size")[0].splitlines()]
-    labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
-    branches = ((labels.get(line.split()[-1], end), end) for end, line in enumerate(lines) if "branch" in line)
-    loops = ([line for line in lines[start : end + 1] if re.match(r"[a-z]\w+\b(?!:)", line)] for start, end in branches)
-    return min((loop for loop in loops if any(line.startswith("v_mfma") for line in loop)), key=len)
+def triton_loops(arch: str):
+    target = registry.target(arch)
+    lanes, functions = target.atoms[0].lanes, (gemm, tensor_gemm) if arch == "gfx1250" else (gemm,)
+    for tile in TILES:
+        for waves in (4, 8, 16):
+            fills = 128 <= tile[0] * tile[1] // (waves * lanes) < target.registers
+            for function in functions if fills and 2 * sum(tile[:2]) * tile[2] <= target.shared_bytes else ():
+                kernel = compile_triton(False, arch, tile, waves, function)
+                counts = census(kernel.asm["amdgcn"], tile)
+                if kernel.metadata.shared <= target.shared_bytes and not counts["spill instructions"]:
+                    yield f"{'x'.join(map(str, tile))}, {waves} waves{', tensors' * (function is tensor_gemm)}", counts
 
 
-def census(assembly: str) -> dict[str, float]:
-    loop = main_loop(assembly)
-    counts = Counter(next(kind for kind, start in KINDS.items() if re.match(start, line)) for line in loop)
-    scaled = {kind: counts[kind] * 128 / counts["MFMA"] for kind in KINDS}
-    return scaled | {
-        "neither MFMA nor memory": sum(scaled.values()) - scaled["MFMA"] - scaled["memory"],
-        "waits that drain all loads": sum("vmcnt(0)" in line for line in loop),
-        "spill instructions (whole kernel)": len(re.findall(r"^\s*scratch_", assembly, re.MULTILINE)),
-    }
-
-
-def conflict_cycles(kernel: gemmforge.Kernel) -> int:
-    device, operand = AmdEmulator("gfx950", profile=True), np.ones((256, 256), ml_dtypes.bfloat16)
+def conflict_cycles(arch: str, kernel: gemmforge.Kernel) -> int:
+    device, operand = AmdEmulator(arch, profile=True), np.ones((256, 640), ml_dtypes.bfloat16)
     kernel(operand, operand.T, device=device)
     return sum(sum(launch.conflict_cycles.values()) for launch in device.statistics)
 
 
-def main() -> None:
-    ours = gemmforge.generate("gfx950")
-    columns = {
-        "gemmforge (any k)": census(ours.assembly),
-        "Triton (k % 16 = 0)": census(compile_triton(mask_k=True).asm["amdgcn"]),
-        "Triton (k % 64 = 0)": census(compile_triton(mask_k=False).asm["amdgcn"]),
-    }
-    table = Table("per 128 MFMAs of 16×16×32", *columns)
-    for row in next(iter(columns.values())):
-        table.add_row(row, *(f"{column[row]:g}" for column in columns.values()))
+def compare(arch: str) -> None:
+    kernel, theirs = gemmforge.generate(arch), dict(triton_loops(arch))
+    tile = kernel.strategy.tile
+    size, best = "x".join(map(str, tile)), min(theirs, key=lambda name: theirs[name]["all ALU"])
+    columns = {f"gemmforge {size}": census(kernel.assembly, tile), f"Triton {best}": theirs[best]}
+    if not best.startswith(f"{tile[0]}x{tile[1]}x"):
+        alike = (name for name in theirs if name.startswith(f"{tile[0]}x{tile[1]}x"))
+        columns |= {f"Triton {name}": theirs[name] for name in alike}
+    table = Table(f"{arch}, for {UNIT} multiply-adds", *columns)
+    for row in theirs[best]:
+        table.add_row(row, *(f"{column[row]:.4g}" for column in columns.values()))
     Console().print(table)
-    print(f"strategy: {ours.strategy}")
-    print(f"LDS bank conflict cycles of ours, emulated: {conflict_cycles(ours)}")
+    print(f"LDS bank conflict cycles of ours, emulated: {conflict_cycles(arch, kernel)}\n")
 
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:] or ARCHS:
+        compare(name)

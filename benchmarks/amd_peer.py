@@ -1,4 +1,4 @@
-"""Triton's GEMM for gfx950, compiled without a GPU, for the AMD benchmarks to compare with."""
+"""Triton's GEMMs, compiled without a GPU, for the AMD benchmarks to compare with."""
 
 import triton
 import triton.language as tl
@@ -28,13 +28,27 @@ def gemm(a, b, d, m, n, k, lda, ldb, ldd, TILE: tl.constexpr, MASK_K: tl.constex
     tl.store(d + rows[:, None] * ldd + columns[None, :], total.to(tl.bfloat16), inside)
 
 
-def compile_triton(mask_k: bool):
+@triton.jit
+def tensor_gemm(a, b, d, m, n, k, lda, ldb, ldd, TILE: tl.constexpr, MASK_K: tl.constexpr):
+    """The same through tensor descriptors, which serve any k."""
+    row, column = tl.program_id(0) * TILE[0], tl.program_id(1) * TILE[1]
+    a_tiles = tl.make_tensor_descriptor(a, (m, k), (lda, 1), (TILE[0], TILE[2]))
+    b_tiles = tl.make_tensor_descriptor(b, (n, k), (ldb, 1), (TILE[1], TILE[2]))
+    total = tl.zeros((TILE[0], TILE[1]), tl.float32)
+    for first in range(0, k, TILE[2]):
+        total = tl.dot(a_tiles.load([row, first]), b_tiles.load([column, first]).T, total)
+    rows, columns = row + tl.arange(0, TILE[0])[:, None], column + tl.arange(0, TILE[1])[None, :]
+    tl.store(d + rows * ldd + columns, total.to(tl.bfloat16), (rows < m) & (columns < n))
+
+
+def compile_triton(mask_k: bool, arch="gfx950", tile=TILE, waves=4, function=gemm):
     """With every hint that a call on aligned tensors below 2 GiB gives, and no cache."""
-    constants = {"TILE": TILE, "MASK_K": mask_k}
+    constants = {"TILE": tile, "MASK_K": mask_k}
     signature = dict.fromkeys("abd", "*bf16") | dict.fromkeys(("m", "n", "k", "lda", "ldb", "ldd"), "i32")
     hints = {(i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(len(signature))}
-    source = triton.compiler.ASTSource(gemm, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
-    options = {"num_warps": 4, "num_stages": 2, "matrix_instr_nonkdim": 16}
+    source = triton.compiler.ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+    options = {"num_warps": waves, "num_stages": 2, "matrix_instr_nonkdim": 16}
+    target = triton.backends.compiler.GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True
-        return triton.compile(source, triton.backends.compiler.GPUTarget("hip", "gfx950", 64), options)
+        return triton.compile(source, target, options)

@@ -104,8 +104,9 @@ _TRANSPOSING_READ = CopyAtom(
     delivered=Layout.of(lane=[(16, ROW, 1)], register=[(4, COLUMN, 1)]),
 )
 
-# The phases are measured ones (AMD's "empirical LDS" notes); gfx90a is taken to be like gfx942.
+# The phases are measured ones (AMD's "empirical LDS" notes); gfx90a's layouts also serve consecutive lanes.
 _BANKS_32 = Banks(32, {16: ((0, 20), (4, 16), (8, 28), (12, 24)), 8: ((0, 4, 8, 12), (16, 20, 24, 28))})
+_BANKS_GFX90A = Banks(32, {**_BANKS_32.quads, 16: (*_BANKS_32.quads[16], (0, 4), (8, 12), (16, 20), (24, 28))})
 _BANKS_64 = Banks(64, {16: ((0, 12, 20, 24), (4, 8, 16, 28))})
 
 TARGETS = (
@@ -151,6 +152,6 @@ TARGETS = (
         costs=Costs(1.7e9, SIMDS, memory=800, cache=32, shared=128, cache_bytes=8 << 20, step=64),
         copies=(_DIRECT_DWORD,),
         aliases=("mi250x", "mi250", "mi210"),
-        details=Chip(DIALECT, _BANKS_32, rounds_to_bf16=False, hazards=Hazards(3, 0, forwarding=False)),
+        details=Chip(DIALECT, _BANKS_GFX90A, rounds_to_bf16=False, hazards=Hazards(3, 0, forwarding=False)),
     ),
 )

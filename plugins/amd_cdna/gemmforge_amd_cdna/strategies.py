@@ -16,6 +16,8 @@ _TILES = (
     (256, 256, 64),
     (256, 192, 64),
     (192, 256, 64),
+    (256, 160, 64),
+    (160, 256, 64),
     (256, 128, 64),
     (128, 256, 64),
     (128, 128, 64),
@@ -86,6 +88,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         "atom": atom.name,
         "swap": problem.dimensions("d")[1] == "n",  # a lane's results are neighbours along the first operand's rows
         "resident": int(facts.ordinary),
+        "unroll": stages * (facts.ordinary and Route.DIRECT not in routes),
         "group": 4,
         "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
         "edges": tuple(map(edge, "abd", (*routes, None))),
