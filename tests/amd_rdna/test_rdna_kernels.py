@@ -1,0 +1,136 @@
+"""Wave32 kernels, checked and emulated: routes, strategies, what the fast loops must look like, and each hazard."""
+
+import functools
+import itertools
+import re
+
+import attrs
+import pytest
+from amd_census import census, main_loop
+
+import gemmforge
+from gemmforge import registry
+from gemmforge.core import planner
+from gemmforge.core.problem import ALIGNED, Problem
+from gemmforge.core.strategy import parse_wishes
+from gemmforge.core.types import BF16, F16, F32
+from gemmforge.errors import Refusal
+from gemmforge.verify import Case, Placement, check
+from gemmforge_amd_common.emulator import AmdEmulator
+from gemmforge_conformance.plugin import Selection
+
+SMALL = "tile=64x64x32"
+SIBLINGS = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1200"]
+
+
+def run(arch, strategy, problem, shape, placement=Placement.PADDED, **more):
+    """Returns the cycles lost to LDS bank conflicts."""
+    device = AmdEmulator(arch, units=1, profile=True)
+    case = Case(problem, shape, **more).placed(placement)
+    check(case, device, functools.partial(gemmforge.matmul, strategy=strategy))
+    return sum(sum(launch.conflict_cycles.values()) for launch in device.statistics)
+
+
+@functools.cache
+def aligned_entry(arch, wishes="", problem=Problem()):  # noqa: B008
+    backend = registry.backend(arch)
+    build = functools.partial(planner.build_entry, backend, problem, ALIGNED)
+    kernel = planner.first_built(backend, problem, ALIGNED, parse_wishes(wishes), build)
+    assert backend.assembler.check(kernel.module) == []
+    return kernel
+
+
+@pytest.mark.parametrize("arch", SIBLINGS)
+def test_siblings_multiply_and_pass_their_own_checkers(arch):
+    aligned_entry(arch, SMALL)
+    assert run(arch, SMALL, Problem(), (72, 136, 165)) == 0
+
+
+def test_only_the_full_suite_emulates_siblings_unasked():
+    def archs(**options):
+        return {device.arch for device in Selection(**options).open()}
+
+    assert archs(full=True) - archs() == set(SIBLINGS)
+    assert archs(devices=("emulator:gfx1103",)) == {"gfx1103"}
+
+
+@pytest.mark.parametrize("layout", ["rrr", "crc"])
+def test_tensor_loads_take_odd_rows_without_bank_conflicts(layout):
+    problem = Problem(F16, F16, F32, c=F16, bias=BF16, layout=layout)
+    assert run("gfx1250", "tile=64x64x64", problem, (67, 75, 597), Placement.LAST, beta=0.5) == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "wishes"),
+    [
+        ("gfx1100", f"{SMALL},unroll=4,resident=1"),
+        ("gfx1151", f"{SMALL},unroll=0,swap=no"),
+        ("gfx1201", f"{SMALL},stages=3,prefetch=2,remainders=general"),
+        ("gfx1250", f"{SMALL},routes=staged/direct,lookahead=2/4"),
+    ],
+)
+def test_strategies(arch, wishes):
+    run(arch, wishes, Problem(), (70, 72, 357))
+
+
+def test_a_tile_fills_all_four_banks_of_registers():
+    kernel = aligned_entry("gfx1250", "tile=384x256x64")
+    assert [each["vgprs"] for each in kernel.module.resources.values()] == [1024]
+    check(Case(Problem(), (392, 40, 549)).placed(Placement.PADDED), AmdEmulator("gfx1250"), gemmforge.Kernel(kernel))
+
+
+@pytest.mark.parametrize(
+    ("arch", "most"), [("gfx90a", 16), ("gfx942", 10), ("gfx1100", 20), ("gfx1201", 20), ("gfx1250", 29)]
+)
+def test_the_default_main_loop_keeps_its_budget(arch, most):
+    """The budgets are half of what Triton 3.9 needs."""
+    kernel = aligned_entry(arch)
+    assert census(kernel.module.assembly, kernel.entries[0].strategy.tile)["all ALU"] <= most
+
+
+def test_gfx1250_is_fed_by_tensor_loads_and_prefetches():
+    names = {line.split()[0] for line in main_loop(aligned_entry("gfx1250").module.assembly)}
+    assert {name for name in names if re.match("buffer|global|tensor", name)} == {
+        "tensor_load_to_lds",
+        "global_prefetch_b8",
+    }
+
+
+def test_neighbouring_wmmas_share_a_factor_within_each_step_of_k():
+    loop = main_loop(aligned_entry("gfx1201").module.assembly)
+    factors = [set(line.split(", ")[1:3]) for line in loop if line.startswith("v_wmma")]
+    steps = [factors[first : first + 16] for first in range(0, len(factors), 16)]
+    assert steps and all(one & other for step in steps for one, other in itertools.pairwise(step))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dropped", "finding"),
+    [
+        ("gfx1201", r"s_wait_alu 0xfffe", "sa_sdst"),
+        ("gfx1201", r"s_wait_alu 0xf1ff", "va_sdst"),
+        ("gfx1250", r"s_wait_xcnt 0", "replayed"),
+        ("gfx1100", r"\.amdhsa_user_sgpr_count \d+", "erratum"),
+    ],
+)
+def test_each_hazard_is_covered_because_it_must_be(arch, dropped, finding):
+    module = aligned_entry(arch).module
+    findings = registry.backend(arch).assembler.check(
+        attrs.evolve(module, assembly=re.sub(dropped, "", module.assembly))
+    )
+    assert any(finding in each for each in findings)
+
+
+@pytest.mark.parametrize(
+    ("arch", "wishes", "reason"),
+    [
+        ("gfx1100", "tile=256x256x32,waves=2x2", "accumulators take 512"),
+        ("gfx1102", "tile=256x256x32,resident=2", "of the 128 that a wave has"),
+        ("gfx1201", "tile=64x64x32,unroll=3", "does not go round 2 stages"),
+        ("gfx1201", "tile=64x64x32,lookahead=0/4", "no instructions for Prefetch"),
+        ("gfx1201", "routes=direct", "no edge strategy 'tensor'"),
+        ("gfx1250", "tile=64x64x96", "by powers of two"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_reason(arch, wishes, reason):
+    with pytest.raises(Refusal, match=reason):
+        aligned_entry(arch, wishes)
