@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from gemmforge.torch.eager import DEFAULTS, Options
-from gemmforge.torch.op import product
+from gemmforge.torch.op import cast, product
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,7 +28,8 @@ class Linear(nn.Linear):
         self.run_on = run_on
 
     def forward(self, input: Tensor) -> Tensor:
-        return affine(input, self.weight.t(), self.bias, self.run_on)
+        # Cast first: the other way round, Inductor transposes the weight's gradient there and back in memory.
+        return affine(input, cast(self.weight).t(), self.bias, self.run_on)
 
     def _get_name(self) -> str:
         return "gemmforge.torch.Linear"

@@ -19,19 +19,32 @@ _C: Any = torch._C
 _forward_ad: Any = forward_ad
 
 _library = torch.library.Library("gemmforge", "DEF")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
-    "matmul(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0,"
-    " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None)"
-    " -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_operator = torch.ops.gemmforge.matmul.default
+for _name in ("matmul", "product"):  # the first adds derivatives to the second, which is all that compiled graphs call
+    _library.define(  # type: ignore[no-untyped-call]
+        f"{_name}(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0,"
+        " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None)"
+        " -> Tensor",
+        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),  # so Inductor may pad an operand's rows
+    )
+_operator, _bare = torch.ops.gemmforge.matmul.default, torch.ops.gemmforge.product.default
+
+
+def _multiply(a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options) -> Tensor:
+    usual = c is None and options is DEFAULTS
+    repeated = eager.repeat(a, b, bias, alpha, None) if usual else None
+    return eager.multiply(a, b, c, bias, alpha, beta, options, shortcut=usual) if repeated is None else repeated
 
 
 def _compute(
     a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
 ) -> Tensor:
-    return eager.multiply(a, b, c, bias, alpha, 0.0 if c is None else beta, Options(*rest) if rest else DEFAULTS)
+    return _multiply(a, b, c, bias, alpha, 0.0 if c is None else beta, Options(*rest) if rest else DEFAULTS)
+
+
+def _differentiable(
+    a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
+) -> Any:
+    return _Dispatched.apply(a, b, c, bias, alpha, beta, *rest)  # type: ignore[no-untyped-call]
 
 
 def _describe(
@@ -51,7 +64,7 @@ def _describe(
 _check: Any = torch._check
 
 
-def _cast(tensor: Tensor) -> Tensor:
+def cast(tensor: Tensor) -> Tensor:
     """As autocast treats `torch.mm`'s operands. C and the bias need no cast: kernels read them in f32 too."""
     kind = "cuda" if tensor.is_cuda else "cpu"
     eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16) and torch.is_autocast_enabled(kind)
@@ -59,19 +72,12 @@ def _cast(tensor: Tensor) -> Tensor:
 
 
 def _autocast(a: Tensor, b: Tensor, *rest: Any) -> Any:
-    a, b = _cast(a), _cast(b)
+    a, b = cast(a), cast(b)
     with torch.autocast(a.device.type, enabled=False):
         return _operator(a, b, *rest)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-    a, b, c, bias, alpha, beta, *rest = inputs
-    _remember(ctx, a, b, c, bias, alpha, beta, Options(*rest))
-
-
 def _remember(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options) -> None:
-    needed = ctx.needs_input_grad
-    ctx.save_for_backward(a if needed[1] else None, b if needed[0] else None)
     ctx.settings = alpha, beta, options
     ctx.operands = a.shape, a.dtype, b.shape, b.dtype, b.stride()
     ctx.addends = None if c is None else (c.shape, c.dtype), None if bias is None else bias.dtype
@@ -120,11 +126,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(found)
 
 
-_library.impl("matmul", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("product", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_library.impl("matmul", _differentiable, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
 for _key in ("AutocastCUDA", "AutocastCPU"):
     _library.impl("matmul", _autocast, _key)  # type: ignore[no-untyped-call]
-torch.library.register_fake(_operator, _describe, lib=_library)
-torch.library.register_autograd(_operator, _backward, setup_context=_save, lib=_library)
+torch.library.register_fake(_bare, _describe, lib=_library)
 
 
 class _Recorded(torch.autograd.Function):
@@ -135,9 +141,9 @@ class _Recorded(torch.autograd.Function):
         ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options
     ) -> Tensor:
         _remember(ctx, a, b, c, bias, alpha, beta, options)
-        usual = c is None and options is DEFAULTS
-        repeated = eager.repeat(a, b, bias, alpha, None) if usual else None
-        return eager.multiply(a, b, c, bias, alpha, beta, options, shortcut=usual) if repeated is None else repeated
+        needed = ctx.needs_input_grad
+        ctx.save_for_backward(a if needed[1] else None, b if needed[0] else None)
+        return _multiply(a, b, c, bias, alpha, beta, options)
 
     backward = staticmethod(_backward)
 
@@ -146,19 +152,20 @@ class _Recorded(torch.autograd.Function):
 _record: Callable[..., Tensor] = super(torch.autograd.Function, _Recorded).apply
 
 
-class _Transformed(torch.autograd.Function):
-    """For `torch.func` and forward mode, whose tangents a registered operator would drop without a word."""
+class _Dispatched(torch.autograd.Function):
+    """The derivatives as tracers, `torch.func` and forward mode need them."""
 
     generate_vmap_rule = True
     backward = staticmethod(_backward)
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        return _operator(*inputs)
+        return _bare(*inputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _save(ctx, inputs, output)
+        a, b, c, bias, alpha, beta, *rest = inputs
+        _remember(ctx, a, b, c, bias, alpha, beta, Options(*rest))
         ctx.save_for_backward(*inputs[:2])
         ctx.save_for_forward(*inputs[:2])
 
@@ -197,7 +204,7 @@ def product(
     """Goes through the dispatcher only if something there has to see the call."""
     compiling = torch.compiler.is_compiling()
     if out is None and (compiling or _C._is_any_autocast_enabled()):
-        a, b = _cast(a), _cast(b)
+        a, b = cast(a), cast(b)
     plain = not compiling and type(a) in _PLAIN and type(b) in _PLAIN and not _C._len_torch_dispatch_stack()
     usual = plain and c is None and options is DEFAULTS and _forward_ad._current_level < 0
     if usual and (repeated := eager.repeat(a, b, bias, alpha, out)) is not None:
@@ -223,7 +230,7 @@ def product(
         options = Options(out.dtype, *options[1:])
     if isinstance(alpha, complex) or isinstance(beta, complex):
         raise RequestError("under tracing or a transform, alpha and beta are real")
-    call: Any = _Transformed.apply if transformed else _operator
+    call: Any = _Dispatched.apply if transformed else _operator
     result: Tensor = call(a, b, c, bias, alpha, beta, *_texts(options))
     if out is None:
         return result

@@ -146,3 +146,12 @@ def test_swapping_conv1d(chip, monkeypatch):
         sys.modules.pop("gemmforge.torch.conv1d")
     assert isinstance(layer, module.Conv1D)
     torch.testing.assert_close(layer(x), x @ layer.weight + layer.bias)
+
+
+def test_export_and_inference_mode(chip):
+    layer, x = gemmforge.torch.Linear(5, 7), torch.randn(3, 5)
+    expected, exported = torch.nn.Linear.forward(layer, x), torch.export.export(layer, (x,))
+    torch.testing.assert_close(exported.module()(x), expected)
+    with torch.inference_mode():
+        torch.testing.assert_close(torch.ops.gemmforge.matmul(x.clone(), layer.weight.T, None, layer.bias), expected)
+        torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), expected)
