@@ -40,14 +40,19 @@ def describe(shape, layout):
 
 
 def draw(rng):
-    """A shape of a few microseconds to a millisecond. One in five is skinny, and most have a ragged dimension."""
+    """A shape of a few microseconds to a millisecond. Some are skinny, small or deep, and most have a ragged dimension."""
     while True:
         sizes = [round(2 ** rng.uniform(9.2, 14.5)) for _ in "mnk"]
-        if rng.random() < 0.2:
+        kind = rng.choice(["any", "any", "skinny", "small", "deep"])
+        if kind == "skinny":
             sizes[0] = round(2 ** rng.uniform(2, 8))
+        elif kind != "any":
+            depth = (9, 11) if kind == "small" else (12, 17)
+            widths = (9.2, 11) if kind == "small" else (5, 10)
+            sizes = [round(2 ** rng.uniform(*exponents)) for exponents in (widths, widths, depth)]
         multiples = [rng.choice([64, 64, 8]) if rng.random() < 0.6 else rng.choice([1, 1, 2, 4]) for _ in "mnk"]
         shape = [max(size // each, 1) * each for size, each in zip(sizes, multiples, strict=True)]
-        if 2e8 < math.prod(shape) < 2e11:
+        if 1e8 < math.prod(shape) < 2e11:
             return shape, rng.choice(["rcr", "rcr", "rcr", "rrr", "rrr", "crr"])
 
 

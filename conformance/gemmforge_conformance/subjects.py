@@ -22,7 +22,7 @@ from gemmforge_conformance.crossing import GENERAL, Crossing, Row, factors
 
 _PREFETCHES = (0, 1, 2)
 # Fields of a strategy that are forced to the values that a plugin offers. The first ones bear on the loop over tiles.
-_WALKING = ("lowering", "cluster", "overlap", "resident")
+_WALKING = ("lowering", "cluster", "overlap", "resident", "split")
 _OFFERED = (*_WALKING, "routes", "swap")
 _OFFERED_IN_FULL = ("tile", "stages", "subtile", "waves")
 _ROWS = 16  # that are tried for a choice which a target need not serve

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Choice, EdgeStrategy
-from gemmforge.core.expr import Expr, Integer, all_of, equal, substitute, variable, wrap
+from gemmforge.core.expr import Expr, Integer, all_of, argument, equal, substitute, variable, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.problem import MAX_ADDRESS, MAX_PITCH, NARROW_PITCH, READS_C, K, M, N
-from gemmforge.core.remainders import Dimension, Extent, drive, guarded
+from gemmforge.core.remainders import Dimension, Extent, clean, drive, guarded
+from gemmforge.core.splitting import Partials
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Route
 from gemmforge.core.tiles import Tile, Walk
@@ -30,11 +32,20 @@ class Gemm:
             pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
             state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))
         self.walk = Walk(state, self.operands, self.result, self.stores.access.grain)
+        self.partials = None if state.strategy.split == 1 else Partials(state, self.result, argument(self.walk.parts))
         self.accumulator = ir.Fragment("accumulator", state.atom.types[2], state.strategy.tile[:2])
         self.granules = granules(state.atom, state.strategy)
 
     def start(self, state: State, tile: Tile) -> None:
         if not (state.atom.asynchronous and tile.steps.lo > 0):  # otherwise the first step overwrites it
+            state.emit(ir.Zero(self.accumulator))
+
+    def discard(self, state: State) -> None:
+        """Ends the accumulator's life before now, so that a demanding epilogue can use its registers as they drain.
+
+        An allocator cannot tell that a multiply which starts afresh on a run-time flag will not read them.
+        """
+        if state.atom.asynchronous:
             state.emit(ir.Zero(self.accumulator))
 
     def depth(self, state: State, tile: Tile, step: Integer) -> Dimension:
@@ -92,25 +103,30 @@ class Gemm:
         def with_c(state: State) -> None:  # rare enough to do without a clean body
             window = self.result_window(tile, *self.extents(state, tile))
             state.emit(ir.Store(_epilogue(state, True), self.accumulator, (0, 0), window, self._edge(window)))
+            self.discard(state)
 
         def without_c(state: State) -> None:
             self.store(state, tile, _epilogue(state, False), self.accumulator)
 
+        if self.partials:
+            self.store(state, tile, ACCUMULATOR, self.accumulator)
+            return
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
-            inside.branch([(READS_C > 0 if state.problem.c else 0, with_c), (1, without_c)])
+            inside.branch([(_reads_c(state), with_c), (1, without_c)])
 
     def hold(self, state: State, tile: Tile, held: ir.Fragment) -> None:
         """Applies the epilogue to the accumulator, and keeps the result in registers for `store`."""
 
-        def compute(reads_c: bool, state: State) -> None:
+        def compute(formula: Formula, state: State) -> None:
             window = self.result_window(tile, *self.extents(state, tile))
-            state.emit(ir.Compute(_epilogue(state, reads_c), self.accumulator, window, held))
+            state.emit(ir.Compute(formula, self.accumulator, window, held))
+            if any(matrix.name == "c" for matrix in formula.leaves("load")):
+                self.discard(state)
 
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
-            reads_c = READS_C > 0 if state.problem.c else 0
-            inside.branch([(reads_c, functools.partial(compute, True)), (1, functools.partial(compute, False))])
+            with_epilogue(inside, compute)
 
     def store(
         self, state: State, tile: Tile, formula: Formula, source: ir.Fragment, part: tuple[range, range] | None = None
@@ -127,12 +143,17 @@ class Gemm:
         with state.when(self._exists(state, tile)) as inside:
             drive(inside, self._dimensions(tile), write)
 
+    def is_clean(self, state: State, tile: Tile) -> Expr:
+        """Whether `store` takes the clean body of a split for this tile, or has no other."""
+        return clean(state, self._dimensions(tile))
+
     def extents(self, state: State, tile: Tile) -> list[Extent]:
         return [guarded(state, dimension) for dimension in self._dimensions(tile)]
 
     def result_window(self, tile: Tile, m: Extent, n: Extent) -> ir.Window:
         a, b = self.operands
-        return ir.Window(self.result, tile.origin, (m.size, n.size), (m.valid, n.valid), (a.step, b.step))
+        matrix = self.partials.matrix(tile.part) if self.partials else self.result
+        return ir.Window(matrix, tile.origin, (m.size, n.size), (m.valid, n.valid), (a.step, b.step))
 
     def _dimensions(self, tile: Tile) -> list[Dimension]:
         return [Dimension(axis, tile.remaining[axis], self.granules[axis], tile.origin[axis]) for axis in (0, 1)]
@@ -165,6 +186,19 @@ def _fetch(state: State, valid: Expr | None, view: ir.View) -> ir.Fragment | ir.
     if masked and valid is not None:
         state.emit(ir.Mask(fragment, valid))
     return fragment
+
+
+def with_epilogue(state: State, work: Callable[[Formula, State], None]) -> None:
+    """Writes `work` for the formula that reads C, if there is one, and for the formula that does not."""
+
+    def write(reads_c: bool, state: State) -> None:
+        work(_epilogue(state, reads_c), state)
+
+    state.branch([(_reads_c(state), functools.partial(write, True)), (1, functools.partial(write, False))])
+
+
+def _reads_c(state: State) -> Integer:
+    return READS_C > 0 if state.problem.c else 0
 
 
 def _epilogue(state: State, reads_c: bool) -> Formula:

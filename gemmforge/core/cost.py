@@ -6,6 +6,7 @@ import numpy as np
 
 from gemmforge.core.edges import Choice
 from gemmforge.core.problem import LINE, SECTOR, Problem, Shape
+from gemmforge.core.splitting import filling
 from gemmforge.core.strategy import Overlap, Route, Strategy
 from gemmforge.core.target import Target
 from gemmforge.core.tiling import atom_shape
@@ -29,7 +30,10 @@ class CostModel:
         m, n, k = sizes.values()
         tiles = np.ceil((m + f["back_m"]) / f["span_m"]) * np.ceil((n + f["back_n"]) / f["span_n"]) * f["tiles_in_span"]
         steps = np.ceil((k + f["back_k"]) / f["depth"])
-        rounds = np.ceil(tiles / np.maximum(units // f["members"] * f["members"], f["members"]))
+        room = np.maximum(units // f["members"] * f["members"], f["members"])
+        parts = np.where(f["split"] > 0, f["split"], filling(room // tiles, steps, np.minimum, np.maximum))
+        tiles, steps = tiles * parts, np.ceil(steps / parts)
+        rounds = np.ceil(tiles / room)
         busy = np.minimum(tiles / rounds / units, 1)
 
         def traffic(name: str) -> np.ndarray:
@@ -52,7 +56,9 @@ class CostModel:
         passes = f["passes_a"] * a + f["passes_b"] * b
         before = passes / costs.memory + (passes > 0) * (costs.launch if costs.prepare is None else costs.prepare)
         launch = costs.launch + costs.cluster * (f["members"] > 1)
-        return np.asarray((before + launch + _overlapped(loop, (a + b + d) / costs.memory)) / costs.clock)
+        sums = m * n * problem.accumulate.size * parts
+        after = (f["split"] != 1) * (costs.reduce + parts * costs.reduce_part + sums / costs.reduce_bandwidth)
+        return np.asarray((before + launch + after + _overlapped(loop, (a + b + d) / costs.memory)) / costs.clock)
 
 
 def _overlapped(*times: np.ndarray | float) -> np.ndarray:
@@ -78,6 +84,7 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "tiles_in_span": steps[0] * steps[1] * cluster[0] * cluster[1],
         "members": cluster[0] * cluster[1],
         "depth": depth,
+        "split": strategy.split,
         "multiply": m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units),
         "shared": shared / costs.shared,
         "step": costs.step + sum(overhead.step for overhead in overheads),
@@ -86,7 +93,7 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "exposed": DEFERRED_SHARE if strategy.overlap == Overlap.DEFERRED else 1,
         "bytes_a": tile_bytes[0] / cluster[1],
         "bytes_b": tile_bytes[1] / cluster[0],
-        "bytes_d": m * n * problem.d.bits / 8,
+        "bytes_d": m * n * choices[2].access.dtype.bits / 8,
     } | dict.fromkeys(("back_m", "back_n", "back_k"), 0)
     for choice, overhead in zip(choices, overheads, strict=True):
         name, grain = choice.access.name, choice.access.grain

@@ -11,7 +11,8 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Integer
-from gemmforge.core.problem import Facts, Problem
+from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Route, Strategy
 from gemmforge.core.target import Target
 from gemmforge.core.types import DType
@@ -38,7 +39,7 @@ class Access:
 
     @property
     def dtype(self) -> DType:
-        return self.problem.dtype(self.name)
+        return stored_type(self.problem, self.strategy) if self.name == "d" else self.problem.dtype(self.name)
 
     @property
     def k_major(self) -> bool:
@@ -154,6 +155,8 @@ def choices(
         if not named:
             raise Refusal(f"{target.name} has no edge strategy {wanted!r}; it has {', '.join(e.name for e in edges)}")
         access = Access(target, problem, strategy, name, facts.alignment(problem, name), facts.ordinary)
+        if name == "d" and strategy.split != 1:  # the sums' address depends on the tile, as no ordinary matrix's does
+            access = attrs.evolve(access, alignment=VECTOR, ordinary=False)
         access = attrs.evolve(access, step=step, shifted=problem.dimensions(name)[1] in moved)
         return [choice for edge in named for choice in finish(access, edge)]
 

@@ -7,11 +7,13 @@ from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, evaluate
+from gemmforge.core.expr import Expr, evaluate, wrap
 from gemmforge.core.formula import ON_ARRAYS, Formula
+from gemmforge.core.problem import VECTOR
 from gemmforge.core.types import DType
 from gemmforge.errors import CheckFailed
 
@@ -119,6 +121,8 @@ class _Waves:
             case ir.Store():
                 source = _part(self.place(op.source)(), op.origin, op.window.shape)
                 self.scatter(op.window, self.apply(op.formula, source, op.window))
+            case ir.Reduce():
+                self.reduce(op)
             case ir.Transfer():
                 self.scatter(op.destination, self.gather(op.source, op.source.matrix, np.nan))
             case _:
@@ -155,6 +159,17 @@ class _Waves:
             self.multiplies.append(finish)
         else:
             finish()
+
+    def reduce(self, op: ir.Reduce) -> None:
+        matrix, width = op.partials, op.partials.dtype.elements(VECTOR)
+        start, size = self.number(op.start), self.number(op.size)
+        for vector in range(start, min(start + op.vectors, size // VECTOR)):
+            order = 1 if matrix.contiguous else -1
+            origin, shape = divmod(vector * width, self.number(matrix.pitch))[::order], (1, width)[::order]
+            window = ir.Window(op.result, (wrap(0), wrap(0)), (0, 0), matrix.extents)
+            window = window.part((origin[0], origin[1]), (shape[0], shape[1]))
+            parts = (attrs.evolve(matrix, address=matrix.address + size * i) for i in range(self.number(op.count)))
+            self.scatter(window, self.apply(op.formula, np.sum([self.gather(window, x, 0) for x in parts], 0), window))
 
     def apply(self, formula: Formula, source: np.ndarray, window: ir.Window) -> np.ndarray:
         def visit(node: Formula, args: list[Any]) -> Any:

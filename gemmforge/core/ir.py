@@ -320,9 +320,25 @@ class Transfer(Op):
     destination: Window
 
 
+@attrs.frozen
+class Reduce(Op):
+    """result = formula(the sum, in order, of `count` matrices like `partials` that lie `size` bytes apart).
+
+    It covers this many of their 16-byte vectors, counted from the start of each. Their rows' padding is undefined.
+    """
+
+    formula: Formula
+    partials: Matrix
+    count: Expr
+    size: Expr
+    start: Expr
+    vectors: int
+    result: Matrix
+
+
 @attrs.frozen(eq=False)
 class Program:
-    """One device function. One without operands is a pass before the GEMM, which uses no ring and no atom."""
+    """One device function. One without operands is a pass before or after the GEMM, which uses no ring and no atom."""
 
     name: str
     target: Target

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from gemmforge.core import ir, roles, skew, tiling
-from gemmforge.core.body import Gemm
+from gemmforge.core.body import Gemm, with_epilogue
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
 from gemmforge.core.expr import Expr, all_of, argument, bounded, wrap
@@ -112,6 +112,10 @@ def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) 
     programs = [program(name, grid=gemm.walk.grid, body=state.block, operands=gemm.operands)]
     if state.ledger.preparations:
         programs.insert(0, program(f"{name}_prepare", **_prepare(state)))
+    if gemm.partials:
+        after = state.fork()
+        with_epilogue(after, gemm.partials.reduce)
+        programs.append(program(f"{name}_reduce", grid=gemm.partials.grid, body=after.block))
     condition = facts.condition(problem) & all_of(dict.fromkeys(state.ledger.requirements))
     return Entry(entry, facts, strategy, condition, state.ledger.workspace, (), tuple(state.ledger.decisions)), programs
 

@@ -26,6 +26,7 @@ class Dimension(NamedTuple):
 
 
 Case = tuple[Integer, Extent]
+_SPLITTING = (Mode.SPLIT, Mode.HALVING)
 
 
 def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., None]) -> None:
@@ -35,7 +36,7 @@ def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., Non
     """
     edges = [_edge_cases(state, dimension) for dimension in dimensions]
     combinations = list(itertools.product(*edges))
-    splits = [state.strategy.remainders[dimension.axis] in (Mode.SPLIT, Mode.HALVING) for dimension in dimensions]
+    splits = [state.strategy.remainders[dimension.axis] in _SPLITTING for dimension in dimensions]
     if any(splits):
         cleans = (
             [_clean(state, each)] if split else cases
@@ -47,6 +48,11 @@ def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., Non
         work(state, *(extent for _, extent in cases))
 
     state.branch([(all_of(when for when, _ in cases), functools.partial(write, cases)) for cases in combinations])
+
+
+def clean(state: State, dimensions: Sequence[Dimension]) -> Expr:
+    """That the tile is whole along each of these dimensions that splits."""
+    return all_of(_clean(state, each)[0] for each in dimensions if state.strategy.remainders[each.axis] in _SPLITTING)
 
 
 def guarded(state: State, dimension: Dimension) -> Extent:

@@ -6,7 +6,7 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
-from gemmforge.core.expr import Expr, equal, select
+from gemmforge.core.expr import Expr, equal, negate, select
 from gemmforge.core.formula import ACCUMULATOR
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
@@ -76,6 +76,8 @@ class _Deferred:
         strategy = state.strategy
         if not strategy.resident:
             raise Refusal("only a persistent workgroup has a next tile to defer its stores to")
+        if strategy.split != 1:
+            raise Refusal("parts of K differ in length, so the next tile may have no steps to defer stores to")
         self.gemm = gemm
         self.held = attrs.evolve(gemm.accumulator, name="held", dtype=gemm.result.dtype)
         first, second = (1, 0) if strategy.swap else (0, 1)
@@ -91,6 +93,7 @@ class _Deferred:
 
     def store_part(self, state: State, step: Expr) -> None:
         with state.when(step < self.pending) as storing:
+            storing.known |= {self.gemm.is_clean(state, self.tile)}
             storing.emit(ir.Note("store part of the previous tile"))
             last = len(self.parts) - 1
             storing.branch(
@@ -105,10 +108,12 @@ class _Deferred:
         for kept, origin in zip(self.tile.origin, tile.origin, strict=True):
             state.assign(kept, origin)
         # A next tile whose origin of k differs may take one step less than this one.
-        now = last | (tile.steps - int(tile.lead.hi > 0) < len(self.parts))
+        # Edge tiles go at once too, which keeps their code and its registers out of the loop.
+        now = last | negate(self.gemm.is_clean(state, tile)) | (tile.steps - int(tile.lead.hi > 0) < len(self.parts))
         state.assign(self.pending, select(now, 0, len(self.parts)))
         with state.when(now) as at_once:
             self._store(None, at_once)
+            self.gemm.discard(at_once)
 
     def _store(self, part: tuple[range, range] | None, state: State) -> None:
         self.gemm.store(state, self.tile, ACCUMULATOR, self.held, part)

@@ -72,6 +72,8 @@ class _Pipeline:
             raise Refusal(f"unrolling by {strategy.unroll} does not go round {strategy.stages} stages")
         if any(operand.grain for operand in gemm.operands):
             raise Refusal("the skewed lowering starts K at column 0, so it cannot interleave rows")
+        if strategy.split != 1:
+            raise Refusal("the skewed lowering takes all of K for each tile")
         if strategy.overlap != Overlap.NONE:
             raise Refusal("the skewed lowering overlaps tiles by starting the next one's copies; it defers no stores")
         self.gemm, self.stages, self.depth = gemm, strategy.stages, strategy.tile[2]

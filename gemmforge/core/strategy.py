@@ -85,6 +85,9 @@ class Strategy:
     subtile: tuple[int, int] = _field(lambda text: _count(text, 0), (0, 0), 2)  # rows of a fragment; 0: the whole tile
     cluster: tuple[int, int] = _field(_count, (1, 1), 2)
     resident: int = _field(lambda text: _count(text, 0), 1)  # workgroups a compute unit; 0: one for each tile
+    split: int = _field(
+        lambda text: _count(text, 0), 1
+    )  # parts of K for separate workgroups; 0: enough to fill the chip
     group: int = _field(_count, 8)  # the walk goes down this many tiles along m before it moves along n
     overlap: Overlap = _field(Overlap, Overlap.NONE)
     chunk: int = _field(lambda text: _count(text, 0), 0)  # stored at a time, along the atom's second axis; 0: all

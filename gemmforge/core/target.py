@@ -89,6 +89,9 @@ class Costs:
     tile: float = 0  # lost between two tiles
     cluster: float = 0  # added to a launch in clusters
     prepare: float | None = None  # added by a launch before the GEMM; None: as `launch`
+    reduce: float = 3000  # added by the launch that sums the parts of K,
+    reduce_part: float = 100  # and for each part,
+    reduce_bandwidth: float = 1500  # which it reads at this rate
     throttle: float = 0  # the share of a full chip's time that goes to its power limit, and so shrinks with its load
     copy_energy: float = 0  # cycles that a byte from the cache costs through that limit
 

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, minimum, select, wrap
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, maximum, minimum, select, wrap
 from gemmforge.core.problem import MAX_SIZE, UNITS, K, M, N
+from gemmforge.core.splitting import filling
 from gemmforge.core.state import State
 
 MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last tile may start past the matrix
@@ -17,8 +18,9 @@ MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last til
 class Tile:
     origin: tuple[Expr, Expr]  # in D
     remaining: tuple[Expr, Expr]  # rows and columns, in the tile's own steps, from there to D's end
-    lead: Expr  # the range of K starts this far before column 0
+    lead: Expr  # the range of K starts this far before column 0; in a later part of K, that is negative
     steps: Expr  # along K
+    part: Expr  # of K
 
 
 class Walk:
@@ -37,9 +39,14 @@ class Walk:
             argument(ceil_div(size, operand.shape[0] * operand.step * across) * operand.step)
             for size, operand, across in zip(sizes, operands, cluster, strict=True)
         )
-        self.count = argument(bounded(self.counts[0] * self.counts[1], 1, ir.MAX_TILES // 4))
+        self.blocks = argument(bounded(self.counts[0] * self.counts[1], 1, ir.MAX_TILES // 4))
         members = cluster[0] * cluster[1]
         room = ceil_div(UNITS * self.strategy.resident - members + 1, members)
+        leads = (each.matrix.dtype.elements(each.grain) - 1 for each in operands if each.grain)
+        steps = ceil_div(K + sum(leads), self.strategy.tile[2])
+        self.parts = wrap(self.strategy.split or filling(maximum(room, 0) // self.blocks, steps, minimum, maximum))
+        self.part_steps = ceil_div(steps, self.parts)
+        self.count = argument(bounded(self.blocks * self.parts, 1, ir.MAX_TILES // 4))
         self.stride = argument(minimum(self.count, select(room > 0, room, 1))) if self.strategy.resident else self.count
         self.grid = self.stride * members
         self.member = ir.WORKGROUP % members
@@ -65,7 +72,9 @@ class Walk:
         """Computes where a tile lies, into variables whose names start with `name`."""
         down, across = self.counts
         height = max(self.strategy.group // self.strategy.cluster[0], 1)
-        index = bounded(index, 0, self.count.hi)
+        index, part = bounded(index, 0, self.count.hi), wrap(0)
+        if self.strategy.split != 1:
+            index, part = index % self.blocks, state.declare(f"{name}_part", index // self.blocks)
         group = index // argument(minimum(across * height, self.count))
         within = bounded(index - group * argument(minimum(across * height, self.count)), 0, self.count.hi)
         last, last_height = equal(group, argument((down - 1) // height)), (down - 1) % height + 1
@@ -91,4 +100,8 @@ class Walk:
                 lead = state.declare(f"{name}_lead", back)
         remaining = (ceil_div(M - m, self.operands[0].step), ceil_div(N - n, self.operands[1].step))
         depth = bounded(K, int(state.facts.ordinary), K.hi) + lead
-        return Tile((m, n), remaining, lead, ceil_div(depth, self.strategy.tile[2]))
+        steps = ceil_div(depth, self.strategy.tile[2])
+        if self.strategy.split != 1:
+            skipped = minimum(bounded(part * argument(self.part_steps), 0, K.hi), steps)
+            lead, steps = lead - skipped * self.strategy.tile[2], minimum(steps - skipped, argument(self.part_steps))
+        return Tile((m, n), remaining, lead, bounded(steps, 0, steps.hi), part)

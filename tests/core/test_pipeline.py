@@ -102,6 +102,8 @@ def test_every_remainder_mode(lowering, modes):
         f"{ROLES},overlap=deferred,chunk=4,cluster=1x2",
         f"{ROLES},overlap=deferred,edges=interleave/zeros/zeros,cluster=1x2",
         f"{ROLES},edges=interleave/realign/zeros",
+        f"{ROLES},split=3,edges=interleave/zeros/zeros,cluster=1x2",
+        "lowering=roles,split=0,tile=64x64x4",
         f"{ROLES},edges=interleave/zeros/interleave,cluster=2x1,overlap=deferred",
         f"{ROLES},edges=zeros/realign/interleave,remainders=halving",
     ],
@@ -164,3 +166,30 @@ def test_the_last_entry_takes_what_the_others_leave():
     calls = [problem.dense_call() | change for change in ({}, {"a": 2}, {"m": 33}, {"ldb": 1 << 30}, {"k": 0})]
     taken = [next(entry.name for entry in kernel.entries if evaluate(entry.condition, call)) for call in calls]
     assert taken == ["aligned", "unaligned", "general", "general", "general"]
+
+
+@pytest.mark.parametrize("wishes", ["stages=1", "prefetch=0,resident=0", "routes=registers/staged,remainders=general"])
+def test_the_route_through_registers_prefetches_ahead(wishes):
+    def count(programs):
+        ops = list(ir.walk(programs[0].body))
+        loop = next(op for op in ops if isinstance(op, ir.Loop) and op.variable.detail == "step")
+        values = {"step": 5}
+        starts = [
+            (op.nearest, evaluate(op.source.origin[1], values)) for op in loop.body if isinstance(op, ir.Prefetch)
+        ]
+        assert starts == [(True, 16 * 7)] * 2 + [(False, 16 * 9)] * 2
+        assert [op.matrix.name for op in ops if isinstance(op, ir.Warm)] == ["a", "b"]
+        return programs
+
+    run(f"routes=registers,lookahead=2/4,warm=yes,{wishes}", (33, 13, 70), pad=1, mutate=count)
+
+
+def test_an_edge_strategy_can_leave_calls_to_another_entry():
+    class Roomy(Garbage):
+        def requirement(self, matrix):
+            return matrix.pitch >= 64
+
+    problem, roomy = Problem(shape=Shape(64, 64, 64)), attrs.evolve(backend(), edges=(Roomy(),))
+    entry, _ = planner.write(roomy, problem, ALIGNED, BASE)
+    calls = [problem.dense_call() | change for change in ({}, {"k": 8, "lda": 56}, {"ldb": 65})]
+    assert [evaluate(entry.condition, call) for call in calls] == [1, 0, 0]

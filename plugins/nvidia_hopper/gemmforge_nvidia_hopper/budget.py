@@ -7,6 +7,7 @@ import attrs
 
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.problem import Problem
+from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import Strategy
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import stores, tma
@@ -68,5 +69,8 @@ class SharedMemory:
             arrangements.append(edge.arrange(shape if k_major else shape[::-1], size, alignment, k_major, share))
         a, b = (-(-each.bytes // tma.SWIZZLE_PERIOD) * tma.SWIZZLE_PERIOD for each in arrangements)
         staging = (a + b) * strategy.stages
-        barriers = staging + stores.staging_bytes(strategy, problem.d.size) * strategy.waves[strategy.swap]
+        barriers = (
+            staging
+            + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * strategy.waves[strategy.swap]
+        )
         return cls(tuple(arrangements), (0, a), a + b, staging, barriers, barriers + 2 * BARRIER * strategy.stages)

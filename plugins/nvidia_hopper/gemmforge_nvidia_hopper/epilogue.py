@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -10,7 +11,7 @@ from gemmforge.core import ir
 from gemmforge.core.expr import Expr, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.types import F32, DType
-from gemmforge_nvidia_hopper.ptx import KINDS, Register
+from gemmforge_nvidia_hopper.ptx import KINDS, Register, Writer
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -26,7 +27,7 @@ class Epilogue:
         self.source, self.finished = selector.registers(source), formula == ACCUMULATOR and source.dtype == dtype
         self.layout = selector.accumulator_layout
         self.own = self.layout.coordinates(wave=selector.wave, lane=selector.lane)
-        self.loaded: dict[Expr, Any] = {}
+        self.loaded: dict[Expr, list[Register]] = {}
 
     def words(self, elements: range) -> list[Register]:
         """These elements of the result, packed."""
@@ -39,18 +40,7 @@ class Epilogue:
         return [self.writer.make(f"cvt.rn.{self.dtype}x2.f32", high, low) for low, high in pairs]
 
     def _value(self, element: int) -> Register:
-        def visit(node: Formula, args: list[Any]) -> Any:
-            match node.op:
-                case "accumulator":
-                    return self.source[element]
-                case "scalar":
-                    return self.writer.scalar(node.detail)
-                case "load":
-                    return self._load(node.detail, element)
-            return self.writer.make(f"{node.op}.rn.f32", *args)
-
-        result: Register = self.formula.fold(visit)
-        return result
+        return evaluate(self.writer, self.formula, self.source[element], lambda matrix: self._load(matrix, element))
 
     def _load(self, matrix: ir.Matrix, element: int) -> Register:
         """Each address is loaded once, and two neighbours together where they are aligned."""
@@ -64,15 +54,33 @@ class Epilogue:
         if address not in self.loaded:
             if matrix.pitch.constant == 0:  # one row serves all
                 window = attrs.evolve(window, origin=(wrap(0), window.origin[1]), valid=(None, window.valid[1]))
-            guard = writer.guard(window.inside(row, column))
-            bits = 8 * size * count
-            raw = [writer.make(f"mov.b{bits}", 0, kind=KINDS[bits])]
-            writer.emit(f"ld.global.b{bits}", raw[0], writer.address(address, 64), guard=guard)
-            if count > 1:
-                both, raw = raw[0], [writer.new(KINDS[8 * size]) for _ in range(count)]
-                writer.emit(f"mov.b{bits}", raw, both)
-            self.loaded[address] = [
-                x if matrix.dtype == F32 else writer.make(f"cvt.f32.{matrix.dtype}", x) for x in raw
-            ]
-        found: Register = self.loaded[address][element % count]
-        return found
+            self.loaded[address] = load(writer, matrix, address, window.inside(row, column), count)
+        return self.loaded[address][element % count]
+
+
+def evaluate(
+    writer: Writer, formula: Formula, accumulator: Register, load: Callable[[ir.Matrix], Register]
+) -> Register:
+    def visit(node: Formula, args: list[Any]) -> Any:
+        match node.op:
+            case "accumulator":
+                return accumulator
+            case "scalar":
+                return writer.scalar(node.detail)
+            case "load":
+                return load(node.detail)
+        return writer.make(f"{node.op}.rn.f32", *args)
+
+    result: Register = formula.fold(visit)
+    return result
+
+
+def load(writer: Writer, matrix: ir.Matrix, address: Expr, wanted: Expr, count: int) -> list[Register]:
+    """One or two neighbouring elements as f32; zeros where they are not wanted."""
+    bits, guard = matrix.dtype.bits * count, writer.guard(wanted)
+    raw = [writer.make(f"mov.b{bits}", 0, kind=KINDS[bits])]
+    writer.emit(f"ld.global.b{bits}", raw[0], writer.address(address, 64), guard=guard)
+    if count > 1:
+        both, raw = raw[0], [writer.new(KINDS[matrix.dtype.bits]) for _ in range(count)]
+        writer.emit(f"mov.b{bits}", raw, both)
+    return [each if matrix.dtype == F32 else writer.make(f"cvt.f32.{matrix.dtype}", each) for each in raw]

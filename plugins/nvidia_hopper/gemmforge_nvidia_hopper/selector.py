@@ -11,7 +11,7 @@ from gemmforge.core.layout import Layout
 from gemmforge.core.strategy import Lowering
 from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
-from gemmforge_nvidia_hopper import loads, stores, tma, vectors
+from gemmforge_nvidia_hopper import loads, reduction, tma, vectors
 from gemmforge_nvidia_hopper.assembler import Code
 from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.epilogue import Epilogue
@@ -75,7 +75,9 @@ class Selector:
         self._warp = self._bind("warp", index, (self.consumer_threads + WARPGROUP) // WARP - 1, Level.WAVE)
         self.wave = self._bind("wave", writer.register(self._warp // 4), self.waves - 1, Level.WAVE)
         self.warp = self._warp % 4
-        self.staging = SHARED + self.memory.staging + self.wave * stores.staging_bytes(strategy, program.problem.d.size)
+        self.staging = (
+            SHARED + self.memory.staging + self.wave * ((self.memory.barriers - self.memory.staging) // self.waves)
+        )
         self._start_barriers()
         self.block(program.body)
         return self._function(Threads.of(strategy).total, self.memory.bytes, self.members)
@@ -146,7 +148,8 @@ class Selector:
             case ir.Assign():
                 self._assign(op.variable, op.value)
             case ir.Loop():
-                self._loop(op)
+                with self.loop(op):
+                    self.block(op.body)
             case ir.If():
                 with self.when(op.condition, ir.assigned(op.then + op.otherwise), op.otherwise):
                     self.block(op.then)
@@ -184,6 +187,8 @@ class Selector:
                         writer.emit("mov.b32", kept, word)
             case ir.Store():
                 op.edge.select(self, op)
+            case ir.Reduce():
+                reduction.reduce(self, op)
             case ir.Transfer():
                 vectors.transfer(writer, op, self.thread)
             case _:
@@ -197,7 +202,9 @@ class Selector:
         writer.emit(f"mov.b{bits}", writer.variables[name.detail], source)
         writer.values.forget(name.variables)
 
-    def _loop(self, op: ir.Loop) -> None:
+    @contextmanager
+    def loop(self, op: ir.Loop) -> Iterator[None]:
+        """What is emitted inside is the loop's body."""
         writer, name = self.writer, op.variable.detail
         top, end = writer.label(f"each_{name}"), writer.label(f"after_{name}")
         self._assign(op.variable, op.start)
@@ -207,7 +214,7 @@ class Selector:
         with writer.values.block(ir.assigned((op,))) as code:
             writer.place(top)
             writer.values.code.append('    .pragma "nounroll";')
-            self.block(op.body)
+            yield
             writer.emit("add.s32", counter, counter, step)
             writer.emit("bra.uni", top, guard=writer.make("setp.lt.s32", counter, stop, kind="pred"))
         writer.values.code.extend(code)

@@ -8,6 +8,7 @@ import attrs
 
 from gemmforge.core.adapters import Interleave, Realign
 from gemmforge.core.problem import SECTOR, VECTOR, Facts, Problem
+from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
 from gemmforge.core.types import BF16, F16, F32
 from gemmforge_nvidia_hopper.budget import BARRIER, SPARE_REGISTERS, SharedMemory, Threads, shared_limit
@@ -25,6 +26,7 @@ TILES = {
     (192, 3): (128, 144, 160, 176, 192, 208),
     (256, 2): (128, 144, 160, 176, 192),
 }
+SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fill the chip whatever the tile
 
 
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
@@ -51,6 +53,15 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
                 edges=edges,
             )
             yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
+            if (
+                facts.ordinary
+                and rows <= 128
+                and width in SPLIT_WIDTHS
+                and edges[2] != "interleave"
+                and not wishes.keys() & {"split"}
+            ):
+                split = attrs.evolve(strategy, split=0, remainders=(Mode.GENERAL,) * 3, edges=(*edges[:2], "shift"))
+                yield from _fitted(problem, facts, attrs.evolve(split, **wishes), wishes)
 
 
 def _wished(wishes: Wishes, field: str, defaults: list[Any]) -> list[Any]:
@@ -72,7 +83,7 @@ def _ways(problem: Problem, facts: Facts, wishes: Wishes, order: int) -> Iterato
     wanted = dict(zip("abd", wishes.get("edges", (AUTO,) * 3), strict=True))
     first = "ab"[::order][0]
     offered = {name: ["tma"] if aligned[name] else ["realign"] for name in "ab"}
-    offered["d"] = ["tma"] if aligned["d"] else ["shift", "interleave"]
+    offered["d"] = ["shift"] if wishes.get("split", 1) != 1 else ["tma"] if aligned["d"] else ["shift", "interleave"]
     outer = "ab"["mn".index(problem.dimensions("d")[0])]
     if not aligned[outer] and problem.dimensions(outer)[1] == "k":
         offered[outer] += ["interleave", "interleave32"]
@@ -85,6 +96,7 @@ def _ways(problem: Problem, facts: Facts, wishes: Wishes, order: int) -> Iterato
 def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) -> Iterator[Strategy]:
     """Gives the ring the shared memory that staging leaves, and defers stores if the registers allow."""
     waves, (m, n, depth) = strategy.waves[strategy.swap], strategy.tile
+    size = stored_type(problem, strategy).size
     edges = {
         name: (EDGES[edge], facts.alignment(problem, name)) if isinstance(EDGES.get(edge), Shift) else (Tma(), VECTOR)
         for name, edge in zip("ab", strategy.edges, strict=False)
@@ -94,7 +106,7 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
         memory = SharedMemory.of(problem, attrs.evolve(strategy, stages=0, chunk=chunk), edges)
         return min((shared_limit(strategy) - memory.bytes) // (memory.slot + 2 * BARRIER), MAX_STAGES)
 
-    chunks = _wished(wishes, "chunk", [0, 256 // problem.d.size, 128 // problem.d.size])
+    chunks = _wished(wishes, "chunk", [0, 256 // size, 128 // size])
     chunk = max(chunks, key=lambda chunk: min(stages(chunk), 4 if m * n > 128 * 128 else 5))
     fragments = strategy.tile[strategy.swap] * depth * problem.a.size * (Route.DIRECT in strategy.routes)
     accumulator, threads = m * n // (waves * WARPGROUP), waves * WARPGROUP
@@ -102,8 +114,7 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
     if spare < 0 and "tile" not in wishes:
         return
     # Stores inside the loop need more for their addresses, the more so if lanes make them, or load C as well.
-    deferring = accumulator * problem.d.size // 4 + (16 if strategy.edges[2] == "tma" and not problem.c else 40)
-    for overlap in (Overlap.NONE, Overlap.DEFERRED)[
-        : 1 + bool(facts.ordinary and strategy.resident and spare >= deferring)
-    ]:
+    deferring = accumulator * size // 4 + (40 if strategy.edges[2] == "shift" or problem.c else 16)
+    defers = facts.ordinary and strategy.resident and strategy.split == 1 and spare >= deferring
+    for overlap in (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
         yield attrs.evolve(strategy, stages=max(stages(chunk), 1), chunk=chunk, overlap=overlap)

@@ -49,6 +49,9 @@ COSTS = Costs(
     tile=39.1,
     cluster=569,
     prepare=910,
+    reduce=3000,
+    reduce_part=100,
+    reduce_bandwidth=1500,
     throttle=0.181,
     copy_energy=0.0012,
 )
