@@ -66,6 +66,7 @@ def test_tensor_loads_take_odd_rows_without_bank_conflicts(layout):
         ("gfx1100", f"{SMALL},unroll=4,resident=1"),
         ("gfx1151", f"{SMALL},unroll=0,swap=no"),
         ("gfx1201", f"{SMALL},stages=3,prefetch=2,remainders=general"),
+        ("gfx1250", "tile=64x64x96"),
         ("gfx1250", f"{SMALL},routes=staged/direct,lookahead=2/4"),
     ],
 )
@@ -128,7 +129,7 @@ def test_each_hazard_is_covered_because_it_must_be(arch, dropped, finding):
         ("gfx1201", "tile=64x64x32,unroll=3", "does not go round 2 stages"),
         ("gfx1201", "tile=64x64x32,lookahead=0/4", "no instructions for Prefetch"),
         ("gfx1201", "routes=direct", "no edge strategy 'tensor'"),
-        ("gfx1250", "tile=64x64x96", "by powers of two"),
+        ("gfx1250", "tile=64x64x96,routes=direct", "by powers of two"),
     ],
 )
 def test_what_does_not_fit_is_refused_with_the_reason(arch, wishes, reason):

@@ -59,18 +59,20 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     atom = min(atoms, key=lambda atom: (atom.cycles / math.prod(atom.shape), -atom.burst))
     readable = (problem.dimensions(name)[1] == "k" or problem.dtype(name).bits == 16 for name in "ab")
     tensors = target.details.moves_tensors and facts.ordinary
-    routes = wishes.get("routes") or tuple(Route.DIRECT if tensors and each else Route.STAGED for each in readable)
-    tiles = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
-    for m, n, size in tiles if facts.ordinary else (_COMPACT_TILE,):
-        fields = {"tile": (m, n, size * 8 // problem.a.bits), "routes": routes, "swap": swap, **wishes}
-        yield _complete(target, problem, facts, atom, fields)
+    offered = [tuple(Route.DIRECT if tensors and each else Route.STAGED for each in readable)]
+    offered += [(Route.STAGED, Route.STAGED)] * ("tile" in wishes or "edges" in wishes)  # which the mover may not serve
+    for routes in [wishes["routes"]] if "routes" in wishes else offered:
+        tiles = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
+        for m, n, size in tiles if facts.ordinary else (_COMPACT_TILE,):
+            fields = {"tile": (m, n, size * 8 // problem.a.bits), "routes": routes, "swap": swap, **wishes}
+            yield _complete(target, problem, facts, atom, fields)
 
 
 def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
     """Fills in the fields that are not given."""
     (m, n, depth), routes = fields["tile"], fields["routes"]
     staged = Route.STAGED in routes
-    waves = fields.setdefault("waves", tuple(max(2, side // _WAVE_SIDE * staged) for side in (m, n)))
+    waves = fields.setdefault("waves", tuple(4 if staged and side % (4 * _WAVE_SIDE) == 0 else 2 for side in (m, n)))
     threads, row = atom.lanes * math.prod(waves), depth * problem.a.bits // 8
     wanted = _MOST_STAGES if not staged else 2 if facts.ordinary else 1
     fitting = target.shared_bytes // ((m + n) * (row + _GAP // 2 * (not staged)))
