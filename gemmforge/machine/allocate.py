@@ -4,7 +4,7 @@ A lifetime is an integer with two bits for each instruction, one for its reads a
 have holes, each unit of a tuple has its own, and a conflict is one `&`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
@@ -55,10 +55,13 @@ def lifetimes(program: Program) -> list[int]:
     return lives
 
 
-def allocate(program: Program, budgets: Sequence[Budget] = ()) -> dict[File, int]:
+def allocate(
+    program: Program, budgets: Sequence[Budget] = (), suits: Callable[[Register, int], bool] | None = None
+) -> dict[File, int]:
     """Places every register, rewrites the instructions to physical units, and returns how much of each file is used.
 
-    A refusal leaves the instructions as they were, so that they can be scheduled again.
+    `suits` can rule out an index for a register, by the places of the registers before it: that is how banks are kept
+    apart. A refusal leaves the instructions as they were, so that they can be scheduled again.
     """
     lives = lifetimes(program)
     wanted = {
@@ -75,10 +78,12 @@ def allocate(program: Program, budgets: Sequence[Budget] = ()) -> dict[File, int
         life = wanted[register][0] or max(wanted[register])
         return not register.pinned, -(life.bit_count() >> 9).bit_length(), -register.size, (life & -life).bit_length()
 
+    for register in wanted:
+        register.file = register.file if register.pinned else None
     for register in sorted(wanted, key=hardest_first):
         masks = wanted[register]
         if not register.pinned:
-            register.file, register.index = _first_fit(register, masks, taken, used, budgets)
+            register.file, register.index = _first_fit(register, masks, taken, used, budgets, suits)
         file, index = register.place
         for offset, mask in enumerate(masks):
             taken[file][index + offset] |= mask
@@ -102,13 +107,16 @@ def _first_fit(
     taken: Mapping[File, list[int]],
     used: Mapping[File, int],
     budgets: Sequence[Budget],
+    suits: Callable[[Register, int], bool] | None,
 ) -> tuple[File, int]:
     first = masks[0]
     for file in register.files:
         room = min((budget.room(file, used) for budget in budgets), default=file.count)
         slots = taken[file]
         for index in range(0, room - register.size + 1, register.alignment):
-            if not slots[index] & first and not any(slots[index + i] & mask for i, mask in enumerate(masks)):
+            if slots[index] & first or any(slots[index + i] & mask for i, mask in enumerate(masks)):
+                continue
+            if suits is None or suits(register, index):
                 return file, index
     names = " or ".join(file.name for file in register.files)
     raise Refusal(f"it runs out of {names} registers; a smaller tile or less prefetch needs fewer")

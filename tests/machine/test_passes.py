@@ -148,3 +148,11 @@ def test_a_hazard_is_padded_across_a_back_edge():
     loop = add_block(program, op("use", sources=[x]), op("slow", [x]), op("other"), loops=True)
     pad_hazards(program, Rules(), lambda count: [op(f"nop {count}")])
     assert names(loop) == ["nop 3", "use", "slow", "other"]
+
+
+def test_suits_keeps_registers_out_of_each_others_bank():
+    program = Program()
+    first, second = program.register((V,), 2), program.register((V,))
+    add_block(program, op("make", [first]), op("make", [second]), op("use", [], [first, second]))
+    allocate(program, suits=lambda register, index: register is first or index % 2 != first.index % 2)
+    assert (first.index, second.index) == (0, 3)

@@ -37,6 +37,9 @@ class Planner:
         strategies = [attrs.evolve(Strategy((rows, 8, 8), (1, 1), "toy"), **wishes) for rows in tiles]
         return Ranking(strategies, np.arange(4), {})
 
+    def requirement(self, backend, problem, facts, strategy):
+        return wrap(1)
+
     def build_entry(self, backend, problem, facts, strategy):
         self.built.append(strategy)
         if strategy.tile[0] == 32:
