@@ -40,7 +40,7 @@ def describe(shape, layout):
 
 
 def draw(rng):
-    """A shape of a few microseconds to a millisecond. Some are skinny, small or deep, and most have a ragged dimension."""
+    """A shape of up to a millisecond. Some are skinny, small or deep, and most have a ragged dimension."""
     while True:
         sizes = [round(2 ** rng.uniform(9.2, 14.5)) for _ in "mnk"]
         kind = rng.choice(["any", "any", "skinny", "small", "deep"])

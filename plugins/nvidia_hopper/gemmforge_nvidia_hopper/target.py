@@ -2,7 +2,7 @@
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom, CopyAtom, Costs, Target
-from gemmforge.core.types import BF16, F16, F32, DType
+from gemmforge.core.types import BF16, F16, F32, F64, TF32, DType
 
 WARP, WARPGROUP = 32, 128
 ATOM_ROWS = 64
@@ -15,22 +15,66 @@ def _fragment(columns: int) -> Layout:
     )
 
 
+_TF32_FRAGMENT = Layout.of(lane=[(4, COLUMN, 1), (8, ROW, 1), (4, ROW, 16)], register=[(2, ROW, 8), (2, COLUMN, 4)])
+
+
 def atom_name(operands: DType, width: int) -> str:
-    return f"wgmma.m64n{width}k16.{operands}"
+    return f"wgmma.m64n{width}k{operands.elements(32)}.{operands}"
 
 
 def _wgmma(operands: DType, width: int) -> Atom:
     return Atom(
         atom_name(operands, width),
-        (ATOM_ROWS, width, 16),
+        (ATOM_ROWS, width, operands.elements(32)),
         (operands, operands, F32),
-        first=_fragment(16),
+        first=_TF32_FRAGMENT if operands == TF32 else _fragment(16),
         second=None,
         accumulator=_fragment(width),
         cycles=max(width, 32) / 2,
-        evidence="PTX ISA, register fragments for wgmma.mma_async.m64nNk16",
+        evidence="PTX ISA, register fragments for wgmma.mma_async.m64nNk16 and m64nNk8",
         reads_shared=True,
         asynchronous=True,
+    )
+
+
+def _mma(depth: int) -> Atom:
+    """One instruction in each warp, two down and two across."""
+    group, along_k = [(4, COLUMN, 1), (8, ROW, 1)], (depth // 4, COLUMN, 4)
+    return Atom(
+        f"mma.m16n8k{depth}.f64",
+        (32, 16, depth),
+        (F64, F64, F64),
+        first=Layout.of(lane=[*group, (2, None, 0), (2, ROW, 16)], register=[(2, ROW, 8), along_k]),
+        second=Layout.of(lane=[*group, (2, ROW, 8), (2, None, 0)], register=[along_k]),
+        accumulator=Layout.of(
+            lane=[(4, COLUMN, 2), (8, ROW, 1), (2, COLUMN, 8), (2, ROW, 16)], register=[(2, COLUMN, 1), (2, ROW, 8)]
+        ),
+        cycles=4 * depth,
+        evidence=f"PTX ISA, matrix fragments for mma.m16n8k{depth}; CUTLASS's MMA_Traits",
+        burst=max(8 // depth, 1),
+        details=f"mma.sync.aligned.m16n8k{depth}.row.col.f64.f64.f64.f64",
+    )
+
+
+def _fma() -> Atom:
+    """In each four lanes two share a row and two a column, which halves the time of a vector read of either."""
+    lanes = [(2, COLUMN, 1), (2, ROW, 1), (4, COLUMN, 2), (2, ROW, 2), (2, COLUMN, 8), (2, ROW, 4)]
+    first, second = (
+        Layout.of(lane=[(size, ROW if axis == own else None, stride) for size, axis, stride in lanes], register=[])
+        for own in (ROW, COLUMN)
+    )
+    return Atom(
+        "fma.f32",
+        (8, 16, 1),
+        (F32, F32, F32),
+        first,
+        second,
+        accumulator=Layout.of(lane=lanes, register=[]),
+        cycles=1,
+        evidence="PTX ISA, fma: each lane works on its own registers",
+        burst=4,
+        vector=True,
+        details="fma.rn.f32",
     )
 
 
@@ -38,37 +82,37 @@ def _wgmma(operands: DType, width: int) -> Atom:
 COSTS = Costs(
     clock=1.55e9,
     matrix_units=1,
-    memory=1770,
-    cache=80,
-    shared=104,
+    memory=1750,
+    cache=89,
+    shared=102,
     cache_bytes=50 << 20,
-    launch=4400,
-    step=36.2,
-    store=85,
-    latency=253,
-    tile=39.1,
-    cluster=569,
-    prepare=910,
-    reduce=3000,
-    reduce_part=100,
-    reduce_bandwidth=1500,
-    throttle=0.181,
-    copy_energy=0.0012,
+    launch=4020,
+    step=54,
+    store=75,
+    latency=228,
+    tile=18.7,
+    cluster=303,
+    prepare=1240,
+    reduce=1490,
+    reduce_part=158,
+    reduce_bandwidth=1340,
+    throttle=0.227,
+    copy_energy=0.000478,
 )
 FITTED = {
-    "narrow": 0.813,
-    "off_line": 0.632,
-    "off_sector": 0.78,
-    "shift_k": 2.01,
-    "shift_mn": 1.97,
+    "narrow": 1.08,
+    "off_line": 0.782,
+    "off_sector": 0.975,
+    "shift_k": 2.88,
+    "shift_mn": 2.3,
     "shift_16": 0.8,
-    "shift_step": 116,
-    "shift_latency": 144,
-    "shift_reads": 0.528,
-    "narrow_store": 0.302,
-    "moved_store": 1.26,
-    "shifted_store": 3.57,
-    "transposed_store": 1.03,
+    "shift_step": 173,
+    "shift_latency": 10.6,
+    "shift_reads": 0.246,
+    "narrow_store": 0.424,
+    "moved_store": 0.488,
+    "shifted_store": 2.5,
+    "transposed_store": 1.12,
 }
 
 SM90 = Target(
@@ -78,7 +122,11 @@ SM90 = Target(
     units=132,
     shared_bytes=227 * 1024,
     registers=255,
-    atoms=tuple(_wgmma(operands, width) for operands in (BF16, F16) for width in range(8, 257, 8)),
+    atoms=(
+        *(_wgmma(operands, width) for operands in (BF16, F16, TF32) for width in range(8, 257, 8)),
+        *map(_mma, (8, 4, 16)),
+        _fma(),
+    ),
     copies=(CopyAtom("cp.async.bulk.tensor", "global", "shared", 16, 16, "PTX ISA, tensor copies", "zero"),),
     costs=COSTS,
     evidence="run",
