@@ -4,12 +4,13 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, Adapter, Overhead
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, round_up, wrap
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, round_up, select, wrap
 from gemmforge.core.problem import LINE, MAX_ADDRESS, VECTOR
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode
 
 TRANSFER = (32, 32 * VECTOR)  # rows and bytes that one workgroup realigns
+TRANSPOSITION = (128, 8 * VECTOR)  # or transposes
 
 
 class Realign(Adapter):
@@ -29,30 +30,89 @@ class Realign(Adapter):
         return attrs.evolve(access, alignment=VECTOR, scratch=True)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        dtype = matrix.dtype
-        rows, width = matrix.extents if matrix.contiguous else matrix.extents[::-1]
-        pitch = argument(round_up(maximum(width, 1), dtype.elements(LINE)))
-        address = state.reserve(bounded(maximum(rows, 1) * dtype.bytes(pitch), 0, MAX_ADDRESS))
-        copy = attrs.evolve(matrix, name=f"{matrix.name}_aligned", address=address, pitch=pitch, alignment=VECTOR)
-        shape = (TRANSFER[0], dtype.elements(TRANSFER[1]))
-        across = argument(ceil_div(width, shape[1]))
+        return _copied(state, matrix, _padded(matrix, matrix.contiguous), wrap(1))
 
-        def transfer(state: State, index: Expr) -> None:
-            origin = (index // maximum(across, 1) * shape[0], index % maximum(across, 1) * shape[1])
-            row, column = (bounded(start, 0, end.hi) for start, end in zip(origin, (rows, width), strict=True))
-            source, destination = (
-                ir.Window(
-                    attrs.evolve(each, extents=(rows, width), contiguous=1),
-                    (row, column),
-                    shape,
-                    (rows - row, width - column),
-                )
-                for each in (matrix, copy)
+
+class ShiftPointer(Adapter):
+    """Moves a partial vector at the M or N edge back inside the matrix, so that no load needs repair.
+
+    The sums go to their owners before the epilogue. A matrix narrower than one vector leaves no room to move back in,
+    so a launch that other calls skip copies it to rows of one vector each.
+    """
+
+    name = "shift-pointer"
+
+    def refusal(self, access: Access) -> str | None:
+        if access.name == "d" or access.k_major:
+            return "it serves operands that are contiguous along m or n"
+        return "it needs tiles that start on a multiple of their size" if access.shifted else None
+
+    def adapt(self, access: Access) -> Access:
+        return attrs.evolve(access, alignment=access.dtype.size, pulled=True)
+
+    def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
+        width, extent = matrix.dtype.elements(VECTOR), matrix.extents[matrix.contiguous]
+        narrow = extent < width
+        if narrow.hi:
+            copy = _copied(state, matrix, wrap(width), narrow)
+            address, pitch = (select(narrow, *pair) for pair in ((copy.address, matrix.address), (width, matrix.pitch)))
+            matrix = attrs.evolve(matrix, address=argument(address), pitch=argument(pitch))
+        pull = ir.Pull(width, argument(select(narrow, 0, -extent % width)))
+        return attrs.evolve(matrix, alignment=matrix.dtype.size, pull=pull if width > 1 else None)
+
+
+def _padded(matrix: ir.Matrix, axis: int) -> Expr:
+    return argument(round_up(maximum(matrix.extents[axis], 1), matrix.dtype.elements(LINE)))
+
+
+def _copied(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr, transposed: bool = False) -> ir.Matrix:
+    """The matrix in aligned workspace, where a launch before the GEMM puts it in the calls of which `when` holds."""
+    dtype = matrix.dtype
+    rows, width = matrix.extents if matrix.contiguous else matrix.extents[::-1]
+    address = state.reserve(
+        bounded(maximum(width if transposed else rows, 1) * dtype.bytes(pitch), 0, MAX_ADDRESS) * when
+    )
+    copy = attrs.evolve(matrix, name=f"{matrix.name}_aligned", address=address, pitch=pitch, alignment=VECTOR)
+    copy = attrs.evolve(copy, contiguous=matrix.contiguous ^ transposed)
+    block = TRANSPOSITION if transposed else TRANSFER
+    shape = (block[0], dtype.elements(block[1]))
+    across = argument(ceil_div(width, shape[1]))
+
+    def transfer(state: State, index: Expr) -> None:
+        origin = (index // maximum(across, 1) * shape[0], index % maximum(across, 1) * shape[1])
+        row, column = (bounded(start, 0, end.hi) for start, end in zip(origin, (rows, width), strict=True))
+        source, destination = (
+            ir.Window(
+                attrs.evolve(each, extents=(rows, width), contiguous=int(each.contiguous == matrix.contiguous)),
+                (row, column),
+                shape,
+                (rows - row, width - column),
             )
-            state.emit(ir.Note(f"realign {matrix.name.upper()}"), ir.Transfer(source, destination))
+            for each in (matrix, copy)
+        )
+        state.emit(ir.Note(f"copy {matrix.name.upper()} to the workspace"), ir.Transfer(source, destination))
 
-        state.ledger.preparations.append((wrap(ceil_div(rows, shape[0]) * across), transfer))
-        return copy
+    state.ledger.preparations.append((wrap(ceil_div(rows, shape[0]) * across) * when, transfer))
+    return copy
+
+
+class Transpose(Realign):
+    """`realign`, with the copy contiguous along the other dimension: for atoms that read only one way, or faster."""
+
+    name = "transpose"
+
+    def refusal(self, access: Access) -> str | None:
+        if access.name == "d" or access.dtype.bits != 32:
+            return "it serves 32-bit operands only"
+        return "it serves consecutive rows" if access.step > 1 else None
+
+    def adapt(self, access: Access) -> Access:
+        letters = zip("abd", access.problem.layout, strict=True)
+        layout = "".join("rc"[letter == "r"] if name == access.name else letter for name, letter in letters)
+        return attrs.evolve(super().adapt(access), problem=attrs.evolve(access.problem, layout=layout))
+
+    def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
+        return _copied(state, matrix, _padded(matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
 
 
 class Interleave(Adapter):

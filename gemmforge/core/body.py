@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Choice, EdgeStrategy
-from gemmforge.core.expr import Expr, Integer, all_of, argument, equal, substitute, variable, wrap
+from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, substitute, variable, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.problem import MAX_ADDRESS, MAX_PITCH, NARROW_PITCH, READS_C, K, M, N
 from gemmforge.core.remainders import Dimension, Extent, clean, drive, guarded
@@ -108,6 +108,7 @@ class Gemm:
         def without_c(state: State) -> None:
             self.store(state, tile, _epilogue(state, False), self.accumulator)
 
+        self._shift(state, tile)
         if self.partials:
             self.store(state, tile, ACCUMULATOR, self.accumulator)
             return
@@ -124,6 +125,7 @@ class Gemm:
             if any(matrix.name == "c" for matrix in formula.leaves("load")):
                 self.discard(state)
 
+        self._shift(state, tile)
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
             with_epilogue(inside, compute)
@@ -154,6 +156,15 @@ class Gemm:
         a, b = self.operands
         matrix = self.partials.matrix(tile.part) if self.partials else self.result
         return ir.Window(matrix, tile.origin, (m.size, n.size), (m.valid, n.valid), (a.step, b.step))
+
+    def _shift(self, state: State, tile: Tile) -> None:
+        """Gives the sums of vectors that were loaded from further back to the lanes that own them."""
+        for operand in self.operands:
+            if pull := operand.matrix.pull:
+                remaining = tile.remaining[operand.axis]
+                with state.when((remaining > 0) & (remaining < operand.shape[0])) as edge:
+                    start = bounded(remaining, 0, operand.shape[0] - 1) // pull.width * pull.width
+                    edge.emit(ir.Shift(self.accumulator, operand.axis, start, pull.width, pull.by))
 
     def _dimensions(self, tile: Tile) -> list[Dimension]:
         return [Dimension(axis, tile.remaining[axis], self.granules[axis], tile.origin[axis]) for axis in (0, 1)]

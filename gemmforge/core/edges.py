@@ -14,7 +14,7 @@ from gemmforge.core.expr import Integer
 from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Route, Strategy
-from gemmforge.core.target import Target
+from gemmforge.core.target import Atom, Target
 from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 
@@ -35,7 +35,18 @@ class Access:
     scratch: bool = False  # the matrix is a copy in the workspace, so its rows do not overlap
     step: int = 1  # between the rows of one tile
     grain: int = 0  # bytes: tiles start back at a multiple of this along the contiguous dimension; 0 if they stay
-    shifted: bool = False  # another matrix's grain has tiles start anywhere along this one's contiguous dimension
+    moved: str = ""  # the dimensions along which another matrix's grain has tiles start anywhere
+
+    @property
+    def shifted(self) -> bool:
+        """Whether this matrix's contiguous dimension is one of those."""
+        return self.problem.dimensions(self.name)[1] in self.moved
+
+    pulled: bool = False  # the matrix has a `pull`, so that a partial vector is to be loaded from further back
+
+    @property
+    def atom(self) -> Atom:
+        return self.target.atom(self.strategy.atom)
 
     @property
     def dtype(self) -> DType:
@@ -74,6 +85,7 @@ class EdgeStrategy:
 
     name: str
     zero_fills: ClassVar[bool] = False  # whether loads past the matrix's end give zeros, so that K needs no mask
+    pulls: ClassVar[bool] = False  # whether its loads obey a matrix's `pull`
 
     def refusal(self, access: Access) -> str | None:
         """Why it cannot handle this access, or None if it can."""
@@ -134,14 +146,14 @@ def choices(
     reasons: list[str] = []
 
     def finish(access: Access, edge: EdgeStrategy) -> Iterator[Choice]:
-        if reason := edge.refusal(access):
+        if reason := "it cannot move a vector back" if access.pulled and not edge.pulls else edge.refusal(access):
             reasons.append(f"{edge.name} cannot reach {access.name.upper()}: {reason}")
         elif not isinstance(edge, Adapter):
             yield Choice(access, edge)
         elif adapted := first(edge.adapt(access)):
             if access.name != "d":
                 yield attrs.evolve(adapted, adapter=edge)
-            elif unadapted := first(attrs.evolve(access, step=adapted.access.step, shifted=True)):
+            elif unadapted := first(attrs.evolve(access, step=adapted.access.step, moved="mn")):
                 yield attrs.evolve(adapted, adapter=edge, unadapted=unadapted.edge)
 
     def first(access: Access) -> Choice | None:
@@ -157,7 +169,7 @@ def choices(
         access = Access(target, problem, strategy, name, facts.alignment(problem, name), facts.ordinary)
         if name == "d" and strategy.split != 1:  # the sums' address depends on the tile, as no ordinary matrix's does
             access = attrs.evolve(access, alignment=VECTOR, ordinary=False)
-        access = attrs.evolve(access, step=step, shifted=problem.dimensions(name)[1] in moved)
+        access = attrs.evolve(access, step=step, moved=moved)
         return [choice for edge in named for choice in finish(access, edge)]
 
     def operands(d: Access) -> Iterator[tuple[Choice, Choice]]:

@@ -115,6 +115,9 @@ class _Waves:
             case ir.Retire():
                 while len(self.multiplies) > op.pending:
                     self.multiplies.popleft()()
+            case ir.Shift():
+                vector = self.place(op.accumulator)().swapaxes(0, op.axis)[self.number(op.start) :][: op.width]
+                vector[:] = np.concatenate([vector, np.full_like(vector, np.nan)])[self.number(op.by) :][: op.width]
             case ir.Compute():
                 result = self.apply(op.formula, self.place(op.source)(), op.window)
                 self.place(op.destination)()[:] = _rounded(result, op.destination.dtype)
@@ -190,6 +193,10 @@ class _Waves:
             claimed = np.arange(window.shape[axis]) < (window.shape[axis] if valid is None else self.number(valid))
             if (claimed != before_end).any():
                 raise CheckFailed(f"a window of {matrix.name} is wrong about where axis {axis} ends")
+            if matrix.pull and axis == matrix.contiguous:  # whole vectors are loaded, unless they stay where they are
+                starts = np.arange(window.shape[axis]) // matrix.pull.width * matrix.pull.width
+                back = np.array([self.number(window.pulled(int(start))) for start in starts])
+                position, before_end = position - back, np.where(back, before_end[starts], before_end)
             positions.append(np.where(before_end, position, np.iinfo(np.int32).max))
         grid = np.broadcast_arrays(*np.ix_(*positions))
         inner, outer = grid[matrix.contiguous], grid[1 - matrix.contiguous]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from gemmforge.core.expr import Expr, Integer, Level, all_of, variable, wrap
+from gemmforge.core.expr import Expr, Integer, Level, all_of, select, variable, wrap
 from gemmforge.core.formula import Formula
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import Route, Strategy
@@ -26,6 +26,14 @@ WORKGROUP = variable("workgroup", hi=MAX_TILES, level=Level.WAVE)
 
 
 @attrs.frozen(cache_hash=True)
+class Pull:
+    """Rows are loaded in vectors of `width` elements, and a partial last one from `by` elements earlier."""
+
+    width: int
+    by: Expr
+
+
+@attrs.frozen(cache_hash=True)
 class Matrix:
     """A matrix in global memory."""
 
@@ -36,6 +44,7 @@ class Matrix:
     contiguous: int  # the axis whose stride is 1
     pitch: Expr  # the other axis's stride, in elements
     alignment: int  # bytes, of every row's start
+    pull: Pull | None = None
 
     def locate(self, row: Integer, column: Integer) -> Expr:
         """An element's distance from the first, in bytes."""
@@ -71,6 +80,11 @@ class Window:
             x >= 0 for x, origin in zip(self.position(row, column), self.origin, strict=True) if origin.lo < 0
         )
         return all_of([*before_end, *after_start])
+
+    def pulled(self, start: Integer) -> Expr:
+        """Elements by which the vector that starts here along the contiguous axis is moved back."""
+        pull, valid = self.matrix.pull, self.valid[self.matrix.contiguous]
+        return wrap(0) if pull is None or valid is None else select(valid - pull.width < start, pull.by, 0)
 
     def part(self, origin: tuple[Integer, Integer], shape: tuple[int, int]) -> Window:
         rows, columns = (None if valid is None else valid - x for valid, x in zip(self.valid, origin, strict=True))
@@ -289,6 +303,17 @@ class Retire(Op):
 
 
 @attrs.frozen
+class Shift(Op):
+    """Moves the `width` sums from `start` along an axis down `by` places, undoing a Pull. The last become anything."""
+
+    accumulator: Fragment
+    axis: int
+    start: Expr  # a multiple of `width`
+    width: int
+    by: Expr
+
+
+@attrs.frozen
 class Compute(Op):
     """destination = formula(source), rounded to its type. `window` places the tile for the formula's loads."""
 
@@ -313,7 +338,8 @@ class Store(Op):
 class Transfer(Op):
     """Copies the valid part of a window, at any alignment, to one of the same shape in aligned scratch memory.
 
-    Both have contiguous rows. The rest of a destination row's last vector may be overwritten with anything.
+    The source has contiguous rows, and so has the destination unless the target offers `adapters.Transpose`. The rest
+    of the last vector of a destination's row or column may be overwritten with anything.
     """
 
     source: Window

@@ -2,11 +2,24 @@
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import Problem
-from gemmforge.core.strategy import Route, Strategy
-from gemmforge.core.target import Atom
+from gemmforge.core.strategy import Route, Strategy, Wishes
+from gemmforge.core.target import Atom, Target
 from gemmforge.errors import Refusal
 
 MAX_TILE = 1024
+
+
+def best_atom(target: Target, problem: Problem, wishes: Wishes, swap: bool) -> tuple[Atom, bool] | None:
+    """The atom that the wishes name or else the fastest, and whether B is its first operand; `swap` is preferred."""
+    named = [target.atom(wishes["atom"])] if "atom" in wishes else []
+    fitting = [
+        (atom, order)
+        for order in ([wishes["swap"]] if "swap" in wishes else (swap, not swap))
+        for atom in named or target.atoms
+        if atom.types == (*(problem.a, problem.b)[:: -1 if order else 1], problem.accumulate)
+    ]
+    unfit = (named[0], swap) if named else None  # for `check` to say why
+    return max(fitting, key=lambda each: (each[0].rate, not each[0].vector), default=unfit)
 
 
 def atom_shape(atom: Atom, strategy: Strategy) -> tuple[int, int, int]:

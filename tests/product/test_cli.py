@@ -61,7 +61,7 @@ def test_listings(command):
     [
         ("generate --arch gfx951", "did you mean gfx950"),
         ("generate --arch gfx950 --dtype bf17", "the types are"),
-        ("generate --arch gfx950 --dtype f64", "bf16"),
+        ("generate --arch gfx950 --dtype tf32", "convert exactly to f32"),
         ("generate --arch gfx950 --layout nt", "such as rcr"),
         ("generate --arch gfx950 --shape 12x12", "MxNxK"),
         ("generate --arch gfx950 --shape 1x1x9999999999", "out of range"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gemmforge.core.adapters import Realign
+from gemmforge.core.adapters import Realign, ShiftPointer
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.kernel import Allocator, Assembler, Selector
 from gemmforge.core.problem import Facts, Problem
@@ -41,7 +41,7 @@ def gemmforge_register_allocator(target: Target) -> Allocator | None:
 
 @hookimpl
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
-    return [Bounds(), Predicate(), Realign()] if target.family == FAMILY else None
+    return [Bounds(), Predicate(), Realign(), ShiftPointer()] if target.family == FAMILY else None
 
 
 @hookimpl

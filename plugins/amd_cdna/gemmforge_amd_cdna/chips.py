@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import attrs
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
-from gemmforge.core.problem import VECTOR
-from gemmforge.core.target import Atom, CopyAtom, Costs, Target
-from gemmforge.core.types import BF16, F16, F32, DType
+from gemmforge.core.target import CopyAtom, Costs, Target
 from gemmforge.machine.program import Counter, Instruction, Pipe
+from gemmforge_amd_cdna import atoms
+from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.hazards import Hazards
 from gemmforge_amd_common.context import Features
 from gemmforge_amd_common.isa import AGPR, VGPR, Dialect, Kind
@@ -16,7 +16,6 @@ from gemmforge_amd_common.tiling import Banks
 
 FAMILY = "cdna"
 REGISTERS = 512  # of a SIMD's lane, shared by its waves and by both files
-SIMDS = 4
 
 VMCNT = Counter("vmcnt", 63)
 LGKMCNT = Counter("lgkmcnt", 15, settles=128)
@@ -60,49 +59,27 @@ class Chip(Features):
     hazards: Hazards
 
 
-def _mfma(side: int, depth: int, dtype: DType, flops: int, evidence: str, suffix: str = "_{}") -> Atom:
-    """The square MFMA of this size, on a chip whose compute unit does `flops` a cycle."""
-    groups = 64 // side
-    run = depth // groups
-    factor = Layout.of(lane=[(side, ROW, 1), (groups, COLUMN, run)], register=[(run, COLUMN, 1)])
-    accumulator = Layout.of(
-        lane=[(side, COLUMN, 1), (groups, ROW, 4)], register=[(4, ROW, 1), (side // groups // 4, ROW, 4 * groups)]
-    )
-    name = f"v_mfma_f32_{side}x{side}x{depth}{suffix.format(dtype)}"
-    cycles = 2 * side * side * depth * SIMDS // flops
-    return Atom(
-        name,
-        (side, side, depth),
-        (dtype, dtype, F32),
-        factor,
-        factor,
-        accumulator,
-        cycles,
-        evidence,
-        burst=VECTOR // (run * dtype.size),
-    )
-
-
-_CALCULATOR = "AMD's matrix instruction calculator"
-_SHAPES = ((16, 16), (32, 8))
-
-
 def _direct(name: str, width: int) -> CopyAtom:
     # Nothing documents a source that is not on a dword.
     return CopyAtom(name, "global", "shared", width, 4, "CDNA 4 ISA, 9.1.9", out_of_range="zero")
 
 
 _DIRECT_DWORD = _direct("buffer_load_dword", 4)
-_TRANSPOSING_READ = CopyAtom(
-    "ds_read_b64_tr_b16",
-    "shared",
-    "registers",
-    8,
-    8,
-    "CDNA 4 ISA, 11.4, and the addresses that Triton emits",
-    fetched=Layout.of(lane=[(4, ROW, 4), (4, COLUMN, 1)], register=[(4, ROW, 1)]),
-    delivered=Layout.of(lane=[(16, ROW, 1)], register=[(4, COLUMN, 1)]),
-)
+
+
+def _transposing(bits: int) -> CopyAtom:
+    count = 64 // bits
+    return CopyAtom(
+        f"ds_read_b64_tr_b{bits}",
+        "shared",
+        "registers",
+        8,
+        8,
+        "CDNA 4 ISA, 11.4, and the addresses that Triton emits",
+        fetched=Layout.of(lane=[(16 // count, ROW, count), (count, COLUMN, 1)], register=[(count, ROW, 1)]),
+        delivered=Layout.of(lane=[(16, ROW, 1)], register=[(count, COLUMN, 1)]),
+    )
+
 
 # The phases are measured ones (AMD's "empirical LDS" notes); gfx90a's layouts also serve consecutive lanes.
 _BANKS_32 = Banks(32, {16: ((0, 20), (4, 16), (8, 28), (12, 24)), 8: ((0, 4, 8, 12), (16, 20, 24, 28))})
@@ -116,11 +93,9 @@ TARGETS = (
         units=256,
         shared_bytes=160 << 10,
         registers=REGISTERS,
-        atoms=tuple(
-            _mfma(side, 2 * depth, dtype, 4096, "CDNA 4 ISA, 7.1.4") for side, depth in _SHAPES for dtype in (BF16, F16)
-        ),
+        atoms=tuple(atoms.cdna4()),
         costs=Costs(2.4e9, SIMDS, memory=2700, cache=48, shared=256, cache_bytes=32 << 20, step=64),
-        copies=(_direct("buffer_load_dwordx4", 16), _DIRECT_DWORD, _TRANSPOSING_READ),
+        copies=(_direct("buffer_load_dwordx4", 16), _DIRECT_DWORD, _transposing(16), _transposing(8)),
         aliases=("mi355x", "mi350x", "mi355", "mi350"),
         dies=8,
         details=Chip(DIALECT, _BANKS_64, rounds_to_bf16=True, hazards=Hazards(4, 2, forwarding=True)),
@@ -131,7 +106,7 @@ TARGETS = (
         units=304,
         shared_bytes=64 << 10,
         registers=REGISTERS,
-        atoms=tuple(_mfma(side, depth, dtype, 2048, _CALCULATOR) for side, depth in _SHAPES for dtype in (BF16, F16)),
+        atoms=tuple(atoms.cdna3()),
         costs=Costs(2.1e9, SIMDS, memory=2000, cache=32, shared=128, cache_bytes=32 << 20, step=64),
         copies=(_DIRECT_DWORD,),
         aliases=("mi300x", "mi325x", "mi300a", "mi300"),
@@ -144,11 +119,7 @@ TARGETS = (
         units=110,
         shared_bytes=64 << 10,
         registers=REGISTERS,
-        atoms=tuple(
-            _mfma(side, depth, dtype, 1024, _CALCULATOR, suffix)
-            for side, depth in _SHAPES
-            for dtype, suffix in ((BF16, "bf16_1k"), (F16, "f16"))
-        ),
+        atoms=tuple(atoms.cdna2()),
         costs=Costs(1.7e9, SIMDS, memory=800, cache=32, shared=128, cache_bytes=8 << 20, step=64),
         copies=(_DIRECT_DWORD,),
         aliases=("mi250x", "mi250", "mi210"),

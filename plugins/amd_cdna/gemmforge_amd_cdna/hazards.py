@@ -3,11 +3,13 @@
 import attrs
 
 from gemmforge.machine.program import Instruction, Program
-from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind, holds
+from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind, holds, on_matrix_unit
 
 _VALU = (Kind.VECTOR, Kind.TRANSCENDENTAL)
 _VECTOR_MEMORY = (Kind.LOAD, Kind.STORE)
 _CYCLES_PER_PASS = 4
+_DOUBLE_RESULT, _DOUBLE_OVERLAP = 18, 9  # the least wait states after an f64 MFMA
+_DOT_RESULT = 3
 
 
 def _kind(instruction: Instruction) -> Kind | None:
@@ -27,12 +29,15 @@ class Hazards:
 
     def after_write(self, first: Instruction, second: Instruction, unit: int) -> int:
         producer, consumer = _kind(first), _kind(second)
-        if first.pipe.matrix:
-            passes = first.pipe.interval // _CYCLES_PER_PASS
-            if not second.pipe.matrix or any(holds(factor, unit) for factor in second.operands[1:3]):
-                return passes + self.result_margin
+        if on_matrix_unit(first):
+            passes, double = first.pipe.interval // _CYCLES_PER_PASS, first.name.endswith("f64")
+            if not on_matrix_unit(second) or any(holds(factor, unit) for factor in second.operands[1:3]):
+                return max(passes + self.result_margin, _DOUBLE_RESULT * double)
             chained = first.name == second.name and first.writes == second.writes
-            return 0 if chained else passes + self.overlap_margin
+            return 0 if chained else max(passes + self.overlap_margin, _DOUBLE_OVERLAP * double)
+        if first.name.startswith("v_dot"):
+            chained = first.name == second.name and not any(holds(factor, unit) for factor in second.operands[1:3])
+            return 0 if chained else _DOT_RESULT
         if unit not in second.reads:
             return 0
         if producer is Kind.SCALAR:
@@ -41,17 +46,17 @@ class Hazards:
             return 0
         if unit < VGPR.first_unit:
             return 5 if consumer in _VECTOR_MEMORY else 2 * (self.forwarding and consumer in _VALU)
-        if second.pipe.matrix:
+        if on_matrix_unit(second):
             return 2
         slow = second.name == "v_readfirstlane_b32" or (producer is Kind.TRANSCENDENTAL and consumer in _VALU)
         return int(self.forwarding and slow)
 
     def after_read(self, first: Instruction, second: Instruction, unit: int) -> int:
-        if first.pipe.matrix:
-            overwrites_accumulator = not second.pipe.matrix and holds(first.operands[3], unit)
+        if on_matrix_unit(first):
+            overwrites_accumulator = not on_matrix_unit(second) and holds(first.operands[3], unit)
             return first.pipe.interval // _CYCLES_PER_PASS - 1 if overwrites_accumulator else 0
         wide_store = _kind(first) is Kind.STORE and first.name.endswith("x4")
-        if wide_store and unit >= VGPR.first_unit and (second.pipe.matrix or _kind(second) in _VALU):
+        if wide_store and unit >= VGPR.first_unit and (on_matrix_unit(second) or _kind(second) in _VALU):
             return 1 + self.forwarding
         return 0
 

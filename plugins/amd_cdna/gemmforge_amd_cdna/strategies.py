@@ -7,50 +7,61 @@ from typing import Any
 from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
-from gemmforge_amd_cdna.chips import REGISTERS, SIMDS
+from gemmforge.core.tiling import best_atom
+from gemmforge_amd_cdna.atoms import SIMDS
+from gemmforge_amd_cdna.chips import REGISTERS
+from gemmforge_amd_common import vector
 from gemmforge_amd_common.context import direct_load, transposing_read
+from gemmforge_amd_common.edges import staged_edge
 from gemmforge_amd_common.isa import VGPR
 
-_LARGE_TILES = ((320, 320, 64), (320, 288, 64), (288, 320, 64))  # these leave no registers for staging
+# m, n, and bytes along k.
+_LARGE_TILES = ((320, 320, 128), (320, 288, 128), (288, 320, 128))  # these leave no registers for staging
 _TILES = (
-    (256, 256, 64),
-    (256, 192, 64),
-    (192, 256, 64),
-    (256, 160, 64),
-    (160, 256, 64),
-    (256, 128, 64),
-    (128, 256, 64),
-    (128, 128, 64),
-    (128, 64, 64),
-    (64, 128, 64),
-    (64, 64, 128),
-    (32, 128, 128),
-    (128, 32, 128),
-    (32, 32, 128),
+    (256, 256, 128),
+    (256, 192, 128),
+    (192, 256, 128),
+    (256, 128, 128),
+    (128, 256, 128),
+    (128, 128, 128),
+    (128, 64, 128),
+    (64, 128, 128),
+    (64, 64, 256),
+    (32, 128, 256),
+    (128, 32, 256),
+    (32, 32, 256),
 )
-_COMPACT_TILE = (32, 32, 32)
+_COMPACT_DEPTH = 32
+_MOST_SUMS = 256 * 256 * 32  # bits of a tile that is not large
 _MOST_STAGES = 4
 _LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
 
 
 def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    types = (problem.a, problem.b, problem.accumulate)
-    atoms = [atom for atom in target.atoms if atom.name == wishes.get("atom") or atom.types == types]
-    if not atoms:
+    # A lane's results are neighbours along the first operand's rows.
+    found = best_atom(target, problem, wishes, swap=problem.dimensions("d")[1] == "n")
+    if found is None:
         return
-    atom = next((atom for atom in atoms if atom.name == wishes.get("atom")), atoms[0])
-    for routes in [wishes["routes"]] if "routes" in wishes else _routes(target, problem, facts):
-        tiles = (*_TILES, *_LARGE_TILES * (Route.STAGED not in routes)) if facts.ordinary else (_COMPACT_TILE,)
-        for tile in [wishes["tile"]] if "tile" in wishes else tiles:
+    atom, wishes = found[0], {"swap": found[1], **wishes}
+    if atom.vector:
+        yield from vector.strategies(problem, facts, atom, wishes)
+        return
+    dtype, sums = atom.types[0], atom.types[2]
+    for routes in [wishes["routes"]] if "routes" in wishes else _routes(target, problem, facts, atom):
+        listed = [tile for tile in _TILES if tile[0] * tile[1] * sums.bits <= _MOST_SUMS]
+        listed += _LARGE_TILES * (Route.STAGED not in routes and dtype.bits <= 16)
+        tiles = [(m, n, dtype.elements(size)) for m, n, size in listed]
+        compact = (2 * atom.shape[0], 2 * atom.shape[1], max(_COMPACT_DEPTH, atom.shape[2] * atom.burst))
+        for tile in [wishes["tile"]] if "tile" in wishes else tiles if facts.ordinary else [compact]:
             yield _complete(target, problem, facts, atom, {"tile": tile, "routes": routes, **wishes})
 
 
-def _routes(target: Target, problem: Problem, facts: Facts) -> list[tuple[Route, ...]]:
+def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[tuple[Route, ...]]:
     """Direct wherever the chip loads whole vectors into LDS; for unaligned rows that takes realigning them first."""
 
     def route(name: str, alignment: int) -> Route:
         load = direct_load(target, alignment)
-        readable = problem.dimensions(name)[1] == "k" or transposing_read(target)
+        readable = problem.dimensions(name)[1] == "k" or transposing_read(target, atom)
         return Route.DIRECT if facts.ordinary and readable and load and load.width == VECTOR else Route.STAGED
 
     as_they_are = tuple(route(name, facts.alignment(problem, name)) for name in "ab")
@@ -61,7 +72,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     """Fills in the fields that are not given."""
     (m, n, depth), routes = fields["tile"], fields["routes"]
     threads = atom.lanes * math.prod(fields.setdefault("waves", (2, 2)))
-    sizes = [rows * depth * dtype.size for rows, dtype in ((m, problem.a), (n, problem.b))]
+    sizes = [rows * dtype.bytes(depth) for rows, dtype in ((m, problem.a), (n, problem.b))]
     wanted = _MOST_STAGES if Route.STAGED not in routes else 2 if facts.ordinary else 1
     stages = fields.setdefault(
         "stages", max(1, fields.get("prefetch", 0), min(wanted, target.shared_bytes // sum(sizes)))
@@ -71,22 +82,23 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     # The loop carries one step's fragments of B, and as many of A's as the registers allow.
     staging = sum(size for size, route in zip(sizes, routes, strict=True) if route == Route.STAGED) // threads // 4
     budget = wave_registers(threads // atom.lanes, fields.get("resident", 1))
-    room = min(VGPR.count, budget - m * n // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
+    sums = m * n * atom.types[2].size // 4
+    words = problem.a.bytes(atom.shape[0] * atom.shape[2] * atom.burst) // atom.lanes // 4
+    room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
-    parts = next((p for p in range(1, down) if down % p == 0 and (down // p + across) * VECTOR // 4 <= room), down)
+    parts = next((p for p in range(1, down) if down % p == 0 and (down // p + across) * words <= room), down)
     fields.setdefault("subtile", (m // parts if parts > 1 else 0, 0))
 
     def edge(name: str, route: Route | None) -> str:
-        if not facts.ordinary:
-            return "predicate"
+        if route != Route.DIRECT or not facts.ordinary:
+            return staged_edge(problem, facts, name)
         load = direct_load(target, facts.alignment(problem, name))
-        return "realign" if route == Route.DIRECT and load is not direct_load(target, VECTOR) else "bounds"
+        return "realign" if load is not direct_load(target, VECTOR) else "bounds"
 
     # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
     edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
     defaults: dict[str, Any] = {
         "atom": atom.name,
-        "swap": problem.dimensions("d")[1] == "n",  # a lane's results are neighbours along the first operand's rows
         "resident": int(facts.ordinary),
         "unroll": stages * (facts.ordinary and Route.DIRECT not in routes),
         "group": 4,

@@ -20,7 +20,8 @@ from gemmforge.machine.program import Register
 from gemmforge_amd_common import tiling
 from gemmforge_amd_common.codeobject import argument_places
 from gemmforge_amd_common.integers import Integers
-from gemmforge_amd_common.isa import LDS_OFFSETS, SGPR, Dialect
+from gemmforge_amd_common.isa import LDS_OFFSETS, SGPR, VGPR, Dialect
+from gemmforge_amd_common.products import Product
 
 T = TypeVar("T")
 
@@ -41,15 +42,28 @@ class Features:
         """What follows the operands of an atom's instruction."""
         return ""
 
+    def sum_bits(self, atom: Atom) -> int:
+        """How far apart a lane's sums lie in the atom's registers."""
+        return atom.types[2].bits
 
-def transposing_read(target: Target) -> CopyAtom | None:
-    return next((copy for copy in target.copies if copy.fetched), None)
+
+def transposing_read(target: Target, atom: Atom) -> CopyAtom | None:
+    """The read that trades elements of the atom's size between lanes, as the matrix unit wants them."""
+    reads = (copy for copy in target.copies if copy.fetched and not atom.vector)
+    return next((each for each in reads if each.fetched.size("register") == atom.types[0].elements(each.width)), None)  # type: ignore[union-attr]
 
 
 def direct_load(target: Target, alignment: int) -> CopyAtom | None:
     """The widest load into LDS that rows of this alignment allow."""
     loads = (copy for copy in target.copies if copy.destination == "shared" and copy.width <= alignment)
     return max(loads, key=lambda copy: copy.width, default=None)
+
+
+class Element(NamedTuple):
+    """Where one number lies: its one part or its real and imaginary ones, and a 16-bit number's place in its word."""
+
+    parts: tuple[Register, ...]
+    byte: int = 0
 
 
 class Storage(NamedTuple):
@@ -88,10 +102,10 @@ class Context:
             self.slot_bytes += storage.layout.size("offset") * operand.matrix.dtype.bits // 8
 
     def argument(self, value: Expr | str) -> Register:
-        """The SGPRs of an integer that the host computes, or of one of the call's floats."""
+        """The SGPRs of an integer that the host computes, or of one of the call's scales."""
         if value not in self._arguments:
             if isinstance(value, str):
-                self.arguments.append(Argument(value, "f32", value))
+                self.arguments.append(Argument(value, self.program.problem.scale.part.name, value))  # type: ignore[arg-type]
             else:
                 name = value.detail if value.op == "variable" else f"derived_{len(self.arguments)}"
                 wide = "pointer" if value.hi >= MAX_ADDRESS else "i64"
@@ -120,9 +134,9 @@ class Context:
 
     def lds_address(self, view: ir.View, offset: Expr, more: int) -> tuple[Register, str]:
         """The address register and offset modifier of the element `offset + more` of an operand's tile."""
-        size, start = view.operand.matrix.dtype.size, self.storage[view.operand.name].start
-        address, constant = (offset * size + start + view.slot.index * self.slot_bytes).split()
-        constant += more * size
+        dtype, start = view.operand.matrix.dtype, self.storage[view.operand.name].start
+        address, constant = (dtype.bytes(offset) + start + view.slot.index * self.slot_bytes).split()
+        constant += dtype.bytes(more)
         # The register takes what the field cannot; a swizzle may leave either part negative.
         field = constant % LDS_OFFSETS if constant >= 0 else 0
         if view.slot.index.op == "const":
@@ -151,14 +165,46 @@ class Context:
     @cached_property
     def accumulators(self) -> dict[tuple[int, int], Register]:
         """By the number of the atom along m and along n."""
-        size, files = self.program.atom.accumulator.size("register"), self.features.dialect.accumulator_files
+        atom = self.program.atom
+        size = atom.accumulator.size("register") * self.sum_bits // 32
+        files = (VGPR,) if atom.vector else self.features.dialect.accumulator_files
         down, across = (each.spread.atoms(0, each.spread.rows) for each in self.storage.values())
         return {(i, j): self.code.program.register(files, size, size) for i in down for j in across}
 
+    @cached_property
+    def product(self) -> Product:
+        atom = self.program.atom
+        return atom.details or Product(atom.name.partition(".")[0], self.features.modifiers(atom))
+
+    @cached_property
+    def sum_bits(self) -> int:
+        atom = self.program.atom
+        return atom.types[2].bits if atom.vector else self.features.sum_bits(atom)
+
+    @property
+    def accumulator_inputs(self) -> tuple[str, ...]:
+        """The inputs of `accumulator_layout` that count atoms along m and along n."""
+        return ("first", "second")[:: -1 if self.first else 1]
+
+    def sum(self, i: int, j: int, index: int) -> Element:
+        """One of a lane's sums in an atom."""
+        count, size = self._site
+        site, within = divmod(index, count)
+        parts = self.sum_bits // size
+        starts = [((site * parts + part) * count + within) * size for part in range(parts)]
+        words = tuple(self.accumulators[i, j][start // 32 : -(-(start + size) // 32)] for start in starts)
+        return Element(words, starts[0] % 32 // 8)
+
+    @cached_property
+    def _site(self) -> tuple[int, int]:
+        """The sums of one instruction, and the bits of each part of a sum."""
+        atom = self.program.atom
+        return self.product.sums(atom), self.sum_bits // (1 + atom.types[2].complex)
+
     def _storage(self, operand: ir.Operand, start: int) -> Storage:
         program, (rows, depth) = self.program, operand.shape
-        transposing = None if operand.k_major else transposing_read(program.target)
-        spread = tiling.Spread(program.atom, rows, program.strategy.waves[operand.axis])
+        transposing = None if operand.k_major else transposing_read(program.target, program.atom)
+        spread = tiling.Spread(program.atom, rows, program.strategy.waves[operand.axis], side=operand.axis ^ self.first)
         dealt = attrs.evolve(spread, hands=max(2, VECTOR // (spread.run * program.problem.d.size)))
         # Dealing would halve the bytes that a transposing read takes from each vector, and so its banks.
         if operand.axis == self.first and not transposing and self._can_deal(dealt):
@@ -167,7 +213,7 @@ class Context:
         reads = tiling.fetched_by(transposing, fragments) if transposing else fragments
         inner = ROW if transposing else COLUMN
         arrange = operand.edge.arrange  # type: ignore[attr-defined]
-        layout = arrange(reads, inner, operand.matrix.dtype.size, self.features.banks)
+        layout = arrange(reads, inner, operand.matrix.dtype, self.features.banks)
         return Storage(spread, fragments, reads, transposing, layout, start)
 
     def _can_deal(self, spread: tiling.Spread) -> bool:

@@ -1,11 +1,15 @@
 """AMD's edge strategies."""
 
+from typing import ClassVar
+
 from gemmforge.core import ir
+from gemmforge.core.adapters import ShiftPointer
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.layout import Layout
-from gemmforge.core.problem import VECTOR
+from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.strategy import Route
-from gemmforge_amd_common import copies, epilogue, tiling
+from gemmforge.core.types import DType
+from gemmforge_amd_common import copies, epilogue, numbers, tiling
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
 from gemmforge_amd_common.reach import Offsets, Pointers
 
@@ -19,15 +23,16 @@ class AmdEdge(EdgeStrategy):
         """Bytes of the widest access."""
         raise NotImplementedError
 
-    def arrange(self, reads: Layout, inner: int, element: int, banks: tiling.Banks) -> Layout:
+    def arrange(self, reads: Layout, inner: int, dtype: DType, banks: tiling.Banks) -> Layout:
         """How a tile that it brings lies in LDS."""
-        return tiling.lds_layout(reads, inner, element, banks)
+        return tiling.lds_layout(reads, inner, dtype, banks)
 
     def refusal(self, access: Access) -> str | None:
         problem = access.problem
         if access.name == "d":
-            others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in epilogue.TYPES]
-            return f"the epilogue has no {others[0]}, only {epilogue.TYPES}" if others else None
+            known = numbers.types(problem)
+            others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in known]
+            return f"sums of {problem.accumulate} go with {known}, not with {others[0]}" if others else None
         if access.shifted or access.step > 1:
             return "it does not serve interleaved rows"
         return None if access.route in (Route.DIRECT, Route.STAGED) else "its routes are direct and staged"
@@ -46,6 +51,7 @@ class Bounds(AmdEdge):
 
     name = "bounds"
     reach = Offsets
+    pulls: ClassVar[bool] = True
 
     def width(self, matrix: ir.Matrix) -> int:
         return VECTOR
@@ -54,23 +60,26 @@ class Bounds(AmdEdge):
         if not access.ordinary:
             return "its offsets have 32 bits"
         if access.route == Route.DIRECT:
+            if access.pulled:
+                return "it moves a vector back only on the staged route"
             if not direct_load(access.target, VECTOR):
                 return f"{access.target.name} has no buffer loads into LDS"
             if not direct_load(access.target, access.alignment):
                 return "loads into LDS need rows that start on a dword"
-            if not access.k_major and not transposing_read(access.target):
-                return f"{access.target.name} transposes an operand only on the staged route"
+            if not access.k_major and not transposing_read(access.target, access.atom):
+                return f"{access.target.name} transposes this operand only on the staged route"
         return super().refusal(access)
 
     def overhead(self, access: Access) -> Overhead:
         """An unaligned line of a tile touches one more cache line; a staged or narrow copy takes more instructions."""
         rows, width = access.shape
-        traffic = 1 if access.alignment == VECTOR else 1 + 128 / (width * access.dtype.size)
+        traffic = 1 if access.alignment == VECTOR else 1 + 128 / access.dtype.bytes(width)
         if access.name == "d":
             return Overhead(traffic=traffic)
         load = direct_load(access.target, access.alignment)
         factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else 1
-        return Overhead(step=factor * rows * width * access.dtype.size / 1024, traffic=traffic)
+        reads = access.atom.lanes**0.5 if access.atom.vector else 1  # a row or column of lanes reads the same elements
+        return Overhead(step=factor * rows * access.dtype.bytes(width) / 1024, traffic=traffic, reads=reads)
 
 
 class Predicate(AmdEdge):
@@ -87,3 +96,11 @@ class Predicate(AmdEdge):
 
     def overhead(self, access: Access) -> Overhead:
         return Overhead(traffic=VECTOR / access.dtype.size)
+
+
+def staged_edge(problem: Problem, facts: Facts, name: str) -> str:
+    """The best way to reach D, or an operand through registers. A shifted pointer spares the loop all repairs."""
+    if not facts.ordinary:
+        return Predicate.name
+    repaired = name != "d" and problem.dimensions(name)[1] != "k" and facts.alignment(problem, name) < VECTOR
+    return ShiftPointer.name if repaired else Bounds.name

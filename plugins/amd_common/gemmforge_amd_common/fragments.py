@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, select
+from gemmforge.core.expr import Expr, Integer, select, wrap
 from gemmforge.core.layout import COLUMN
 from gemmforge.core.problem import VECTOR
 from gemmforge.machine.program import File, Instruction, Pipe, Register
 from gemmforge_amd_common.context import READS, Context
 from gemmforge_amd_common.isa import VGPR, Kind
+from gemmforge_amd_common.products import Factor
 
 
 class Fragments:
@@ -54,13 +55,13 @@ class Fragments:
                 emit()
 
     def read(self, op: ir.Read) -> None:
-        context, view, size = self.context, op.source, op.destination.dtype.size
+        context, view, dtype = self.context, op.source, op.destination.dtype
         storage = context.storage[view.operand.name]
         held = 4 * self._words(op.destination)
         width = storage.transposing.width if storage.transposing else min(held, VECTOR)
         name = storage.transposing.name if storage.transposing else f"ds_read_b{8 * width}"
         steps = storage.reads.size("step")
-        parts = range(0, held // size, width // size)
+        parts = range(0, dtype.elements(held), dtype.elements(width))
 
         def source(thread: Any, index: tuple[int, int, int]) -> Any:
             step, atom, register = index
@@ -83,7 +84,7 @@ class Fragments:
         atoms = storage.spread.atoms(view.origin[0], view.shape[0])
         for atom, register in zip(atoms, self.define(op.destination), strict=True):
             self._postponed[register] = [
-                functools.partial(emit, register[part * size // 4 :][: width // 4], (step, atom, part))
+                functools.partial(emit, register[dtype.bytes(part) // 4 :][: width // 4], (step, atom, part))
                 for part in parts
             ]
 
@@ -91,9 +92,16 @@ class Fragments:
         """The masks depend on the lane alone, so all atoms of both operands share them."""
         assert op.fragment.operand
         context, layout = self.context, self.context.storage[op.fragment.operand.name].fragments
-        lane = context.thread % context.lanes
-        columns = [layout.coordinates(lane=lane, register=2 * word)[COLUMN] for word in range(self._words(op.fragment))]
-        masks: list[Expr] = [select(each + 1 < op.valid, -1, select(each < op.valid, 0xFFFF, 0)) for each in columns]
+        lane, bits = context.thread % context.lanes, op.fragment.dtype.bits
+
+        def mask_of(word: int) -> Expr:
+            column: Integer = layout.coordinates(lane=lane, register=word * 32 // bits)[COLUMN]
+            mask = wrap(0)
+            for i, end in enumerate(range(min(bits, 32), 33, bits)):
+                mask = select(op.valid > column + i, (1 << end) - 1 if end < 32 else -1, mask)
+            return mask
+
+        masks = [mask_of(word) for word in range(self._words(op.fragment))]
 
         def emit(register: Register) -> None:
             for word, mask in zip(register, masks, strict=True):
@@ -104,10 +112,23 @@ class Fragments:
 
     def multiply(self, op: ir.Mma) -> None:
         assert isinstance(op.a, ir.Fragment) and isinstance(op.b, ir.Fragment)
-        context, atom = self.context, self.context.program.atom
-        issue, words = context.code.dialect.pipes[Kind.VECTOR].issue, self._words(op.a) // atom.burst
-        name, modifiers = atom.name.partition(".")[0], context.features.modifiers(atom)
-        pipe = _matrix_pipe(int(atom.cycles), issue)
+        context, atom, product = self.context, self.context.program.atom, self.context.product
+        first, second = (name in context.program.problem.conjugate for name in "ab"[:: -1 if context.first else 1])
+        steps = context.remembered(
+            "steps",
+            lambda: [product.steps(atom, context.sum_bits, part, (first, second)) for part in range(atom.burst)],
+        )
+        issue, cycles = context.code.dialect.pipes[Kind.VECTOR].issue, int(atom.cycles / len(steps[0]))
+        # A vector instruction has no shadow of its own, but another wave's turns at the unit give it one.
+        pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue)
+        names_addend = "fmac" not in product.mnemonic
+
+        @functools.cache
+        def operand(fragment: Register, factor: Factor) -> Register:
+            if factor.make is None:
+                return fragment[factor.words[0] : factor.words[-1] + 1]
+            return factor.make(context.integers, [fragment[word] for word in factor.words], factor.option)
+
         down, across = (
             dict(zip(storage.spread.atoms(start, fragment.shape[0]), self._atoms[fragment], strict=True))
             for storage, start, fragment in zip(context.storage.values(), op.origin, (op.a, op.b), strict=True)
@@ -115,12 +136,13 @@ class Fragments:
         for i, j, part in _order(list(down), list(across), atom.burst, context.code.dialect.zigzag):
             factors = (across[j], down[i]) if context.first else (down[i], across[j])
             self.flush(down[i], across[j])
-            first, second = (each[part * words :][:words] for each in factors)
-            total = context.accumulators[i, j]
-            reads = first.units + second.units + total.units
-            context.code.sink().append(
-                Instruction(name, pipe, (total, first, second, total), reads, total.units, modifiers)
-            )
+            for step in steps[part]:
+                x, y = operand(factors[0], step.first), operand(factors[1], step.second)
+                total = context.accumulators[i, j][step.total.start : step.total.stop]
+                operands, reads = (total, x, y, total)[: 3 + names_addend], x.units + y.units + total.units
+                context.code.sink().append(
+                    Instruction(product.mnemonic, pipe, operands, reads, total.units, step.modifiers)
+                )
 
 
 def _order(down: list[int], across: list[int], burst: int, zigzag: bool) -> list[tuple[int, int, int]]:

@@ -19,6 +19,8 @@ MOVE = "move"  # a copy between vector registers, spelled once their files are k
 TO_LDS = "+lds"  # ends the name of a load that has no result in registers; it is printed last
 BUFFER_OFFSETS = 1 << 12  # the assembler silently wraps a larger offset
 LDS_OFFSETS = 1 << 16
+HALVES = (0x05040100, 0x07060302)  # v_perm_b32 selectors: the low halves of two words, and the high ones
+SIGN = 1 << 31  # of a float's last word
 
 
 class Kind(enum.Enum):
@@ -77,6 +79,14 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows("s_branch s_endpgm", Opcode(Kind.CONTROL, 0)),
     "s_barrier": Opcode(Kind.BARRIER, 0),
     **_rows(f"{MOVE} v_mov_b32 v_readfirstlane_b32 v_cvt_f16_f32 v_cvt_f32_f16", Opcode(Kind.VECTOR, short=True)),
+    **_rows(_each("v_cvt_{}", "f32_i32 f32_f64 f64_f32"), Opcode(Kind.VECTOR, short=True)),
+    **_rows("v_add_f64 v_mul_f64 v_fma_f64", Opcode(Kind.VECTOR)),
+    # These and v_fma_f64 are atoms, which `fragments` writes as they are.
+    **_rows(
+        "v_fmac_f32 v_pk_fma_f32 v_pk_fma_f16 v_fma_mix_f32 v_fma_mix_f32_bf16 "
+        + _each("v_dot{}", "2_f32_f16 2_f32_bf16 2_i32_i16 4_i32_i8 4_u32_u8 4_i32_iu8 8_i32_i4 8_u32_u4 8_i32_iu4"),
+        Opcode(Kind.VECTOR),
+    ),
     **_rows("v_exp_f32 v_rcp_f32", Opcode(Kind.TRANSCENDENTAL, short=True)),
     **_rows(
         "v_add_u32 v_and_b32 v_or_b32 v_xor_b32 v_mul_u32_u24 v_add_f32 v_mul_f32 "
@@ -93,14 +103,16 @@ OPCODES: Mapping[str, Opcode] = {
         Opcode(Kind.VECTOR),
     ),
     **_rows("v_add_co_u32 v_sub_co_u32 v_addc_co_u32 v_subb_co_u32", Opcode(Kind.VECTOR, 2)),
-    **_rows(_each("buffer_load_{0} global_load_{0}", "ushort " + _WIDTHS), Opcode(Kind.LOAD)),
+    **_rows(_each("buffer_load_{0} global_load_{0}", "ubyte ushort " + _WIDTHS), Opcode(Kind.LOAD)),
     **_rows(_each("buffer_load_{}" + TO_LDS, _WIDTHS), Opcode(Kind.LOAD, 0, reads=(M0,))),
-    **_rows(_each("buffer_store_{0} global_store_{0}", "short " + _WIDTHS), Opcode(Kind.STORE, 0)),
+    **_rows(_each("buffer_store_{0} global_store_{0}", "byte short " + _WIDTHS), Opcode(Kind.STORE, 0)),
     "tensor_load_to_lds": Opcode(Kind.TENSOR_LOAD, 0),
     "global_prefetch_b8": Opcode(Kind.PREFETCH, 0),
     **_rows("ds_read_b128 ds_load_tr16_b128", Opcode(Kind.LDS_READ)),
-    **_rows("ds_read_b32 ds_read_b64 ds_read_b64_tr_b16", Opcode(Kind.LDS_NARROW_READ)),
-    **_rows(_each("ds_write_{}", "b16 b32 b64 b128"), Opcode(Kind.LDS_WRITE, 0)),
+    **_rows(
+        "ds_read_b32 ds_read_b64 ds_read_b64_tr_b16 ds_read_b64_tr_b8 ds_bpermute_b32", Opcode(Kind.LDS_NARROW_READ)
+    ),
+    **_rows(_each("ds_write_{}", "b8 b16 b32 b64 b128"), Opcode(Kind.LDS_WRITE, 0)),
 }
 
 _INLINE_FLOATS = frozenset(sign | bits for sign in (0, 1 << 31) for bits in (63 << 24, 127 << 23, 1 << 30, 129 << 23))
@@ -114,6 +126,11 @@ def signed(constant: int) -> int:
 def is_inline(constant: int) -> bool:
     """Whether 32 bits fit in an operand field: -16 to 64, or the floats ±0.5, ±1, ±2 and ±4 (CDNA 4 ISA, 6.2.1)."""
     return -16 <= signed(constant) <= 64 or constant % (1 << 32) in _INLINE_FLOATS
+
+
+def on_matrix_unit(instruction: Instruction) -> bool:
+    """A vector atom's instructions set the scheduler's clock too, but are plain VALU ones to the hardware."""
+    return instruction.pipe.matrix and instruction.name not in OPCODES
 
 
 def holds(operand: object, unit: int) -> bool:

@@ -14,8 +14,8 @@ from gemmforge_amd_common.isa import BUFFER_OFFSETS, EXEC, TO_LDS
 
 _RECORDS = 1 << 31  # a descriptor's size; offsets within a tile of ordinary strides stay below it
 _OUTSIDE = 0xC0000000  # an offset that fails the range check, and the inline constant -2.0
-_LOADS = {2: "ushort", 4: "dword", 8: "dwordx2", 16: "dwordx4"}
-_STORES = _LOADS | {2: "short"}
+_LOADS = {1: "ubyte", 2: "ushort", 4: "dword", 8: "dwordx2", 16: "dwordx4"}
+_STORES = _LOADS | {1: "byte", 2: "short"}
 
 
 class Place(NamedTuple):
@@ -59,11 +59,11 @@ def overhang(window: ir.Window, place: Place) -> Expr:
     Only the last, partial vector of an unaligned row is ever pulled back; `shift_down` undoes it.
     """
     guards, matrix = Guards(window), window.matrix
-    if matrix.alignment == VECTOR or guards.inner not in guards.valid:
+    if matrix.alignment == VECTOR or matrix.pull or guards.inner not in guards.valid:
         return wrap(0)
-    size, column = matrix.dtype.size, place.along(guards.inner)
+    left = matrix.dtype.bytes(guards.valid[guards.inner] - place.along(guards.inner) + matrix.dtype.packing - 1)
     into = (guards.start % VECTOR + matrix.locate(place.along(0), place.along(1))) % VECTOR
-    return select(into + (guards.valid[guards.inner] - column) * size <= VECTOR, into, 0)
+    return select(into + left <= VECTOR, into, 0)
 
 
 def shift_down(context: Context, vector: Register, by: Expr) -> Register:
@@ -139,7 +139,7 @@ class Offsets:
 
     def _address(self, place: Place, back: Expr | None = None) -> tuple[Register, str]:
         inner = self.guards.inner
-        field = (place.more[inner] * self.matrix.dtype.size + self.lead) % BUFFER_OFFSETS
+        field = (self.matrix.dtype.bytes(place.more[inner]) + self.lead) % BUFFER_OFFSETS
         return self._guarded(place, self._offset(place) - field - (0 if back is None else back)), _modifiers(field)
 
     def _offset(self, place: Place) -> Expr:

@@ -12,7 +12,7 @@ from gemmforge.core.launch import Launch
 from gemmforge.core.strategy import Route
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import MARKER, Instruction, Program, Register
-from gemmforge_amd_common import copies
+from gemmforge_amd_common import copies, slides
 from gemmforge_amd_common.codeobject import argument_places
 from gemmforge_amd_common.context import COPIES, READS, Context
 from gemmforge_amd_common.fragments import Fragments
@@ -116,6 +116,11 @@ class Selector(Context):
                 self.fragments.mask(op)
             case ir.Mma():
                 self.fragments.multiply(op)
+            case ir.Shift():
+                for each in slides.expand(self, op):
+                    self._operation(each, False)
+            case slides.Slide():
+                slides.slide(self, op)
             case ir.Zero():
                 for word in (word for register in self._registers_of(op.fragment) for word in register):
                     code.emit(MOVE, word, 0)

@@ -6,6 +6,7 @@ its second's.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from gemmforge.core.expr import Expr, wrap
 from gemmforge.core.layout import COLUMN, ROW, Digit, Layout, Swizzle, conflict_degree
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.target import Atom, CopyAtom
+from gemmforge.core.types import DType
 
 _LINE = 128  # bytes of one cache line
 
@@ -46,6 +48,7 @@ class Spread:
     rows: int
     waves: int
     hands: int = 1
+    side: int = 0  # 1 for the atom's second operand
 
     @property
     def run(self) -> int:
@@ -54,7 +57,8 @@ class Spread:
     @property
     def span(self) -> int:
         """The rows among which dealing permutes."""
-        return self.hands * self.run * self.atom.lanes // self.atom.shape[1]
+        groups = (digit.size for digit in self.atom.accumulator.digits("lane") if digit.axis == ROW)
+        return self.hands * self.run * math.prod(groups)
 
     @property
     def together(self) -> int:
@@ -81,12 +85,16 @@ class Spread:
     def fragments(self, depth: int) -> Layout:
         """Inputs lane, register, wave, atom and step, the last along k.
 
-        A lane holds neighbouring columns for a whole burst, which reorders k, alike for both operands.
+        A lane holds a whole burst, in vectors of neighbouring columns, which reorders k, alike for both operands.
         """
-        assert self.atom.first
-        held = self.atom.first.size("register") * self.atom.burst
-        lane = [d._replace(stride=held) if d.axis == COLUMN else d for d in self.atom.first.digits("lane")]
-        layout = Layout.of(lane=lane, register=[(held, COLUMN, 1)])
+        factor = (self.atom.first, self.atom.second)[self.side]
+        assert factor
+        rows = [digit for digit in factor.digits("register") if digit.axis == ROW]
+        held = factor.size("register") // math.prod(digit.size for digit in rows) * self.atom.burst
+        run = min(held, self.atom.types[self.side].elements(VECTOR))
+        lane = [digit._replace(stride=run) if digit.axis == COLUMN else digit for digit in factor.digits("lane")]
+        groups = math.prod(digit.size for digit in lane if digit.axis == COLUMN)
+        layout = Layout.of(lane=lane, register=[(run, COLUMN, 1), (held // run, COLUMN, run * groups), *rows])
         layout = self.over(layout, ROW, "atom", "wave")
         return layout.repeat("step", depth // layout.shape[COLUMN], COLUMN)
 
@@ -109,27 +117,27 @@ def fetched_by(read: CopyAtom, fragments: Layout) -> Layout:
 
 
 @lru_cache(maxsize=256)
-def lds_layout(reads: Layout, inner: int, element: int, banks: Banks) -> Layout:
+def lds_layout(reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
     """A layout that is contiguous along `inner` and serves `reads` with the fewest bank conflicts.
 
     The lines that one read touches lie next to each other, and VECTOR bytes always stay together.
     """
     extent = reads.shape[inner]
-    line = min(extent & -extent, _LINE // element)
+    line = min(extent & -extent, dtype.elements(_LINE))
     across = [digit for digit in reads.digits("lane") if digit.axis == 1 - inner]
     others = (digit for name, digits in reads.inputs if name != "lane" for digit in digits if digit.axis != inner)
     digits = [(line, inner, 1), *across, *sorted(others, key=lambda digit: digit.stride), (extent // line, inner, line)]
 
     plain = Layout.of(offset=digits)
-    swizzled = (attrs.evolve(plain, swizzle=swizzle) for swizzle in _swizzles(line, VECTOR // element))
-    return fewest_conflicts((plain, *swizzled), reads, inner, element, banks)
+    swizzled = (attrs.evolve(plain, swizzle=swizzle) for swizzle in _swizzles(line, dtype.elements(VECTOR)))
+    return fewest_conflicts((plain, *swizzled), reads, inner, dtype, banks)
 
 
-def fewest_conflicts(layouts: Iterable[Layout], reads: Layout, inner: int, element: int, banks: Banks) -> Layout:
+def fewest_conflicts(layouts: Iterable[Layout], reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
     """The first of the LDS layouts that serve `reads` best."""
     position = reads.coordinates(lane=np.arange(reads.size("lane")))
-    width = min(reads.run("register", inner) * element, VECTOR)
-    return min(layouts, key=lambda layout: banks.conflicts(layout.offset(*position) * element, width))
+    width = min(dtype.bytes(reads.run("register", inner)), VECTOR)
+    return min(layouts, key=lambda layout: banks.conflicts(dtype.bytes(layout.offset(*position)), width))
 
 
 def _swizzles(line: int, least: int) -> Iterator[Swizzle]:

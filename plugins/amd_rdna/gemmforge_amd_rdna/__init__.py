@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gemmforge.core.adapters import Realign
+from gemmforge.core.adapters import Realign, ShiftPointer
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.kernel import Allocator, Assembler, Selector
 from gemmforge.core.problem import Facts, Problem
@@ -44,7 +44,7 @@ def gemmforge_register_allocator(target: Target) -> Allocator | None:
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
     if target.family != FAMILY:
         return None
-    return [*[Tensor()] * target.details.moves_tensors, Bounds(), Predicate(), Realign()]
+    return [*[Tensor()] * target.details.moves_tensors, Bounds(), Predicate(), Realign(), ShiftPointer()]
 
 
 @hookimpl

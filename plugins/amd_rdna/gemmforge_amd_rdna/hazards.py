@@ -7,7 +7,7 @@ import attrs
 
 from gemmforge.machine.hazards import pad_hazards
 from gemmforge.machine.program import Block, Instruction, Program
-from gemmforge_amd_common.isa import EXEC, OPCODES, SPECIAL, Kind, holds
+from gemmforge_amd_common.isa import EXEC, OPCODES, SPECIAL, Kind, holds, on_matrix_unit
 from gemmforge_amd_rdna.dialects import CONTROL
 
 _VECTOR_MEMORY = (Kind.LOAD, Kind.STORE, Kind.PREFETCH)
@@ -122,16 +122,16 @@ class Hazards:
         program.blocks[0].instructions[:0] = [Instruction(text, CONTROL) for text in self.opening]
 
     def after_write(self, first: Instruction, second: Instruction, unit: int) -> int:
-        if not first.pipe.matrix:
+        if not on_matrix_unit(first):
             return int(self.overlap > 0 and _kind(first) is Kind.TRANSCENDENTAL)
-        if not second.pipe.matrix:
+        if not on_matrix_unit(second):
             return self._overlap(first)
         return (self._overlap(first) + 1) * _is_factor(second, unit)
 
     def after_read(self, first: Instruction, second: Instruction, unit: int) -> int:
-        if not first.pipe.matrix:
+        if not on_matrix_unit(first):
             return int(self.overlap > 0 and _kind(first) is Kind.TRANSCENDENTAL)
-        return self._overlap(first) * (not second.pipe.matrix and _is_factor(first, unit))
+        return self._overlap(first) * (not on_matrix_unit(second) and _is_factor(first, unit))
 
     def _overlap(self, wmma: Instruction) -> int:
         return self.overlap * (2 if wmma.name.endswith("iu8") else 1)

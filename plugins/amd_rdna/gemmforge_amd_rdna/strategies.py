@@ -7,6 +7,9 @@ from typing import Any
 from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
+from gemmforge.core.tiling import best_atom
+from gemmforge_amd_common import vector
+from gemmforge_amd_common.edges import staged_edge
 from gemmforge_amd_common.isa import VGPR
 from gemmforge_amd_rdna.banks import FIRST_BANK_SUMS
 from gemmforge_amd_rdna.chips import wave_registers
@@ -47,16 +50,14 @@ _PREFETCH_LEAD = 3  # steps by which prefetches into L2 run ahead of the tensor 
 
 
 def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    swap = wishes.get("swap", problem.dimensions("d")[1] == "n")  # a lane's results lie along the first operand's rows
-    types = (*(problem.a, problem.b)[:: -1 if swap else 1], problem.accumulate)
-    if "atom" in wishes:
-        atoms = [atom for atom in target.atoms if atom.name == wishes["atom"]] or [*target.atoms[:1]]
-        swap = wishes.get("swap", swap if atoms[0].types == types else not swap)
-    else:
-        atoms = [atom for atom in target.atoms if atom.types == types]
-    if not atoms:
+    # A lane's results lie along the first operand's rows.
+    found = best_atom(target, problem, wishes, swap=problem.dimensions("d")[1] == "n")
+    if found is None:
         return
-    atom = min(atoms, key=lambda atom: (atom.cycles / math.prod(atom.shape), -atom.burst))
+    atom, swap = found
+    if atom.vector:
+        yield from vector.strategies(problem, facts, atom, {"swap": swap, **wishes})
+        return
     readable = (problem.dimensions(name)[1] == "k" or problem.dtype(name).bits == 16 for name in "ab")
     tensors = target.details.moves_tensors and facts.ordinary
     offered = [tuple(Route.DIRECT if tensors and each else Route.STAGED for each in readable)]
@@ -93,7 +94,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
 
     # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
     edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
-    access = "bounds" if facts.ordinary else "predicate"
+    reaching = zip("abd", (*routes, Route.STAGED), strict=True)
     defaults: dict[str, Any] = {
         "atom": atom.name,
         "subtile": (m // parts if parts > 1 else 0, 0),
@@ -101,6 +102,8 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         "unroll": stages * facts.ordinary,
         "group": 4,
         "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
-        "edges": (*(access if route == Route.STAGED else "tensor" for route in routes), access),
+        "edges": tuple(
+            staged_edge(problem, facts, name) if route == Route.STAGED else "tensor" for name, route in reaching
+        ),
     }
     return Strategy(**(defaults | fields))

@@ -8,6 +8,7 @@ from gemmforge.core.expr import Expr, argument, is_power_of_two, maximum, minimu
 from gemmforge.core.layout import Layout
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Route
+from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.context import COPIES, Context, transposing_read
@@ -30,7 +31,7 @@ class Tensor(EdgeStrategy):
             return "it loads operands on the direct route"
         if access.shifted or access.step > 1:
             return "it does not serve interleaved rows"
-        if not access.k_major and not (transposing_read(access.target) and access.dtype.bits == 16):
+        if not access.k_major and not transposing_read(access.target, access.atom):
             return "only 16-bit elements can be transposed as they are read"
         rows, width = access.shape
         if not is_power_of_two(width) or not 2 * VECTOR <= width * access.dtype.bits // 8 <= _LONGEST_ROW:
@@ -43,13 +44,15 @@ class Tensor(EdgeStrategy):
         """An unaligned row of a tile touches one more cache line."""
         return Overhead(traffic=1 + (access.alignment < VECTOR) * _LINE * 8 / (access.shape[1] * access.dtype.bits))
 
-    def arrange(self, reads: Layout, inner: int, element: int, banks: Banks) -> Layout:
+    def arrange(self, reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
         """It cannot swizzle, but it can leave a gap after each row."""
         padded = (
-            Layout.of(offset=[(reads.shape[inner] + gap // element, inner, 1), (reads.shape[1 - inner], 1 - inner, 1)])
+            Layout.of(
+                offset=[(reads.shape[inner] + dtype.elements(gap), inner, 1), (reads.shape[1 - inner], 1 - inner, 1)]
+            )
             for gap in (VECTOR, 2 * VECTOR, 4 * VECTOR)
         )
-        return fewest_conflicts(padded, reads, inner, element, banks)
+        return fewest_conflicts(padded, reads, inner, dtype, banks)
 
     def select(self, selector: Context, op: ir.Copy) -> None:
         assert isinstance(op.destination, ir.View)

@@ -1,0 +1,80 @@
+"""The MFMA and vector atoms of each chip. A name's part after the dot tells apart rows that share an instruction."""
+
+import itertools
+from collections.abc import Iterator
+
+import attrs
+
+from gemmforge.core.layout import COLUMN, ROW, Layout
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.target import Atom
+from gemmforge.core.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, F64, I8, I32, TF32, DType
+from gemmforge_amd_common import vector
+from gemmforge_amd_common.products import Product, complex_form
+
+SIMDS, LANES = 4, 64
+_CALCULATOR = "AMD's matrix instruction calculator"
+_GUIDE = "CDNA 4 ISA, 7.1.4"
+
+
+def _mfma(suffix: str, first: DType, second: DType, depth: int, flops: int, evidence: str) -> Iterator[Atom]:
+    """The 16×16 form of this depth and the 32×32 one of half of it, where a compute unit does `flops` a cycle."""
+    sums = I32 if first.integer else F64 if first == F64 else F32
+    for side in (16,) if sums == F64 else (16, 32):
+        groups, k = LANES // side, depth * 16 // side
+        held, rows = k // groups, 1 if sums == F64 else 4
+        run = min(held, first.elements(VECTOR))
+        factor = Layout.of(
+            lane=[(side, ROW, 1), (groups, COLUMN, run)],
+            register=[(run, COLUMN, 1), (held // run, COLUMN, run * groups)],
+        )
+        accumulator = Layout.of(
+            lane=[(side, COLUMN, 1), (groups, ROW, rows)],
+            register=[(rows, ROW, 1), (side // groups // rows, ROW, rows * groups)],
+        )
+        name, shape, types = f"v_mfma_{sums}_{side}x{side}x{k}{suffix}", (side, side, k), (first, second, sums)
+        cycles, burst = 2 * side * side * k * SIMDS // flops, first.elements(VECTOR) // run
+        yield Atom(name, shape, types, factor, factor, accumulator, cycles, evidence, burst=burst)
+
+
+def _same(suffix: str, dtype: DType, depth: int, flops: int, evidence: str = _CALCULATOR) -> Iterator[Atom]:
+    return _mfma(suffix.format(dtype), dtype, dtype, depth, flops, evidence)
+
+
+def _eight_bit_floats(e4m3: DType, e5m2: DType, evidence: str) -> Iterator[Atom]:
+    """The same instructions mean one flavour on gfx942 and the other on gfx950."""
+    for (a, first), (b, second) in itertools.product({"fp8": e4m3, "bf8": e5m2}.items(), repeat=2):
+        yield from _mfma(f"_{a}_{b}", first, second, 32, 4096, evidence)
+
+
+def _wide(suffix: str, double_flops: int, evidence: str, optional: str = "") -> Iterator[Atom]:
+    """What every chip has: f32 and f64, the complex forms of those, and the vector unit."""
+    for atom in (*_same(suffix, F32, 4, 256, evidence), *_same(suffix, F64, 4, double_flops, evidence)):
+        yield from (atom, *[complex_form(atom)] * (atom.shape[0] == 16))
+    cycles = LANES // 16  # a SIMD has 16 lanes, for f64 too
+    yield from vector.atoms(LANES, cycles, cycles, cycles, f"v_pk_fma_f32 v_dot2_f32_f16 {optional}")
+
+
+def cdna2() -> Iterator[Atom]:
+    for dtype, suffix in ((BF16, "{}_1k"), (F16, "{}"), (I8, "{}")):
+        yield from _same(suffix, dtype, 16, 1024)
+    yield from _wide("{}", 256, _CALCULATOR)
+
+
+def cdna3() -> Iterator[Atom]:
+    for dtype, depth, flops in ((BF16, 16, 2048), (F16, 16, 2048), (I8, 32, 4096)):
+        yield from _same("_{}", dtype, depth, flops)
+    yield from _eight_bit_floats(E4M3FNUZ, E5M2FNUZ, _CALCULATOR)
+    yield from _same("_xf32", TF32, 8, 1024)
+    yield from _wide("_{}", 256, _CALCULATOR)
+
+
+def cdna4() -> Iterator[Atom]:
+    for dtype, depth, flops in ((BF16, 32, 4096), (F16, 32, 4096), (I8, 64, 8192)):
+        yield from _same("_{}", dtype, depth, flops, _GUIDE)
+    for (a, first), (b, second) in itertools.product(enumerate((E4M3, E5M2)), repeat=2):
+        for atom in _mfma("_f8f6f4", first, second, 128, 8192, "CDNA 4 ISA, 7.1.5, and Composable Kernel's tests"):
+            formats = " ".join(["cbsz:1"] * a + ["blgp:1"] * b)
+            yield attrs.evolve(atom, name=f"{atom.name}.{first}_{second}", details=Product(atom.name, formats))
+    yield from _eight_bit_floats(E4M3, E5M2, _GUIDE)
+    yield from _wide("_{}", 128, _GUIDE, "v_dot2_f32_bf16")

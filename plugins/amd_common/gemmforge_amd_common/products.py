@@ -1,0 +1,171 @@
+"""The instructions that an atom stands for: one, on the matrix unit, or a few for each of a lane's sums.
+
+A `Product` is an atom's `details`. It names registers by their word in a lane's fragment or accumulator.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import attrs
+
+from gemmforge.core.layout import ROW, Layout
+from gemmforge.core.target import Atom
+from gemmforge.core.types import C64, C128, F32
+from gemmforge.machine.program import Register
+from gemmforge_amd_common.integers import Integers
+from gemmforge_amd_common.isa import HALVES, SIGN
+
+_ODD_BYTES = {True: 0x09030801, False: 0x0C030C01}  # v_perm_b32 selectors that extend them to 16 bits, by signedness
+
+
+class Factor(NamedTuple):
+    """Consecutive words of a fragment as they are, or what `make` turns any words and `option` into."""
+
+    words: Sequence[int]
+    make: Callable[[Integers, list[Register], int], Register] | None = None
+    option: int = 0
+
+
+class Step(NamedTuple):
+    total: range
+    first: Factor
+    second: Factor
+    modifiers: str = ""
+
+
+class Site(NamedTuple):
+    """The words of one product, for one step along k."""
+
+    total: range
+    first: range
+    second: range
+    below: int  # from the first factor's words to those of the lane's next row
+    conjugate: tuple[bool, bool]
+
+
+@attrs.frozen
+class Product:
+    """One instruction for each site. A matrix instruction is one site."""
+
+    mnemonic: str
+    modifiers: str = ""
+    rows: ClassVar[int] = 1  # of a lane's, that a vector site covers
+
+    def at(self, site: Site) -> Iterator[Step]:
+        yield Step(site.total, Factor(site.first), Factor(site.second), self.modifiers)
+
+    def sums(self, atom: Atom) -> int:
+        """How many of a lane's sums one site has."""
+        return self.rows if atom.vector else atom.accumulator.size("register")
+
+    def steps(self, atom: Atom, sum_bits: int, part: int, conjugate: tuple[bool, bool]) -> list[Step]:
+        """For one atom of the burst. Those that add to the same sum lie far apart."""
+        assert atom.first and atom.second
+        down, across = _rows(atom.first), _rows(atom.second)
+        width = atom.first.size("register") // down * atom.types[0].bits // 32
+        size, pitch = self.sums(atom) * sum_bits // 32, width * atom.burst
+        sites: list[Site] = []
+        for j, i in itertools.product(range(across), range(0, down, self.rows)):
+            first, second = (_span(row * pitch + part * width, width) for row in (i, j))
+            sites.append(Site(_span(size * len(sites), size), first, second, pitch, conjugate))
+        return [step for steps in zip(*map(self.at, sites), strict=True) for step in steps]
+
+
+def _rows(factor: Layout) -> int:
+    return math.prod(digit.size for digit in factor.digits("register") if digit.axis == ROW)
+
+
+def _span(start: int, size: int) -> range:
+    return range(start, start + size)
+
+
+class Complex(Product):
+    """Four real products. A site's real parts come before its imaginary ones; the first factor takes every sign."""
+
+    def at(self, site: Site) -> Iterator[Step]:
+        whole = (site.total, site.first, site.second)
+        total, first, second = ((each[: len(each) // 2], each[len(each) // 2 :]) for each in whole)
+        for x, y in itertools.product((0, 1), repeat=2):
+            negative = x * y ^ x * site.conjugate[0] ^ y * site.conjugate[1]
+            yield Step(total[x ^ y], Factor(first[x], _negated if negative else None), Factor(second[y]))
+
+
+class PackedSingles(Product):
+    """Two rows at once, by one element of an aligned pair."""
+
+    rows = 2
+
+    def at(self, site: Site) -> Iterator[Step]:
+        (first,), (second,) = site.first, site.second
+        pair = Factor((first, first + site.below), _gathered)
+        yield Step(site.total, pair, Factor(_span(second & -2, 2)), _broadcast(second % 2))
+
+
+class PackedHalves(Product):
+    """Two rows at once, by each half of a word in turn."""
+
+    rows = 2
+
+    def at(self, site: Site) -> Iterator[Step]:
+        (first,) = site.first
+        for half, selector in enumerate(HALVES):
+            pair = Factor((first, first + site.below), _permuted, selector)
+            yield Step(site.total, pair, Factor(site.second), _broadcast(half))
+
+
+class Mixed(Product):
+    """Each half of a word in turn, into an f32."""
+
+    def at(self, site: Site) -> Iterator[Step]:
+        for half in (0, 1):
+            modifiers = f"op_sel:[{half},{half},0] op_sel_hi:[1,1,0]"
+            yield Step(site.total, Factor(site.first), Factor(site.second), modifiers)
+
+
+@attrs.frozen
+class Extended(Product):
+    """Bytes of either sign, as 16-bit integers: the even ones, then the odd ones."""
+
+    signed: tuple[bool, bool] = (True, True)
+
+    def at(self, site: Site) -> Iterator[Step]:
+        for make in (_even_bytes, _permuted):
+            first, second = (_ODD_BYTES[each] for each in self.signed)
+            yield Step(site.total, Factor(site.first, make, first), Factor(site.second, make, second))
+
+
+def _broadcast(half: int) -> str:
+    return f"op_sel:[0,{half},0] op_sel_hi:[1,{half},1]"
+
+
+def _gathered(integers: Integers, words: list[Register], _: int) -> Register:
+    return integers.code.copy(integers.code.vgpr(len(words)), words)
+
+
+def _negated(integers: Integers, words: list[Register], _: int) -> Register:
+    return _gathered(integers, [*words[:-1], integers.code.vector("v_xor_b32", SIGN, words[-1])], 0)
+
+
+def _permuted(integers: Integers, words: list[Register], selector: int) -> Register:
+    return integers.code.vector("v_perm_b32", words[-1], words[0], integers.constant(selector))
+
+
+def _even_bytes(integers: Integers, words: list[Register], selector: int) -> Register:
+    return _permuted(integers, [integers.code.vector("v_lshlrev_b32", 8, words[0])], selector)
+
+
+def complex_form(atom: Atom) -> Atom:
+    """The complex atom that four of an f32 or f64 one make, if that takes one element of each factor from a lane."""
+    dtype, mnemonic = C64 if atom.types[2] == F32 else C128, atom.name.partition(".")[0]
+    return attrs.evolve(
+        atom,
+        name=f"{mnemonic}.{dtype}",
+        types=(dtype,) * 3,
+        cycles=4 * atom.cycles,
+        burst=atom.burst // 2,
+        details=Complex(mnemonic),
+    )
