@@ -209,7 +209,8 @@ class _Pipeline:
 
     def _prefetch(self, state: State, tile: Tile, step: _Step, nearest: bool) -> None:
         depth = self._extent(step)
-        for operand in self.gemm.operands:
+        # A staged operand's own loads run ahead, so beside one that is not staged it needs no help.
+        for operand in [each for each in self.gemm.operands if each not in self.staged] or self.staged:
             state.emit(ir.Prefetch(operand, self.gemm.window(state, operand, tile, step.number, depth), nearest))
 
     def _window(self, state: State, operand: ir.Operand, tile: Tile, step: _Step) -> ir.Window:

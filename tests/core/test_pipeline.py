@@ -168,7 +168,7 @@ def test_the_last_entry_takes_what_the_others_leave():
     assert taken == ["aligned", "unaligned", "general", "general", "general"]
 
 
-@pytest.mark.parametrize("wishes", ["stages=1", "prefetch=0,resident=0", "routes=registers/staged,remainders=general"])
+@pytest.mark.parametrize("wishes", ["stages=1", "prefetch=0,resident=0", "routes=staged,remainders=general"])
 def test_the_route_through_registers_prefetches_ahead(wishes):
     def count(programs):
         ops = list(ir.walk(programs[0].body))
