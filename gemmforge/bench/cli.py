@@ -72,7 +72,7 @@ def bench(
     classes: Annotated[str | None, typer.Option("--class", help="Only these: aligned,ragged,skinny.")] = None,
     fresh: Annotated[int | None, typer.Option(metavar="SEED", help="Two random shapes near each, instead.")] = None,
     peers: Annotated[str | None, typer.Option(help=f"Beside torch.mm. By default {','.join(_OPTIONAL)}.")] = None,
-    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16 or f16.")] = "bf16",
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16, f16, tf32, f32 or f64.")] = "bf16",
     strategy: Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=128x256x64.")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=60, help="For each contender and shape.")] = 0.1,
     workers: Annotated[int | None, typer.Option(min=1, help="Compiling processes. By default one a core.")] = None,
@@ -87,8 +87,10 @@ def bench(
     from gemmforge.core.strategy import parse_wishes
 
     kind, cases, chosen = types.dtype(dtype), _cases(file, shape or [], layout, classes, fresh), _peers(peers)
-    if kind not in (types.BF16, types.F16):
-        raise RequestError(f"bench times bf16 and f16, not {kind}")
+    if kind not in (types.BF16, types.F16, types.TF32, types.F32, types.F64):
+        raise RequestError(f"bench times bf16, f16, tf32, f32 and f64, not {kind}")
+    if host and kind == types.TF32:
+        raise RequestError("--host takes the tensors' own type: use f32")
     if host and plot:
         raise RequestError("--host makes no plot")
     parse_wishes(strategy or "")

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from filelock import FileLock
 
@@ -19,6 +20,8 @@ from gemmforge.bench.timing import Contender, Inputs, Multiply, Timing
 from gemmforge.core.types import dtype
 from gemmforge.torch.tensors import torch_type
 
+_PEER_SLACK = 8  # by default torch lets cuBLAS keep the partial sums of a split K in the result's type
+
 
 class Settings(NamedTuple):
     peers: Sequence[str]  # beside torch.mm
@@ -26,6 +29,14 @@ class Settings(NamedTuple):
     seconds: float = 0.1
     strategy: str | None = None
     place: str = "cuda"
+
+    @property
+    def tf32(self) -> bool:
+        return self.dtype == "tf32"
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"strategy": self.strategy, "dtype": "tf32" if self.tf32 else None}
 
 
 def has_triton() -> bool:
@@ -65,15 +76,16 @@ def share_gpu(lock_path: str) -> None:
 
 def _candidates(case: Case, settings: Settings) -> dict[str, dict[str, Multiply]]:
     """Each contender's variants, of which the best counts."""
+    torch.backends.cuda.matmul.allow_tf32 = settings.tf32  # for all the peers
     found: dict[str, dict[str, Multiply]] = {
-        OURS: {"": lambda a, b, out: gemmforge.matmul(a, b, out=out, strategy=settings.strategy)},
+        OURS: {"": lambda a, b, out: gemmforge.matmul(a, b, out=out, **settings.keywords)},
         BASELINE: {"": _mm},
     }
     if "torch.compile" in settings.peers:
         function = _by_rows if case.layout[2] == "r" else _by_columns
         found["torch.compile"] = {"": torch.compile(function, dynamic=False, fullgraph=True)}
     if "triton" in settings.peers:
-        tiles = _triton().tiles(*case.shape[:2])
+        tiles = _triton().tiles(*case.shape[:2], dtype(settings.dtype).size)
         found["triton"] = {"x".join(map(str, tile[:3])): functools.partial(_triton().multiply, tile) for tile in tiles}
     if LIMIT in settings.peers and case.kind == "skinny" and has_triton():
         found[LIMIT] = {"reads the inputs": _triton().read}
@@ -103,17 +115,18 @@ def _best(variants: dict[str, Multiply], inputs: Inputs) -> str:
 
 def _time(case: Case, settings: Settings) -> dict[str, tuple[Timing, str]]:
     kind = torch_type(dtype(settings.dtype))
-    inputs, contenders, notes = Inputs.draw(case.shape, case.layout, kind, settings.place), {}, {}
+    inputs = attrs.evolve(Inputs.draw(case.shape, case.layout, kind, settings.place), tf32=settings.tf32)
+    contenders, notes = {}, {}
     for name, variants in _candidates(case, settings).items():
         notes[name] = _best(variants, inputs)
-        contenders[name] = Contender(variants[notes[name]], inputs, checked=name != LIMIT)
+        contenders[name] = Contender(variants[notes[name]], inputs, name != LIMIT, 1 if name == OURS else _PEER_SLACK)
     if LIMIT in settings.peers and case.kind == "ragged":
         contenders[LIMIT] = Contender(_mm, Inputs.draw(case.neighbour(), case.layout, kind, settings.place), False)
         notes[LIMIT] = f"{BASELINE} at {case.neighbour()}"
     timings = timing.measure(contenders, inputs, settings.seconds)
     if not timings[OURS].fault:
         a, b, out = inputs.sets[0]
-        kernel = gemmforge.kernel_for(a, b, out=out, strategy=settings.strategy)
+        kernel = gemmforge.kernel_for(a, b, out=out, **settings.keywords)
         notes[OURS] = str(kernel.strategy) if kernel else ""
     return {name: (each, notes[name]) for name, each in timings.items()}
 

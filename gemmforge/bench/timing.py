@@ -43,6 +43,7 @@ def draw(shape: Sequence[int], layout: str, dtype: torch.dtype, device: Any) -> 
 class Inputs:
     sets: Sequence[tuple[Tensor, Tensor, Tensor]]  # a, b, out
     calls: int  # in one graph
+    tf32: bool = False  # factors may lose all but 10 bits of their mantissas
 
     @classmethod
     def draw(
@@ -58,15 +59,18 @@ class Inputs:
     @functools.cached_property
     def _reference(self) -> tuple[Tensor, Tensor]:
         a, b, out = self.sets[-1]
-        product = a.float() @ b.float()
-        return product, product.abs().add_(2 * math.sqrt(a.shape[1])).mul_(torch.finfo(out.dtype).eps)
+        k, epsilon = a.shape[1], 2.0**-9 if self.tf32 else torch.finfo(out.dtype).eps
+        product = a.float() @ b.float() if out.dtype.itemsize < 4 else a.double() @ b.double()
+        # Sums that are no wider than the result take k roundings of about √k each, in a random walk.
+        summing = 8 * k * torch.finfo(out.dtype).eps * (out.dtype.itemsize >= 4)
+        return product, product.abs().add_(2 * math.sqrt(k)).mul_(epsilon).add_(summing)
 
-    def fault(self, results: Sequence[Tensor]) -> str:
+    def fault(self, results: Sequence[Tensor], slack: float = 1) -> str:
         """What is wrong with one result for each set: all must be fully written, and the last right to rounding."""
         product, tolerance = self._reference
         if results[-1].shape != product.shape:
             return f"the result's shape is {tuple(results[-1].shape)}"
-        wrong = ~((results[-1] - product).abs_() <= tolerance)
+        wrong = ~((results[-1] - product).abs_().div_(slack) <= tolerance)
         if wrong.any():
             first = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
             return f"{int(wrong.sum())} of {wrong.numel()} elements are wrong, the first at {first}"
@@ -80,6 +84,7 @@ class Contender:
     multiply: Multiply
     inputs: Inputs
     checked: bool = True
+    slack: float = 1  # times the tolerance, which is for sums kept in f32 and rounded once
 
 
 @attrs.frozen
@@ -148,7 +153,7 @@ class _Graph:
         for result in self.results:
             result.fill_(math.nan)
         self.replay()
-        return self.contender.inputs.fault(self.results)
+        return self.contender.inputs.fault(self.results, self.contender.slack)
 
 
 def measure(contenders: Mapping[str, Multiply | Contender], inputs: Inputs, seconds: float = 0.1) -> dict[str, Timing]:

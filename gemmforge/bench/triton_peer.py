@@ -1,6 +1,7 @@
 # mypy: ignore-errors
 """Triton as most people use it: one masked loop over k, in a few tiles. Also a kernel that only reads its inputs."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +9,14 @@ from torch import Tensor
 Tile = tuple[int, int, int, int, int]  # m, n, k, warps, stages
 
 
-def tiles(m: int, n: int) -> list[Tile]:
+def tiles(m: int, n: int, size: int = 2) -> list[Tile]:
+    """For elements of `size` bytes."""
+    return [
+        (rows, columns, depth * 2 // size, *rest) for rows, columns, depth, *rest in _tiles(m, n) if depth >= 8 * size
+    ]
+
+
+def _tiles(m: int, n: int) -> list[Tile]:
     """Rows that are not aligned take a register for each element, so the smaller tiles are the ones for them."""
     if min(m, n) > 256:
         return [
@@ -41,6 +49,8 @@ def _product(
     N: tl.constexpr,
     K: tl.constexpr,
     INDEX: tl.constexpr,
+    SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     band_tiles = 8 * tl.cdiv(n, N)  # bands of eight rows of tiles share B in the cache
     top, within = tl.program_id(0) // band_tiles * 8, tl.program_id(0) % band_tiles
@@ -50,11 +60,11 @@ def _product(
     depth = tl.arange(0, K).to(INDEX)
     a += rows * a_m + depth[None, :] * a_k
     b += columns * b_n + depth[:, None] * b_k
-    total = tl.zeros((M, N), tl.float32)
+    total = tl.zeros((M, N), SUM)
     for done in range(0, k, K):
         left = tl.load(a, (rows < m) & (depth[None, :] < k - done), 0.0)
         right = tl.load(b, (columns < n) & (depth[:, None] < k - done), 0.0)
-        total = tl.dot(left, right, total)
+        total = tl.dot(left, right, total, PRECISION, out_dtype=SUM)
         a += K * a_k
         b += K * b_k
     where = d + rows * d_m + columns * d_n
@@ -66,7 +76,11 @@ def multiply(tile: Tile, a: Tensor, b: Tensor, out: Tensor) -> None:
     grid = (triton.cdiv(m, tile[0]) * triton.cdiv(n, tile[1]),)
     strides = (*a.stride(), *b.stride(), *out.stride())
     index = tl.int64 if max(m * k, k * n, m * n) >= 1 << 31 else tl.int32
-    _product[grid](a, b, out, m, n, k, *strides, *tile[:3], index, num_warps=tile[3], num_stages=tile[4])
+    sums = tl.float64 if a.dtype == torch.float64 else tl.float32
+    precision = "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"
+    _product[grid](
+        a, b, out, m, n, k, *strides, *tile[:3], index, sums, precision, num_warps=tile[3], num_stages=tile[4]
+    )
 
 
 @triton.jit

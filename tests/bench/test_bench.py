@@ -52,6 +52,18 @@ def test_times_are_per_call_and_wrong_results_are_caught(spent):
     assert "99 of 99" in timings["idle"].fault and "ZeroDivisionError" in timings["raises"].fault
 
 
+def test_partial_sums_in_bf16_pass_only_with_a_peers_slack(spent):
+    from gemmforge.bench.contenders import _PEER_SLACK
+    from gemmforge.bench.timing import Inputs
+
+    torch.manual_seed(0)
+    inputs = Inputs.draw((64, 64, 512), device="cpu")
+    a, b, _ = inputs.sets[-1]
+    split = sum(a[:, at : at + 8] @ b[at : at + 8] for at in range(0, 512, 8))
+    assert inputs.fault([split]) and not inputs.fault([split], _PEER_SLACK)
+    assert inputs.fault([a[:, 8:] @ b[8:]], _PEER_SLACK)
+
+
 def test_fresh_shapes_keep_their_remainders():
     listed = shapes.read(shapes.DEFAULT)
     fresh = list(shapes.fresh(listed, 1))
@@ -107,7 +119,7 @@ def test_ratios_and_means():
 def test_the_command(spent, monkeypatch, tmp_path, capsys):
     from gemmforge.bench import contenders, run
 
-    def wrong_if_square(a, b, out, strategy):
+    def wrong_if_square(a, b, out, **_):
         return torch.mm(a, b, out=out).add_(8 * (a.shape == b.shape))
 
     settings = contenders.Settings
