@@ -9,7 +9,7 @@ from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.hookspecs import hookimpl
-from gemmforge_nvidia_hopper import assembler, cuda, selector, strategies
+from gemmforge_nvidia_hopper import assembler, cuda, strategies, wide, wide_strategies
 from gemmforge_nvidia_hopper.target import SM90
 
 
@@ -20,12 +20,14 @@ def gemmforge_targets() -> list[Target]:
 
 @hookimpl
 def gemmforge_strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterable[Strategy] | None:
-    return strategies.candidates(problem, facts, wishes) if target.family == SM90.family else None
+    if target.family != SM90.family:
+        return None
+    return [*strategies.candidates(problem, facts, wishes), *wide_strategies.candidates(problem, facts, wishes)]
 
 
 @hookimpl
 def gemmforge_instruction_selector(target: Target) -> Selector | None:
-    return selector.select if target.family == SM90.family else None
+    return wide.select if target.family == SM90.family else None
 
 
 @hookimpl

@@ -16,7 +16,7 @@ from gemmforge.errors import Error, Refusal, Unavailable
 from gemmforge_nvidia_hopper.budget import SPARE_REGISTERS, Threads
 from gemmforge_nvidia_hopper.ptx import PREFIXES, Kind
 
-_TYPES = {"i32": "u32", "i64": "u64", "pointer": "u64", "f32": "f32"}
+_TYPES = {"i32": "u32", "i64": "u64", "pointer": "u64", "f32": "f32", "f64": "f64"}
 _HEADER = ".version 8.4\n.target sm_90a\n.address_size 64\n\n.extern .shared .align 1024 .b8 shared[];\n"
 
 

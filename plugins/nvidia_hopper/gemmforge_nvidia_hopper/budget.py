@@ -34,7 +34,8 @@ class Threads(NamedTuple):
     def of(cls, strategy: Strategy) -> "Threads":
         waves, resident = strategy.waves[strategy.swap], max(strategy.resident, 1)
         launch = REGISTER_FILE // resident // ((waves + 1) * WARPGROUP) // 8 * 8
-        accumulator = strategy.tile[0] * strategy.tile[1] // (waves * WARPGROUP)
+        words = SM90.atom(strategy.atom).types[2].size // 4
+        accumulator = strategy.tile[0] * strategy.tile[1] * words // (waves * WARPGROUP)
         if launch >= min(2 * accumulator + 2 * SPARE_REGISTERS, SM90.registers):
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)

@@ -11,7 +11,7 @@ from gemmforge.core import ir
 from gemmforge.core.expr import Expr, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.types import F32, DType
-from gemmforge_nvidia_hopper.ptx import KINDS, Register, Writer
+from gemmforge_nvidia_hopper.ptx import KINDS, Register, Writer, access_type
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -25,7 +25,7 @@ class Epilogue:
     ) -> None:
         self.writer, self.formula, self.window, self.dtype = selector.writer, formula, window, dtype
         self.source, self.finished = selector.registers(source), formula == ACCUMULATOR and source.dtype == dtype
-        self.layout = selector.accumulator_layout
+        self.layout, self.scale = selector.accumulator_layout, selector.program.problem.scale
         self.own = self.layout.coordinates(wave=selector.wave, lane=selector.lane)
         self.loaded: dict[Expr, list[Register]] = {}
 
@@ -38,6 +38,10 @@ class Epilogue:
             return [self._value(element) for element in elements]
         pairs = ((self._value(element), self._value(element + 1)) for element in elements[::2])
         return [self.writer.make(f"cvt.rn.{self.dtype}x2.f32", high, low) for low, high in pairs]
+
+    def element(self, element: int) -> Register:
+        """One element of the result, in a register of its own size."""
+        return convert(self.writer, self._value(element), self.scale, self.dtype)
 
     def _value(self, element: int) -> Register:
         return evaluate(self.writer, self.formula, self.source[element], lambda matrix: self._load(matrix, element))
@@ -54,33 +58,39 @@ class Epilogue:
         if address not in self.loaded:
             if matrix.pitch.constant == 0:  # one row serves all
                 window = attrs.evolve(window, origin=(wrap(0), window.origin[1]), valid=(None, window.valid[1]))
-            self.loaded[address] = load(writer, matrix, address, window.inside(row, column), count)
+            self.loaded[address] = load(writer, matrix, address, window.inside(row, column), count, self.scale)
         return self.loaded[address][element % count]
 
 
 def evaluate(
     writer: Writer, formula: Formula, accumulator: Register, load: Callable[[ir.Matrix], Register]
 ) -> Register:
+    bits = 64 if accumulator.kind == "b64" else 32
+
     def visit(node: Formula, args: list[Any]) -> Any:
         match node.op:
             case "accumulator":
                 return accumulator
             case "scalar":
-                return writer.scalar(node.detail)
+                return writer.scalar(node.detail, bits)
             case "load":
                 return load(node.detail)
-        return writer.make(f"{node.op}.rn.f32", *args)
+        return writer.make(f"{node.op}.rn.f{bits}", *args, kind=KINDS[bits])
 
     result: Register = formula.fold(visit)
     return result
 
 
-def load(writer: Writer, matrix: ir.Matrix, address: Expr, wanted: Expr, count: int) -> list[Register]:
-    """One or two neighbouring elements as f32; zeros where they are not wanted."""
-    bits, guard = matrix.dtype.bits * count, writer.guard(wanted)
-    raw = [writer.make(f"mov.b{bits}", 0, kind=KINDS[bits])]
-    writer.emit(f"ld.global.b{bits}", raw[0], writer.address(address, 64), guard=guard)
-    if count > 1:
-        both, raw = raw[0], [writer.new(KINDS[matrix.dtype.bits]) for _ in range(count)]
-        writer.emit(f"mov.b{bits}", raw, both)
-    return [each if matrix.dtype == F32 else writer.make(f"cvt.f32.{matrix.dtype}", each) for each in raw]
+def load(
+    writer: Writer, matrix: ir.Matrix, address: Expr, wanted: Expr, count: int, dtype: DType = F32
+) -> list[Register]:
+    """One or two neighbouring elements as `dtype`; zeros where they are not wanted."""
+    bits, guard = matrix.dtype.bits, writer.guard(wanted)
+    raw = [writer.make(f"mov.b{bits}", 0, kind=KINDS[bits]) for _ in range(count)]
+    writer.emit(f"ld.global.{access_type(raw)}", raw, writer.address(address, 64), guard=guard)
+    return [convert(writer, each, matrix.dtype, dtype) for each in raw]
+
+
+def convert(writer: Writer, value: Register, source: DType, dtype: DType) -> Register:
+    opcode = f"cvt{'.rn' * (dtype.bits < source.bits)}.{dtype}.{source}"
+    return value if source == dtype else writer.make(opcode, value, kind=KINDS[dtype.bits])

@@ -12,7 +12,7 @@ from gemmforge.core.problem import LINE, SECTOR, VECTOR
 from gemmforge.core.strategy import Route
 from gemmforge.core.tiling import fragment_layout
 from gemmforge_nvidia_hopper import stores, tma
-from gemmforge_nvidia_hopper.ptx import HALVES, Register
+from gemmforge_nvidia_hopper.ptx import HALVES, KINDS, Register
 from gemmforge_nvidia_hopper.target import FITTED
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ class Tma(BoxLoads):
     name = "tma"
 
     def refusal(self, access: Access) -> str | None:
+        if reason := self.unsuited(access):
+            return reason
         if not (access.ordinary or access.scratch):
             return "it needs ordinary strides"
         if access.alignment < VECTOR:
@@ -68,6 +70,15 @@ class Tma(BoxLoads):
             return "tiles must start on 16 bytes"
         if access.name != "d" and access.shape[1] * access.dtype.size % 32:
             return "a tile's rows must be multiples of 32 bytes"
+        return None
+
+    def unsuited(self, access: Access) -> str | None:
+        """Why it does not go with the atom."""
+        atom = access.target.atom(access.strategy.atom)
+        if atom.vector or (access.name == "d" and not atom.asynchronous):
+            return f"it does not serve {atom.name}"
+        if access.route == Route.SHARED and access.dtype.bits > 16 and not access.k_major:
+            return "wgmma reads tf32 only if it is contiguous along k"
         return None
 
     def overhead(self, access: Access) -> Overhead:
@@ -99,6 +110,8 @@ class Shift(BoxLoads):
         self.grain, self.name = grain, "shift" if grain == VECTOR else f"shift{grain}"
 
     def refusal(self, access: Access) -> str | None:
+        if access.name == "d" and not access.target.atom(access.strategy.atom).asynchronous:
+            return "it stages the results of wgmma only"
         if access.name == "d":
             return None if self.grain == VECTOR else "results have only the plain shift"
         if access.route != Route.DIRECT:
@@ -172,10 +185,12 @@ def clear(selector: Selector, op: ir.Clear) -> None:
     thread = selector.wave * selector.atom.lanes + selector.lane
     for view in op.views:
         across = 1 << op.columns.hi.bit_length()
-        zero, column = writer.make("mov.b16", 0, kind="b16"), thread % across
+        kind = KINDS[view.operand.matrix.dtype.bits]
+        zero, column = writer.make(f"mov.{kind}", 0, kind=kind), thread % across
         for first in range(0, view.shape[0], threads // across):
             row = thread // across + first
             guard = writer.guard((column < op.columns) & (row < view.shape[0]))
-            writer.emit("st.shared.b16", writer.address(selector.element_address(view, row, column)), zero, guard=guard)
+            address = writer.address(selector.element_address(view, row, column))
+            writer.emit(f"st.shared.{kind}", address, zero, guard=guard)
     writer.emit("fence.proxy.async.shared::cta")
     writer.emit("bar.sync", 1, threads)

@@ -48,6 +48,11 @@ class Instruction:
         return f"    {guard}{self.opcode} {', '.join(map(_spell, self.operands))}".rstrip() + ";"
 
 
+def access_type(vector: Sequence[Register]) -> str:
+    """Of a load or store of these registers."""
+    return f"v{len(vector)}." * (len(vector) > 1) + vector[0].kind
+
+
 def _spell(operand: Any) -> str:
     if isinstance(operand, Address):
         place = f"{operand.base}+{operand.offset}" if operand.offset else str(operand.base)
@@ -106,10 +111,10 @@ class Writer:
             self.arguments[value] = Argument(name or f"derived{len(self.arguments)}", kind, value)
         return f"param_{self.arguments[value].name}"
 
-    def scalar(self, name: str) -> Scalar:
+    def scalar(self, name: str, bits: int = 32) -> Scalar:
         """One of the call's floats."""
-        source = Address(self.parameter("f32", name, name))
-        return self.values.share(name, frozenset(), lambda: self.make("ld.param.f32", source))
+        source = Address(self.parameter(f"f{bits}", name, name))
+        return self.values.share(name, frozenset(), lambda: self.make(f"ld.param.f{bits}", source, kind=KINDS[bits]))
 
     def tensor_map(self, maps: tuple[TensorMap[Expr], ...], index: Integer) -> Scalar:
         """The generic address of one of these maps."""

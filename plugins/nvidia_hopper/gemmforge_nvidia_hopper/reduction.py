@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Level, argument, bounded, variable, wrap
 from gemmforge.core.problem import VECTOR
-from gemmforge.core.types import F32
 from gemmforge_nvidia_hopper import epilogue, tma, vectors
-from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.ptx import KINDS, Register
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -20,24 +19,25 @@ IN_FLIGHT = 12  # loads of one lane
 
 def reduce(selector: Selector, op: ir.Reduce) -> None:
     writer, partials, result = selector.writer, op.partials, op.result
-    assert op.vectors == vectors.TRANSFER_THREADS and partials.dtype == F32
-    index, width = bounded(op.start + selector.thread, 0, op.start.hi), VECTOR // F32.size
+    assert op.vectors == vectors.TRANSFER_THREADS
+    dtype, kind = partials.dtype, KINDS[partials.dtype.bits]
+    index, width = bounded(op.start + selector.thread, 0, op.start.hi), dtype.elements(VECTOR)
     across = argument(partials.pitch // width)
     inside = index < argument(op.size // VECTOR)
-    sums = [writer.make("mov.b32", 0) for _ in range(width)]
+    sums = [writer.make(f"mov.{kind}", 0, kind=kind) for _ in range(width)]
     part = variable("part", hi=op.count.hi, level=Level.WAVE)
     with selector.loop(ir.Loop(part, wrap(0), op.count, wrap(IN_FLIGHT), ())):
         address = partials.address + index * VECTOR + op.size * part
         loads = [
-            vectors.load(writer, "global", address + op.size * i, inside & (part + i < op.count))
+            vectors.load(writer, "global", address + op.size * i, inside & (part + i < op.count), dtype.bits)
             for i in range(IN_FLIGHT)
         ]
         for words in loads:
             for total, word in zip(sums, words, strict=True):
-                writer.emit("add.rn.f32", total, total, word)
+                writer.emit(f"add.rn.{dtype}", total, total, word)
 
     def load(position: tuple[Expr, Expr], wanted: Expr, matrix: ir.Matrix) -> Register:
-        return epilogue.load(writer, matrix, matrix.address + matrix.locate(*position), wanted, 1)[0]
+        return epilogue.load(writer, matrix, matrix.address + matrix.locate(*position), wanted, 1, dtype)[0]
 
     stores = []  # after all the loads, as C may be D
     for place, total in enumerate(sums):
@@ -45,8 +45,7 @@ def reduce(selector: Selector, op: ir.Reduce) -> None:
         position = tma.in_memory_order(result, (index // across, column))
         wanted = inside & (column < result.extents[result.contiguous])
         value = epilogue.evaluate(writer, op.formula, total, functools.partial(load, position, wanted))
-        if result.dtype != F32:
-            value = writer.make(f"cvt.rn.{result.dtype}.f32", value, kind="b16")
+        value = epilogue.convert(writer, value, dtype, result.dtype)
         stores.append((writer.address(result.address + result.locate(*position), 64), value, writer.guard(wanted)))
     for destination, value, guard in stores:
         writer.emit(f"st.global.b{result.dtype.bits}", destination, value, guard=guard)

@@ -15,7 +15,7 @@ from gemmforge_nvidia_hopper import loads, reduction, tma, vectors
 from gemmforge_nvidia_hopper.assembler import Code
 from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.epilogue import Epilogue
-from gemmforge_nvidia_hopper.ptx import Address, Register, Scalar, Writer
+from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register, Scalar, Writer
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
 
 SHARED = variable("shared", hi=1 << 28, divisor=tma.SWIZZLE_PERIOD, level=Level.WAVE)
@@ -53,8 +53,10 @@ class Selector:
         program, strategy, writer = self.program, self.strategy, self.writer
         if strategy.lowering != Lowering.ROLES:
             raise Refusal("sm90 runs its pipeline as producer and consumer roles")
-        if strategy.waves[1 - self.first] > 1 or strategy.tile[1 - self.first] != self.atom.shape[1]:
-            raise Refusal("one wgmma spans the tile along its second axis, and the waves divide the first")
+        if strategy.waves[1 - self.first] > 1:
+            raise Refusal("sm90's waves divide the tile along the atom's first axis only")
+        if self.atom.asynchronous and strategy.tile[1 - self.first] != self.atom.shape[1]:
+            raise Refusal("one wgmma spans the tile along its second axis")
         if self.waves > MAX_WAVES or strategy.resident > 2 or self.members > 4 or strategy.chunk % 8:
             raise Refusal(
                 "sm90 takes up to 3 multiplying waves, 2 resident workgroups, clusters of 4, chunks in eights"
@@ -67,7 +69,7 @@ class Selector:
         self.arrangements = {each: self.memory.arrangements[each.axis] for each in program.operands}
         edge = program.operands[self.first].edge
         self.hands = edge.hands(program.operands[self.first]) if isinstance(edge, loads.BoxLoads) else 1
-        self.accumulator_layout = self.dealt(accumulator_layout(self.atom, strategy), self.first)
+        self.accumulator_layout = self.arrange_accumulator()
 
         writer.variables["shared"] = writer.make("mov.u32", "shared")
         # The shuffle tells ptxas that the value is the same in every lane.
@@ -102,14 +104,18 @@ class Selector:
         register = self.writer.make("mov.b64", self.writer.integer(value, 64), kind="b64")
         return self._bind(f"pinned{register.number}", register, 1 << 60, Level.WAVE, value.divisor)
 
+    def arrange_accumulator(self) -> Layout:
+        return self.dealt(accumulator_layout(self.atom, self.strategy), self.first)
+
     def dealt(self, layout: Layout, axis: int) -> Layout:
         """The layout with the atom's rows in the order that the first operand's edge strategy reads them in."""
         return layout.dealt(axis, self.hands, 8 * self.hands)
 
     def registers(self, fragment: ir.Fragment) -> list[Register]:
         if fragment not in self._fragments:
-            words = fragment.shape[0] * fragment.shape[1] * fragment.dtype.size // 4 // self.consumer_threads
-            self._fragments[fragment] = [self.writer.new() for _ in range(words)]
+            bits = max(fragment.dtype.bits, 32)
+            words = fragment.shape[0] * fragment.shape[1] * fragment.dtype.bits // bits // self.consumer_threads
+            self._fragments[fragment] = [self.writer.new(KINDS[bits]) for _ in range(words)]
         return self._fragments[fragment]
 
     def tile_address(self, operand: ir.Operand, slot: ir.Slot) -> Expr:
@@ -174,7 +180,7 @@ class Selector:
                 loads.clear(self, op)
             case ir.Zero():
                 for word in self.registers(op.fragment):
-                    writer.emit("mov.b32", word, 0)
+                    writer.emit(f"mov.{word.kind}", word, 0)
             case ir.Mma():
                 self._multiply(op)
             case ir.Retire():
@@ -209,9 +215,10 @@ class Selector:
         top, end = writer.label(f"each_{name}"), writer.label(f"after_{name}")
         self._assign(op.variable, op.start)
         counter, stop, step = writer.variables[name], writer.integer(op.stop), writer.integer(op.step)
-        if not (op.start < op.stop).lo:
-            writer.emit("bra.uni", end, guard=writer.predicate(op.start < op.stop), negated=True)
+        entered = None if (op.start < op.stop).lo else writer.predicate(op.start < op.stop)
         with writer.values.block(ir.assigned((op,))) as code:
+            if entered:  # after what is hoisted out of the loop, which later code may use too
+                writer.emit("bra.uni", end, guard=entered, negated=True)
             writer.place(top)
             writer.values.code.append('    .pragma "nounroll";')
             yield
@@ -320,7 +327,8 @@ class Selector:
         first, second = (op.a, op.b)[:: -1 if self.first else 1]
         assert isinstance(second, ir.View)
         band, sums, depth = ATOM_ROWS * self.waves, atom.accumulator.size("register"), first.shape[1]
-        opcode = f"wgmma.mma_async.sync.aligned.m64n{atom.shape[1]}k16.f32.{atom.types[0]}.{atom.types[1]}"
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{atom.shape[1]}k{atom.shape[2]}.f32" + f".{atom.types[0]}" * 2
+        transposable = [view for view in (first, second) if isinstance(view, ir.View) and atom.types[0].bits == 16]
         instructions = []
         for k in range(0, depth, atom.shape[2]):
             for row in range(0, first.shape[0], band):
@@ -328,8 +336,8 @@ class Selector:
                 if isinstance(first, ir.View):
                     source: Scalar | list[Register] = self._descriptor(first, self.wave * ATOM_ROWS + row, k)
                 else:
-                    source = self.registers(first)[(row // band * depth + k) // 4 :][:4]
-                majors = [int(not view.operand.k_major) for view in (first, second) if isinstance(view, ir.View)]
+                    source = self.registers(first)[(row // band * depth + k) // atom.shape[2] * 4 :][:4]
+                majors = [int(not view.operand.k_major) for view in transposable]
                 keep = writer.predicate(op.accumulate | int(k > 0))
                 accumulator = self.registers(op.accumulator)[start : start + sums]
                 instructions.append((accumulator, source, self._descriptor(second, 0, k), keep, 1, 1, *majors))

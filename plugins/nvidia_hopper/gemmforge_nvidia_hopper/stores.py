@@ -14,7 +14,7 @@ from gemmforge.core.strategy import Strategy
 from gemmforge_nvidia_hopper import tma, vectors
 from gemmforge_nvidia_hopper.epilogue import Epilogue
 from gemmforge_nvidia_hopper.ptx import HALVES, Register
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, SM90, WARP, WARPGROUP
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -28,8 +28,8 @@ def chunk_width(strategy: Strategy) -> int:
 
 
 def staging_bytes(strategy: Strategy, size: int) -> int:
-    """Of one warpgroup."""
-    return ATOM_ROWS * chunk_width(strategy) * size
+    """Of one warpgroup. The lanes store the results of other atoms than `wgmma` themselves."""
+    return ATOM_ROWS * chunk_width(strategy) * size * SM90.atom(strategy.atom).asynchronous
 
 
 def store(selector: Selector, op: ir.Store, drain: Drain) -> None:

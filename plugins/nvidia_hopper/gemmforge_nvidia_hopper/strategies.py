@@ -6,18 +6,19 @@ from typing import Any
 
 import attrs
 
-from gemmforge.core.adapters import Interleave, Realign
-from gemmforge.core.problem import SECTOR, VECTOR, Facts, Problem
+from gemmforge.core.adapters import Interleave, Realign, Transpose
+from gemmforge.core.problem import LINE, SECTOR, VECTOR, Facts, Problem
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
-from gemmforge.core.types import BF16, F16, F32
+from gemmforge.core.types import BF16, F16, F32, TF32
 from gemmforge_nvidia_hopper.budget import BARRIER, SPARE_REGISTERS, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.loads import Shift, Tma
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARPGROUP, atom_name
+from gemmforge_nvidia_hopper.wide_edges import Predicate, Rows
 
 # The copy engine is slower on rows that start inside a sector, so both ways round misalignment come in that grain too.
-EDGES = {edge.name: edge for edge in (Tma(), Shift(), Shift(SECTOR), Realign(), Interleave(), Interleave(SECTOR))}
-DEPTH = 64
+_OWN = (Tma(), Shift(), Shift(SECTOR), Rows(), Predicate())
+EDGES = {edge.name: edge for edge in (*_OWN, Realign(), Transpose(), Interleave(), Interleave(SECTOR))}
 MAX_STAGES = 8
 # Along the atom's first axis: rows and waves; then the widths along its second.
 TILES = {
@@ -30,14 +31,15 @@ SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fi
 
 
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    if problem.a != problem.b or problem.a not in (BF16, F16) or problem.accumulate != F32:
+    if problem.a != problem.b or problem.a not in (BF16, F16, TF32) or problem.accumulate != F32:
         return
     if not {problem.d, problem.c, problem.bias} <= {BF16, F16, F32, None}:
         return
     clusters = _wished(wishes, "cluster", [(1, 1), (2, 1), (1, 2)] if facts.ordinary else [(1, 1)])
     for swap in _wished(wishes, "swap", [False, True]):
         order = -1 if swap else 1
-        choices = itertools.product(_tiles(facts, wishes, order), _ways(problem, facts, wishes, order), clusters)
+        tiles = _tiles(facts, wishes, order, problem.a.elements(LINE))
+        choices = itertools.product(tiles, _ways(problem, facts, wishes, order), clusters)
         for ((rows, width, depth), waves), (route, edges), cluster in choices:
             # The copy engine minds the matrix's ends itself, so only stores by the lanes gain from a clean body.
             mode = Mode.GENERAL if edges[2] == "tma" or not facts.ordinary else Mode.SPLIT
@@ -68,13 +70,13 @@ def _wished(wishes: Wishes, field: str, defaults: list[Any]) -> list[Any]:
     return [wishes[field]] if field in wishes else defaults
 
 
-def _tiles(facts: Facts, wishes: Wishes, order: int) -> list[tuple[tuple[int, int, int], int]]:
+def _tiles(facts: Facts, wishes: Wishes, order: int, depth: int) -> list[tuple[tuple[int, int, int], int]]:
     if "tile" in wishes:
         rows, width = wishes["tile"][:2][::order]
         return [((rows, width, wishes["tile"][2]), 1 if rows == ATOM_ROWS else 3 if rows == 3 * ATOM_ROWS else 2)]
     if not facts.ordinary:
-        return [((128, 128, DEPTH), 2)]
-    return [((rows, width, DEPTH), waves) for (rows, waves), widths in TILES.items() for width in widths]
+        return [((128, 128, depth), 2)]
+    return [((rows, width, depth), waves) for (rows, waves), widths in TILES.items() for width in widths]
 
 
 def _ways(problem: Problem, facts: Facts, wishes: Wishes, order: int) -> Iterator[tuple[Route, tuple[str, str, str]]]:
@@ -89,8 +91,14 @@ def _ways(problem: Problem, facts: Facts, wishes: Wishes, order: int) -> Iterato
         offered[outer] += ["interleave", "interleave32"]
     if not (aligned["a"] and aligned["b"]):
         offered[first].append("shift32")
+    # wgmma reads tf32 only along k. Its first operand can turn on the way through registers; the second has to before.
+    across = [name for name in "ab" if problem.a == TF32 and problem.dimensions(name)[1] != "k"]
+    for name in across:
+        offered[name] = ["transpose", *offered[name] * (name == first)]
     for a, b, d in itertools.product(*(offered[name] if wanted[name] == AUTO else [wanted[name]] for name in "abd")):
-        yield Route.DIRECT if isinstance(EDGES.get({"a": a, "b": b}[first]), Shift) else Route.SHARED, (a, b, d)
+        edge = {"a": a, "b": b}[first]
+        direct = isinstance(EDGES.get(edge), Shift) or (first in across and edge != "transpose")
+        yield Route.DIRECT if direct else Route.SHARED, (a, b, d)
 
 
 def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) -> Iterator[Strategy]:

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr
 from gemmforge.core.problem import VECTOR
-from gemmforge_nvidia_hopper.ptx import Register, Writer
+from gemmforge_nvidia_hopper.ptx import KINDS, Register, Writer, access_type
 
 TRANSFER_THREADS = 256
 
 
-def load(writer: Writer, space: str, address: Expr, condition: Expr) -> list[Register]:
+def load(writer: Writer, space: str, address: Expr, condition: Expr, bits: int = 32) -> list[Register]:
     """Zeros where the condition fails."""
-    guard = writer.guard(condition)
-    words = [writer.make("mov.b32", 0) if guard else writer.new() for _ in range(VECTOR // 4)]
-    writer.emit(f"ld.{space}.v4.b32", words, writer.address(address, 32 if space == "shared" else 64), guard=guard)
+    guard, kind = writer.guard(condition), KINDS[bits]
+    words = [writer.make(f"mov.{kind}", 0, kind=kind) if guard else writer.new(kind) for _ in range(8 * VECTOR // bits)]
+    writer.emit(
+        f"ld.{space}.{access_type(words)}", words, writer.address(address, 32 if space == "shared" else 64), guard=guard
+    )
     return words
 
 
@@ -31,13 +33,15 @@ def shift(writer: Writer, words: Sequence[Register], distance: Expr) -> list[Reg
 
 
 def transfer(writer: Writer, op: ir.Transfer, thread: Expr) -> None:
-    """All loads come first, so that they are in flight together."""
+    """All loads come first, so that they are in flight together. To transpose, a lane takes a square of words."""
     source, size = op.source, op.source.matrix.dtype.size
     across = source.shape[1] * size // VECTOR
     column, remaining, pieces = thread % across * (VECTOR // size), source.valid[1], []
     assert remaining is not None
-    for first in range(0, source.shape[0], TRANSFER_THREADS // across):
-        row = thread // across + first
+    matrix, passes = op.destination.matrix, source.shape[0] * across // TRANSFER_THREADS
+    for each in range(passes):
+        row = thread // across + each * TRANSFER_THREADS // across
+        row = row if matrix.contiguous else thread // across * passes + each
         address, inside = (
             source.matrix.address + source.matrix.locate(*source.position(row, column)),
             source.inside(row, column),
@@ -45,10 +49,10 @@ def transfer(writer: Writer, op: ir.Transfer, thread: Expr) -> None:
         distance = address % VECTOR
         straddles = inside & (distance > 0) & (column + (VECTOR - distance) // size < remaining)
         words = load(writer, "global", address - distance, inside)
-        pieces.append((row, inside, distance, words + load(writer, "global", address - distance + VECTOR, straddles)))
-    matrix = op.destination.matrix
-    for row, inside, distance, words in pieces:
-        address = matrix.address + matrix.locate(*op.destination.position(row, column))
-        writer.emit(
-            "st.global.v4.b32", writer.address(address, 64), shift(writer, words, distance), guard=writer.guard(inside)
-        )
+        pieces.append((row, distance, words + load(writer, "global", address - distance + VECTOR, straddles)))
+    results = [((row, column), shift(writer, words, distance)) for row, distance, words in pieces]
+    if not matrix.contiguous:
+        results = [((pieces[0][0], column + each), [words[each] for _, words in results]) for each in range(passes)]
+    for position, words in results:
+        target = writer.address(matrix.address + matrix.locate(*op.destination.position(*position)), 64)
+        writer.emit("st.global.v4.b32", target, words, guard=writer.guard(source.inside(*position)))

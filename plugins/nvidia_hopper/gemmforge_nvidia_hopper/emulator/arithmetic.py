@@ -1,13 +1,13 @@
 """Instructions that only compute: integers, predicates, floats, moves and shuffles."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .decode import Scope, instruction
-from .parse import Name
+from .parse import Instruction, Name
 from .state import RANK_SHIFT, Step, Warps
 from .values import (
     LANE,
@@ -32,7 +32,7 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le
 _COMPARISONS |= {"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge}
 
 
-def _compute(function: Callable[..., Value], bits: int, result: Name, *operands: Name) -> Step:
+def compute(function: Callable[..., Value], bits: int, result: Name, *operands: Name) -> Step:
     """The step `result = function(*operands)`, with immediates cut to `bits` bits."""
     sources = [name & ones(bits) if isinstance(name, int) else name for name in operands]
     if len(sources) == 2:
@@ -77,14 +77,14 @@ def _at_most(value: Value, limit: int) -> Value:
 @instruction(r"mov\.(?:[bsuf](16|32|64)|pred)", writes=True)
 def _move(width: str, result: Any, source: Any) -> Step:
     if not width:
-        return _compute(lambda a: a != 0, 1, result, source)
+        return compute(lambda a: a != 0, 1, result, source)
     if isinstance(source, tuple):
         part = int(width) // len(source)
-        return _compute(
+        return compute(
             lambda *all_: sum((a & ones(part)) << part * i for i, a in enumerate(all_)), part, result, *source
         )
     if not isinstance(result, tuple):
-        return _compute(lambda a: a, int(width), result, source)
+        return compute(lambda a: a, int(width), result, source)
     part = int(width) // len(result)
 
     def unpack(warps: Warps) -> None:
@@ -96,12 +96,12 @@ def _move(width: str, result: Any, source: Any) -> Step:
 
 @instruction(r"cvta\.(?:to\.)?(?:global|param)\.u64", writes=True)
 def _convert_address(result: Name, source: Name) -> Step:
-    return _compute(lambda a: a, 64, result, source)
+    return compute(lambda a: a, 64, result, source)
 
 
 @instruction(r"mapa\.shared::cluster\.u32", writes=True)
 def _map_address(*operands: Name) -> Step:
-    return _compute(lambda a, rank: (a & ones(RANK_SHIFT) | rank << RANK_SHIFT) & _WORD, 32, *operands)
+    return compute(lambda a, rank: (a & ones(RANK_SHIFT) | rank << RANK_SHIFT) & _WORD, 32, *operands)
 
 
 @instruction(r"(add|sub|mul\.lo|mad\.lo|neg|not|and|or|xor|shl|min|max|selp)" + _INTEGER, writes=True)
@@ -123,7 +123,7 @@ def _integer(name: str, kind: str, width: str, *operands: Name) -> Step:
         "max": lambda a, b: choose(a ^ bias > b ^ bias, a, b),
         "selp": lambda a, b, c: choose(c, a, b),
     }
-    return _compute(functions[name], bits, *operands)
+    return compute(functions[name], bits, *operands)
 
 
 @instruction(r"selp\.f32", writes=True)
@@ -140,7 +140,7 @@ def _shift_right(kind: str, width: str, result: Name, *sources: Name) -> Step:
         amount = _at_most(amount, bits - (kind == "s"))
         return ((a ^ bias) >> amount) - (bias >> amount) & mask
 
-    return _collapsed(_compute(shift, bits, result, *sources), result)
+    return _collapsed(compute(shift, bits, result, *sources), result)
 
 
 @instruction(r"(?:mul|mad)\.(wide|hi)\.([su])(16|32)", writes=True)
@@ -153,7 +153,7 @@ def _multiply_wide(part: str, kind: str, width: str, result: Name, *sources: Nam
         return (product >> shift & mask) + c & mask
 
     factors = (name & ones(bits) if isinstance(name, int) else name for name in sources[:2])
-    return _compute(multiply, 64, result, *factors, *sources[2:])
+    return compute(multiply, 64, result, *factors, *sources[2:])
 
 
 @instruction(r"(div|rem|mul\.hi)\.([su])(16|32|64)", writes=True)
@@ -168,7 +168,7 @@ def _long_integer(name: str, kind: str, width: str, *operands: Name) -> Step:
         quotient = abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else -1  # by zero: unspecified
         return (quotient if name == "div" else a - quotient * b) & ones(bits)
 
-    return _compute(_lanewise(function), bits, *operands)
+    return compute(_lanewise(function), bits, *operands)
 
 
 @instruction(r"bfe\.([su])32", writes=True)
@@ -178,7 +178,7 @@ def _extract_field(kind: str, *operands: Name) -> Step:
         field = (extend(a, 32) if kind == "s" else a) >> _at_most(start & 255, 32) & size - 1
         return (field ^ size >> 1) - (size >> 1) & _WORD if kind == "s" else field
 
-    return _compute(extract, 32, *operands)
+    return compute(extract, 32, *operands)
 
 
 @instruction(r"shf\.([lr])\.(clamp|wrap)\.b32", writes=True)
@@ -187,7 +187,7 @@ def _funnel_shift(direction: str, mode: str, *operands: Name) -> Step:
         amount = _at_most(amount, 32) if mode == "clamp" else amount & 31
         return (high << 32 | low) >> (amount if direction == "r" else 32 - amount) & _WORD
 
-    return _compute(shift, 32, *operands)
+    return compute(shift, 32, *operands)
 
 
 @instruction(r"prmt\.b32", writes=True)
@@ -202,13 +202,13 @@ def _permute(*operands: Name) -> Step:
             result = result | byte << 8 * position
         return result
 
-    return _compute(permute, 32, *operands)
+    return compute(permute, 32, *operands)
 
 
 @instruction(r"(and|or|xor|not)\.pred", writes=True)
 def _logic(name: str, *operands: Name) -> Step:
     functions: dict[str, Callable[..., Value]] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
-    return _compute(functions.get(name, lambda a: a == 0), 1, *operands)
+    return compute(functions.get(name, lambda a: a == 0), 1, *operands)
 
 
 @instruction(r"setp\.(eq|ne|lt|le|gt|ge|lo|ls|hi|hs)(?:\.(and|or))?" + _INTEGER, writes=True)
@@ -217,8 +217,8 @@ def _compare(name: str, combine: str, kind: str, width: str, *operands: Name) ->
     function = (lambda a, b: compare(a ^ bias, b ^ bias)) if bias else compare
     if combine:
         logic = getattr(operator, combine + "_")
-        return _compute(lambda a, b, c: logic(function(a, b), c), int(width), *operands)
-    return _compute(function, int(width), *operands)
+        return compute(lambda a, b, c: logic(function(a, b), c), int(width), *operands)
+    return compute(function, int(width), *operands)
 
 
 @instruction(r"setp\.(eq|ne|lt|le|gt|ge)(u?)\.f32", writes=True)
@@ -228,28 +228,28 @@ def _compare_floats(name: str, unordered: str, *operands: Name) -> Step:
         result = np.where(np.isnan(a) | np.isnan(b), bool(unordered), _COMPARISONS[name](a, b))
         return result if result.ndim else bool(result)
 
-    return _compute(compare, 32, *operands)
+    return compute(compare, 32, *operands)
 
 
 @instruction(r"cvt\.[su](16|32|64)\.([su])(16|32|64)", writes=True)
 def _convert_integer(to_width: str, kind: str, width: str, *operands: Name) -> Step:
     bits, mask = int(width), ones(int(to_width))
     if kind == "s":
-        return _compute(lambda a: extend(a & ones(bits), bits) & mask, bits, *operands)
+        return compute(lambda a: extend(a & ones(bits), bits) & mask, bits, *operands)
     mask &= ones(bits)
-    return _compute(lambda a: a & mask, bits, *operands)
+    return compute(lambda a: a & mask, bits, *operands)
 
 
 @instruction(r"cvt\.f32\.(bf16|f16)", writes=True)
 def _widen(kind: str, *operands: Name) -> Step:
-    return _compute(lambda a: from_float(widened(kind)[a & 0xFFFF]), 16, *operands)
+    return compute(lambda a: from_float(widened(kind)[a & 0xFFFF]), 16, *operands)
 
 
 @instruction(r"cvt\.rn\.(bf16|f16)(x2)?\.f32", writes=True)
 def _narrow(kind: str, pair: str, *operands: Name) -> Step:
     if pair:
-        return _compute(lambda high, low: narrow(high, kind) << 16 | narrow(low, kind), 32, *operands)
-    return _compute(lambda a: narrow(a, kind), 32, *operands)
+        return compute(lambda high, low: narrow(high, kind) << 16 | narrow(low, kind), 32, *operands)
+    return compute(lambda a: narrow(a, kind), 32, *operands)
 
 
 def _fused_multiply_add(a: Value, b: Value, c: Value) -> Value:
@@ -277,7 +277,34 @@ _FLOAT: dict[str, Callable[..., Value]] = {
 @instruction(rf"({'|'.join(_FLOAT)})(?:\.rn)?\.f32", writes=True)
 def _float(name: str, *operands: Name) -> Step:
     function = _FLOAT[name]
-    return _compute(lambda *values: from_float(function(*map(to_float, values))), 32, *operands)
+    return compute(lambda *values: from_float(function(*map(to_float, values))), 32, *operands)
+
+
+def batches(program: Sequence[Instruction]) -> Iterator[tuple[int, Step]]:
+    """Steps that stand for a run of independent fma, by the index of its first: a GEMM is little else."""
+    if any(each.opcode.startswith("wgmma") for each in program):  # then each use of a register is watched
+        return
+    run: dict[Name, Instruction] = {}
+    for index, each in enumerate(program):
+        plain = each.opcode == "fma.rn.f32" and each.guard is None and not any(type(x) is int for x in each.operands)
+        if not plain or not run.keys().isdisjoint(each.operands):
+            if len(run) > 1:
+                yield index - len(run), _batch(list(run.values()))
+            run = {}
+        if plain:
+            run[each.operands[0]] = each
+
+
+def _batch(run: Sequence[Instruction]) -> Step:
+    results, *sources = zip(*(each.operands for each in run), strict=True)
+
+    def step(warps: Warps) -> None:
+        registers = warps.registers
+        factors = (to_float(np.array([spread(registers[name]) for name in names])) for names in sources)
+        registers.update(zip(results, from_float(_fused_multiply_add(*factors)), strict=True))
+        warps.next += len(run) - 1
+
+    return step
 
 
 def _whole_warp(members: Name) -> None:
@@ -298,7 +325,7 @@ def _shuffle(mode: str, result: Name, source: Name, index: Name, control: int, m
         other = {"idx": lane & segment | b & ~segment, "up": lane - b, "down": lane + b, "bfly": lane ^ b}[mode]
         return a[LANE - lane + np.where(other >= limit if mode == "up" else other <= limit, other, lane)]
 
-    return _collapsed(_compute(shuffle, 32, result, source, index), result)
+    return _collapsed(compute(shuffle, 32, result, source, index), result)
 
 
 @instruction(r"elect\.sync", Scope.WARP, writes=True)

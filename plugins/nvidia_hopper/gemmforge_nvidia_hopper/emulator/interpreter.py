@@ -10,7 +10,7 @@ from gemmforge.core.launch import BoundLaunch, Launch
 from gemmforge.emulation import GlobalMemory, at_line
 from gemmforge.errors import CheckFailed
 
-from . import access, arithmetic, synchronization, wgmma  # noqa: F401  (they fill the table of instructions)
+from . import access, arithmetic, doubles, synchronization, wgmma  # noqa: F401  (they fill the table of instructions)
 from .decode import decode
 from .parse import Name, parse
 from .state import RANK_SHIFT, SHARED_START, Cluster, Grid, Warpgroup, Warps
@@ -30,9 +30,10 @@ class Function:
 
     def __init__(self, text: str, name: str) -> None:
         self._entry = parse(text, name)
-        self._program = [
-            (step, each.line) for step, each in zip(decode(self._entry), self._entry.instructions, strict=True)
-        ]
+        steps = decode(self._entry)
+        for index, batch in arithmetic.batches(self._entry.instructions):
+            steps[index] = batch
+        self._program = [(step, each.line) for step, each in zip(steps, self._entry.instructions, strict=True)]
         self._texts = {each.line: each.text for each in self._entry.instructions}
         self._symbols = {name: (index + 1) * _PARAMETER_PITCH for index, name in enumerate(self._entry.parameters)}
 

@@ -26,6 +26,11 @@ def _to_fragments(matrix: Array) -> Array:
     return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, LANES)
 
 
+def _tf32(words: Array) -> Array:
+    """The low 13 bits of the mantissa do not count (PTX ISA, wgmma.mma_async)."""
+    return to_float(words & 0xFFFF_E000)
+
+
 @functools.lru_cache(maxsize=1024)
 def _chunks(descriptor: int, extent: int, transposed: bool) -> Array:
     """The 16-byte chunks of shared memory that hold an operand: extent × 2, or, if transposed, 16 × extent / 8.
@@ -52,7 +57,7 @@ def _chunks(descriptor: int, extent: int, transposed: bool) -> Array:
 
 
 def _operand(warps: Warps, clock: Array, descriptor: Name, extent: int, transposed: bool, kind: str) -> Array:
-    """An extent × 16 matrix from shared memory, which stays in use until its group is waited for."""
+    """An extent × 32 bytes from shared memory, which stays in use until its group is waited for."""
     workgroup, warpgroup = warps.workgroup, warps.warpgroup
     chunks = _chunks(warps.same(descriptor), extent, transposed)
     try:
@@ -64,15 +69,29 @@ def _operand(warps: Warps, clock: Array, descriptor: Name, extent: int, transpos
     if not workgroup.shadow.read_async(clock, chunks, agent, group, warps.line):
         warps.grid.poisoned_at = warps.line
     workgroup.outlast(agent, group, warps.line, "wgmma")
+    if kind == "tf32":
+        return _tf32(codes.view(np.uint32).reshape(extent, -1))
     numbers = widened(kind).take(codes)
     return numbers.reshape(_DEPTH, extent).T if transposed else numbers.reshape(extent, _DEPTH)
 
 
-@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(bf16|f16)\.\2", Scope.WARPGROUP)
-def _multiply(width: str, kind: str, d: tuple[Name, ...], a: Any, b: Name, keep: Name, *options: int) -> Step:
+@instruction(
+    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(8|16)\.f32\.(bf16|f16|tf32)\.\3",
+    Scope.WARPGROUP,
+)
+def _multiply(
+    width: str, depth: str, kind: str, d: tuple[Name, ...], a: Any, b: Name, keep: Name, *options: int
+) -> Step:
     n, from_registers = int(width), isinstance(a, tuple)
-    sign_a, sign_b, transpose_a, transpose_b = (*options[:2], 0, *options[2:]) if from_registers else options
-    if n % 8 or not 8 <= n <= 256 or len(set(d)) != n // 2 or abs(sign_a * sign_b) != 1:
+    untransposed = 2 if kind == "tf32" else from_registers  # operands for which the instruction has no such option
+    sign_a, sign_b, transpose_a, transpose_b = (*options[:2], *[0] * untransposed, *options[2:])
+    if (
+        n % 8
+        or not 8 <= n <= 256
+        or len(set(d)) != n // 2
+        or abs(sign_a * sign_b) != 1
+        or (depth == "8") != (kind == "tf32")
+    ):
         raise ValueError(width)
     accumulators, used = set(d), {*d, *(a if from_registers else ())}
 
@@ -86,8 +105,11 @@ def _multiply(width: str, kind: str, d: tuple[Name, ...], a: Any, b: Name, keep:
         if from_registers:
             if not warpgroup.busy.isdisjoint(a) and any(set(a) & set(other) for other in warpgroup.accumulators):
                 raise Fault("a register of A is an accumulator in flight")
-            pairs = np.array([spread(registers[name]) for name in a], np.uint32).view(np.uint16)
-            left = widened(kind).take(_to_matrix(pairs.reshape(4, LANES, 2).swapaxes(1, 2)))
+            words = np.array([spread(registers[name]) for name in a], np.uint32)
+            if kind == "tf32":  # element e is at row 16w + 8(e % 2) + l // 4 and column 4(e // 2) + l % 4
+                left = _tf32(words).reshape(2, 2, 4, 8, 4).transpose(2, 1, 3, 0, 4).reshape(64, 8)
+            else:
+                left = widened(kind).take(_to_matrix(words.view(np.uint16).reshape(4, LANES, 2).swapaxes(1, 2)))
         else:
             left = _operand(warps, clock, a, 64, bool(transpose_a), kind)
         product = (left if sign_a == sign_b else -left) @ _operand(warps, clock, b, n, bool(transpose_b), kind).T

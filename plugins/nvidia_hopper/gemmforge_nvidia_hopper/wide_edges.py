@@ -1,0 +1,90 @@
+"""The edge strategies of the atoms that lanes feed: plain rows for `fma`, and stores straight from the registers."""
+
+from typing import Any
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.edges import Access, EdgeStrategy, Overhead
+from gemmforge.core.expr import Expr, Integer, wrap
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.strategy import Overlap
+from gemmforge.core.tiling import granules
+from gemmforge_nvidia_hopper import tma
+from gemmforge_nvidia_hopper.epilogue import Epilogue
+from gemmforge_nvidia_hopper.loads import Tma
+from gemmforge_nvidia_hopper.ptx import access_type
+from gemmforge_nvidia_hopper.wide import WideSelector, neighbours
+
+BATCH = 64  # bytes of results that a lane computes before it stores any, so that their loads of C overlap
+
+
+@attrs.frozen
+class Plain(tma.Panels):
+    """Unswizzled panels, as wide as a box can be."""
+
+    @property
+    def swizzle(self) -> int:
+        return 0
+
+    def offset(self, row: Integer, column: Integer, window: ir.Window | None = None) -> Expr:
+        return ((wrap(column) // self.width * self.shape[0] + row) * self.width + wrap(column) % self.width) * self.size
+
+
+class Rows(Tma):
+    """`tma` in as few boxes as can be, since each instruction of the producer takes the turn of an `fma`."""
+
+    name = "rows"
+
+    def unsuited(self, access: Access) -> str | None:
+        if access.name == "d" or not access.target.atom(access.strategy.atom).vector:
+            return "it serves the operands of fma only"
+        if access.shape[1] > tma.MAX_BOX and not access.k_major:
+            return "a tile's rows are wider than the copy engine's box"
+        return None
+
+    def overhead(self, access: Access) -> Overhead:
+        """Reads take turns too. Vectors along k put both factors in one register bank, which stalls every other fma."""
+        strategy, axis = access.strategy, "ab".index(access.name)
+        waves, sizes = strategy.waves[strategy.swap], granules(access.target.atom(strategy.atom), strategy)
+        reads = waves * strategy.tile[axis] // sizes[axis] * strategy.tile[2] / 4
+        both = access.k_major and axis == 0 and access.problem.layout[1] == "c" and strategy.edges[1] != "transpose"
+        products = strategy.tile[0] * strategy.tile[1] * strategy.tile[2] / 128
+        return Overhead(step=2 * reads + 0.2 * products * both, reads=2)
+
+    def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
+        if k_major:
+            return super().arrange(shape, size, alignment, k_major, share)
+        return Plain(shape, size, shape[1], share)
+
+
+class Predicate(EdgeStrategy):
+    """Each lane stores its results, in vectors as wide as their alignment allows, if they lie inside the matrix."""
+
+    name = "predicate"
+
+    def refusal(self, access: Access) -> str | None:
+        if access.name != "d" or access.target.atom(access.strategy.atom).asynchronous:
+            return "it serves the results of fma and mma only"
+        return "it stores straight from the accumulator" if access.strategy.overlap == Overlap.DEFERRED else None
+
+    def overhead(self, access: Access) -> Overhead:
+        return Overhead(traffic=3)
+
+    def select(self, selector: WideSelector, op: Any) -> None:
+        writer, window, layout = selector.writer, op.window, selector.accumulator_layout
+        matrix, size = window.matrix, window.matrix.dtype.size
+        runs = neighbours(layout, matrix.contiguous, min(matrix.alignment // size, VECTOR // 4))
+        places = {layout.coordinates(register=run[0]): run for run in runs}
+        wanted = [place for place in places if place[0] < window.shape[0] and place[1] < window.shape[1]]
+        wanted.sort(key=lambda place: tma.in_memory_order(matrix, place))
+        count = max(BATCH // (len(runs[0]) * op.source.dtype.size), 1)
+        with writer.sealed():
+            epilogue = Epilogue(selector, op.formula, op.source, window, matrix.dtype)
+            for start in range(0, len(wanted), count):
+                batch = {place: list(map(epilogue.element, places[place])) for place in wanted[start : start + count]}
+                for place, vector in batch.items():
+                    row, column = (own + more for own, more in zip(epilogue.own, place, strict=True))
+                    address = writer.address(matrix.address + matrix.locate(*window.position(row, column)), 64)
+                    guard = writer.guard(window.inside(row, column))
+                    writer.emit(f"st.global.{access_type(vector)}", address, vector, guard=guard)

@@ -1,0 +1,79 @@
+"""The strategies that sm90 offers for f32, on `fma`, and for f64, on `mma`."""
+
+import itertools
+from collections.abc import Iterator
+
+import attrs
+
+from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.strategy import Lowering, Mode, Strategy, Wishes
+from gemmforge.core.types import BF16, F16, F32, F64
+from gemmforge_nvidia_hopper.budget import BARRIER, shared_limit
+from gemmforge_nvidia_hopper.strategies import MAX_STAGES
+
+ATOMS = {F32: "fma.f32", F64: "mma.m16n8k8.f64"}
+# The sizes along the atom's axes, and the waves. The steps of the large ones are short, to fit the instruction cache.
+TILES = {
+    F32: {
+        (128, 256, 16): 2,
+        (256, 128, 16): 2,
+        (128, 192, 16): 2,
+        (192, 128, 16): 2,
+        (128, 128, 16): 2,
+        (128, 64, 32): 2,
+        (64, 128, 32): 2,
+        (64, 64, 32): 2,
+        (32, 64, 64): 2,
+        (32, 32, 64): 2,
+        (16, 32, 128): 2,
+        (8, 32, 128): 1,
+    },
+    F64: {
+        (128, 128, 16): 2,
+        (128, 96, 16): 2,
+        (128, 64, 16): 2,
+        (64, 64, 32): 2,
+        (64, 32, 32): 2,
+        (32, 32, 64): 1,
+        (32, 16, 64): 1,
+    },
+}
+GENERAL_TILE = (64, 64, 16)
+
+
+def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
+    dtype = problem.a
+    if dtype not in ATOMS or {problem.b, problem.accumulate} != {dtype}:
+        return
+    if not {problem.d, problem.c, problem.bias} <= {BF16, F16, F32, F64, None}:
+        return
+    tiles = TILES[dtype] if facts.ordinary else {GENERAL_TILE: 2}
+    ways = [_edges(problem, facts, name) for name in "ab"]
+    splits = (1, 0) if facts.ordinary else (1,)
+    swaps = [wishes["swap"]] if "swap" in wishes else [False, True]
+    for swap, ((rows, width, depth), waves), split, a, b in itertools.product(swaps, tiles.items(), splits, *ways):
+        if "tile" in wishes:
+            waves = 1 if wishes["tile"][swap] % (64 if dtype == F64 else 16) else 2
+        strategy = Strategy(
+            tile=(width, rows, depth) if swap else (rows, width, depth),
+            waves=(1, waves) if swap else (waves, 1),
+            atom=ATOMS[dtype],
+            swap=swap,
+            lowering=Lowering.ROLES,
+            split=split,
+            remainders=(Mode.GENERAL, Mode.GENERAL, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
+            edges=(a, b, "predicate"),
+        )
+        strategy = attrs.evolve(strategy, **wishes)
+        # Misaligned rows come with up to 32 bytes more, and each tile starts on a swizzle period.
+        m, n, k = (size + 32 // dtype.size * ("shift" in "".join(strategy.edges)) for size in strategy.tile)
+        slot = sum(-(-size * k * dtype.size // 1024) * 1024 for size in (m, n)) + 2 * BARRIER
+        yield attrs.evolve(strategy, stages=max(min(shared_limit(strategy) // slot, MAX_STAGES), 1))
+
+
+def _edges(problem: Problem, facts: Facts, name: str) -> list[str]:
+    if facts.ordinary and facts.alignment(problem, name) == VECTOR:
+        offered = ["rows" if problem.a == F32 else "tma"]
+    else:
+        offered = ["realign", *["shift"] * facts.ordinary]
+    return offered + ["transpose"] * (problem.a == F32 and problem.dimensions(name)[1] == "k")
