@@ -10,7 +10,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
-from amd_census import UNIT, census
+from amd_census import UNIT, census, dual_issued
 from amd_peer import compile_triton, gemm, tensor_gemm
 from rich.console import Console
 from rich.table import Table
@@ -60,3 +60,6 @@ def compare(arch: str) -> None:
 if __name__ == "__main__":
     for name in sys.argv[1:] or ARCHS:
         compare(name)
+    print(
+        f"gfx1100 f32 FMAs that are dual-issued: {dual_issued(gemmforge.generate('gfx1100', dtype='f32').assembly):.1%}"
+    )

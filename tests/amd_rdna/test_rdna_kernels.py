@@ -5,17 +5,18 @@ import itertools
 import re
 
 import attrs
+import numpy as np
 import pytest
-from amd_census import census, main_loop
+from amd_census import census, dual_issued, main_loop
 
 import gemmforge
 from gemmforge import registry
 from gemmforge.core import planner
 from gemmforge.core.problem import ALIGNED, Problem
 from gemmforge.core.strategy import parse_wishes
-from gemmforge.core.types import BF16, F16, F32
+from gemmforge.core.types import BF16, C64, F16, F32, I8, I32, U8
 from gemmforge.errors import Refusal
-from gemmforge.verify import Case, Placement, check
+from gemmforge.verify import Case, Placement, Values, check
 from gemmforge_amd_common.emulator import AmdEmulator
 from gemmforge_conformance.plugin import Selection
 
@@ -102,6 +103,32 @@ def test_neighbouring_wmmas_share_a_factor_within_each_step_of_k():
     factors = [set(line.split(", ")[1:3]) for line in loop if line.startswith("v_wmma")]
     steps = [factors[first : first + 16] for first in range(0, len(factors), 16)]
     assert steps and all(one & other for step in steps for one, other in itertools.pairwise(step))
+
+
+def test_the_f32_loop_is_dual_issued_from_four_banks():
+    assembly = aligned_entry("gfx1100", problem=Problem(F32, F32, F32)).module.assembly
+    assert dual_issued(assembly) >= 0.9
+    pairs = [re.findall(r", v(\d+)", line) for line in main_loop(assembly, "v_dual") if "::" in line]
+    assert pairs and all({int(factor) % 4 for factor in pair} == {0, 1, 2, 3} for pair in pairs)
+
+
+def test_dual_issue_adds_each_sum_in_order():
+    """So a result has the same bits wherever its row and column fall in a tile."""
+    a, b = (np.random.default_rng(seed).standard_normal((67, 67), np.float32) for seed in (0, 1))
+    multiply = functools.partial(gemmforge.matmul, device="emulator:gfx1100", strategy="tile=64x64x16")
+    np.testing.assert_array_equal(multiply(a[1:], b[:, 1:]), multiply(a, b)[1:, 1:])
+
+
+def test_complex_products_are_dual_issued_too():
+    problem = Problem(C64, C64, C64, accumulate=C64, conjugate="b")
+    run("gfx1201", "tile=64x64x8", problem, (67, 35, 29), values=Values.RANDOM)
+
+
+def test_gfx1250_transposes_bytes_as_it_reads_them():
+    problem = Problem(I8, U8, I32, accumulate=I32, layout="crr")
+    kernel = aligned_entry("gfx1250", "tile=64x64x128", problem)
+    assert "ds_load_tr8_b64" in kernel.module.assembly
+    check(Case(problem, (80, 48, 421)).placed(Placement.PADDED), AmdEmulator("gfx1250"), gemmforge.Kernel(kernel))
 
 
 @pytest.mark.parametrize(

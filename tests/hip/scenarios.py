@@ -61,6 +61,13 @@ def session(library):
     finish(runtime)
 
 
+def radeon(library):
+    runtime = start(library, "gfx1201")
+    assert registry.devices()[0].count("hip:0") == 1  # though two plugins list the family
+    verify.check(verify.Case(SMALL, SMALL.shape, beta=0.25), registry.device("hip:0"), gemmforge.matmul)
+    finish(runtime)
+
+
 def failing_chip(library):
     runtime = start(library, "gfx950")
     runtime.tamper = lambda assembly: re.sub(r"(v_mfma_\w+)_bf16", r"\1_f16", assembly)

@@ -12,7 +12,9 @@ from gemmforge_amd_common import assembler, emulator
 
 OUT_OF_MEMORY, NO_DEVICE, NOT_FOUND, UNKNOWN = 2, 100, 500, 999  # hipError_t
 NAME, UNITS, ARCH, PROPERTIES = 0, 388, 1160, 1472  # offsets in hipDeviceProp_tR0600, and its size
-EM_AMDGPU, MACHINES = 224, {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F}  # LLVM's AMDGPUUsage, "ELF Code Object"
+MULTIPROCESSOR_COUNT = 63  # hipDeviceAttribute_t
+# From LLVM's AMDGPUUsage, "ELF Code Object".
+EM_AMDGPU, MACHINES = 224, {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F, "gfx1201": 0x4E}
 Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_size_t)
 
 
@@ -66,6 +68,10 @@ class Runtime:
     def hipGetDevice(self, device):
         put(device, ctypes.c_int, self.current)
 
+    def hipDeviceGetAttribute(self, value, attribute, device):
+        assert attribute == MULTIPROCESSOR_COUNT and device < len(self.arches)
+        put(value, ctypes.c_int, self.units)
+
     def hipSetDevice(self, device):
         assert device < len(self.arches)
         self.current = device
@@ -112,6 +118,10 @@ class Runtime:
         self.modules.append((self.current, assembly))
         put(module, ctypes.c_void_p, len(self.modules) - 1)
 
+    def hipModuleUnload(self, module):
+        assert self.modules[module] and not self.queue
+        self.modules[module] = None
+
     def hipModuleGetFunction(self, function, module, name):
         device, assembly = self.modules[module]
         name = ctypes.string_at(name).decode()
@@ -124,16 +134,19 @@ class Runtime:
     def hipModuleLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         device, assembly, name, metadata = self.functions[function]
         numbers = {key: int(value) for key, value in re.findall(r"^    \.(\w+): (\d+)$", metadata, re.MULTILINE)}
-        assert device == self.current and not parameters and not shared
+        assert device == self.current and bool(parameters) != bool(extra) and not shared
         assert all((gx, gy, gz)) and gx * bx < 2**32 and 0 < bx * by * bz <= numbers["max_flat_workgroup_size"]
-        first, buffer, second, size, end = (ctypes.c_uint64 * 5).from_address(extra)
-        assert (first, second, end) == (1, 2, 3)
-        given = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
-        assert len(given) == numbers["kernarg_segment_size"]
-        arguments = bytearray(b"\xff" * len(given))  # only what the metadata lists arrives
-        for offset, length in re.findall(r"\.offset: (\d+), \.size: (\d+)", metadata):
-            place = slice(int(offset), int(offset) + int(length))
-            arguments[place] = given[place]
+        fields = [(int(x), int(y)) for x, y in re.findall(r"\.offset: (\d+), \.size: (\d+)", metadata)]
+        if extra:
+            first, buffer, second, size, end = (ctypes.c_uint64 * 5).from_address(extra)
+            assert (first, second, end) == (1, 2, 3)
+            assert ctypes.c_size_t.from_address(size).value == numbers["kernarg_segment_size"]
+            places = [buffer + offset for offset, _ in fields]
+        else:
+            places = (ctypes.c_uint64 * len(fields)).from_address(parameters)
+        arguments = bytearray(b"\xff" * numbers["kernarg_segment_size"])  # only what the metadata lists arrives
+        for place, (offset, length) in zip(places, fields, strict=True):
+            arguments[offset : offset + length] = ctypes.string_at(place, length)
         self.launches.append((name, stream))
         geometry = (gx, gy, gz), (bx, by, bz)
         self.queue.append((self.tamper(assembly), self.arches[device], name, *geometry, bytes(arguments), device))

@@ -17,7 +17,7 @@ from gemmforge_amd_common.codeobject import Listing, code_object
 from gemmforge_amd_common.isa import VGPR
 from gemmforge_amd_common.selector import Selector
 
-_HEADROOMS = (4, 12, 24, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
+_HEADROOMS = (4, 12, 24, 40, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
 
 
 @attrs.frozen
@@ -84,7 +84,10 @@ class AmdAssembler:
     def assemble(self, functions: Sequence[Function]) -> Module:
         text = code_object(self.target.name, self.target.details.dialect, [self.finish(each) for each in functions])
         resources = {function.launch.function: self.resources(function.code) for function in functions}
-        return Module(text, assembler.assemble(text, self.target.name), resources, (".s", ".hsaco"))
+        return Module(text, self.encode(text), resources, (".s", ".hsaco"))
+
+    def encode(self, assembly: str) -> bytes:
+        return assembler.assemble(assembly, self.target.name)
 
     def check(self, module: Module) -> list[str]:
         from gemmforge_amd_common.checks import check

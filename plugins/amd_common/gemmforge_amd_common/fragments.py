@@ -37,11 +37,14 @@ class Fragments:
         assert fragment.operand
         if fragment not in self._carried:
             atoms = self.context.storage[fragment.operand.name].spread.atoms(0, fragment.shape[0])
-            size = self._words(fragment)
-            self._atoms[fragment] = [self.context.code.program.register(self.files, size, size) for _ in atoms]
+            self._atoms[fragment] = [self.register(fragment.operand, self._words(fragment)) for _ in atoms]
         if carried:
             self._carried.add(fragment)
         return self._atoms[fragment]
+
+    def register(self, operand: ir.Operand, size: int) -> Register:
+        """For one atom's part of a fragment."""
+        return self.context.code.program.register(self.files, size, size)
 
     def _words(self, fragment: ir.Fragment) -> int:
         """What a lane holds for one atom's burst."""
@@ -84,8 +87,8 @@ class Fragments:
         atoms = storage.spread.atoms(view.origin[0], view.shape[0])
         for atom, register in zip(atoms, self.define(op.destination), strict=True):
             self._postponed[register] = [
-                functools.partial(emit, register[dtype.bytes(part) // 4 :][: width // 4], (step, atom, part))
-                for part in parts
+                functools.partial(emit, register[word : word + width // 4], (step, atom, part))
+                for word, part in zip(range(0, held // 4, width // 4), parts, strict=True)
             ]
 
     def mask(self, op: ir.Mask) -> None:
@@ -121,7 +124,7 @@ class Fragments:
         issue, cycles = context.code.dialect.pipes[Kind.VECTOR].issue, int(atom.cycles / len(steps[0]))
         # A vector instruction has no shadow of its own, but another wave's turns at the unit give it one.
         pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue)
-        names_addend = "fmac" not in product.mnemonic
+        names_addend, zigzag = "fmac" not in product.mnemonic, context.code.dialect.zigzag and not atom.vector
 
         @functools.cache
         def operand(fragment: Register, factor: Factor) -> Register:
@@ -133,7 +136,7 @@ class Fragments:
             dict(zip(storage.spread.atoms(start, fragment.shape[0]), self._atoms[fragment], strict=True))
             for storage, start, fragment in zip(context.storage.values(), op.origin, (op.a, op.b), strict=True)
         )
-        for i, j, part in _order(list(down), list(across), atom.burst, context.code.dialect.zigzag):
+        for i, j, part in _order(list(down), list(across), atom.burst, zigzag):
             factors = (across[j], down[i]) if context.first else (down[i], across[j])
             self.flush(down[i], across[j])
             for step in steps[part]:

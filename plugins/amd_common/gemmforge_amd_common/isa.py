@@ -17,6 +17,7 @@ SCC, M0, EXEC = 0, 1, 2  # places in SPECIAL
 
 MOVE = "move"  # a copy between vector registers, spelled once their files are known
 TO_LDS = "+lds"  # ends the name of a load that has no result in registers; it is printed last
+DUAL_FMA = "v_dual_fmac_f32"  # two FMAs, with the operands of one after those of the other
 BUFFER_OFFSETS = 1 << 12  # the assembler silently wraps a larger offset
 LDS_OFFSETS = 1 << 16
 HALVES = (0x05040100, 0x07060302)  # v_perm_b32 selectors: the low halves of two words, and the high ones
@@ -83,7 +84,7 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows("v_add_f64 v_mul_f64 v_fma_f64", Opcode(Kind.VECTOR)),
     # These and v_fma_f64 are atoms, which `fragments` writes as they are.
     **_rows(
-        "v_fmac_f32 v_pk_fma_f32 v_pk_fma_f16 v_fma_mix_f32 v_fma_mix_f32_bf16 "
+        f"{DUAL_FMA} v_fmac_f32 v_pk_fma_f32 v_pk_fma_f16 v_fma_mix_f32 v_fma_mix_f32_bf16 "
         + _each("v_dot{}", "2_f32_f16 2_f32_bf16 2_i32_i16 4_i32_i8 4_u32_u8 4_i32_iu8 8_i32_i4 8_u32_u4 8_i32_iu4"),
         Opcode(Kind.VECTOR),
     ),
@@ -110,7 +111,8 @@ OPCODES: Mapping[str, Opcode] = {
     "global_prefetch_b8": Opcode(Kind.PREFETCH, 0),
     **_rows("ds_read_b128 ds_load_tr16_b128", Opcode(Kind.LDS_READ)),
     **_rows(
-        "ds_read_b32 ds_read_b64 ds_read_b64_tr_b16 ds_read_b64_tr_b8 ds_bpermute_b32", Opcode(Kind.LDS_NARROW_READ)
+        "ds_read_b32 ds_read_b64 ds_read_b64_tr_b16 ds_read_b64_tr_b8 ds_load_tr8_b64 ds_bpermute_b32",
+        Opcode(Kind.LDS_NARROW_READ),
     ),
     **_rows(_each("ds_write_{}", "b8 b16 b32 b64 b128"), Opcode(Kind.LDS_WRITE, 0)),
 }
@@ -167,6 +169,8 @@ class Dialect:
         """An allocated instruction in LLVM's syntax."""
         name = instruction.name
         operands = [self._operand(operand) for operand in instruction.operands]
+        if name == DUAL_FMA:
+            return " :: ".join(f"{name} {', '.join(half)}" for half in (operands[:3], operands[3:]))
         if name == MOVE:
             to, source = (operand.startswith(AGPR.name) for operand in operands)
             name = ("v_mov_b32", "v_accvgpr_read_b32", "v_accvgpr_write_b32", "v_accvgpr_mov_b32")[2 * to + source]

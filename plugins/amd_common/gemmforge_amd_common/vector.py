@@ -78,13 +78,12 @@ def atoms(lanes: int, cycles: float, single: float, double: float, optional: str
 def strategies(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> Iterator[Strategy]:
     """Small workgroups, one for each tile: several share a compute unit and hide each other's waits."""
     dtype, sum_words = atom.types[0], max(atom.types[2].bits // 32, 1)
-    for m, n in _TILES if facts.ordinary else _TILES[-1:]:
+    tiles = [(m, n) for m, n in _TILES if m * n * sum_words <= _MOST_SUMS * _THREADS][0 if facts.ordinary else -1 :]
+    for m, n in [wishes["tile"][:2]] if "tile" in wishes else tiles:
         waves = [2, 2]
         if atom.lanes * 4 < _THREADS and m * n > 64 * 64:
             waves[n > m or (n == m and wishes["swap"])] = 4  # along the first factor, a lane has twice the rows
         threads = atom.lanes * waves[0] * waves[1]
-        if m * n * sum_words > _MOST_SUMS * threads:
-            continue
         depth = dtype.elements(max(_ROW, VECTOR * threads // min(m, n)))
         edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
         fields: dict[str, Any] = {
@@ -99,8 +98,10 @@ def strategies(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> It
             "edges": tuple(staged_edge(problem, facts, name) for name in "abd"),
             **wishes,
         }
-        # The loop carries a step's fragments of B and a few of A's.
-        rows = 2 * _SIDE * fields["waves"][0]
-        fields.setdefault("subtile", (0 if fields["tile"][0] % rows else rows, 0))
+        # The loop carries a step's fragments of the second factor, and a few of the first's, which are larger.
+        first = int(wishes["swap"])
+        together = 1 if problem.d.size >= 4 else 2  # a lane needs two atoms to store a narrow D widely
+        rows = together * _SIDE * fields["waves"][first]
+        fields.setdefault("subtile", (0 if fields["tile"][first] % rows else rows, 0)[:: -1 if first else 1])
         fields.setdefault("prefetch", fields["stages"] * facts.ordinary)
         yield Strategy(**fields)

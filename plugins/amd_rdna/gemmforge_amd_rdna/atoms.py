@@ -1,17 +1,30 @@
 """The WMMA table. Every form is 16×16; a name's part after the dot tells apart rows that share an instruction."""
 
+import itertools
 from collections.abc import Iterator
+
+import attrs
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom
-from gemmforge.core.types import BF16, F16, F32, DType
+from gemmforge.core.types import BF16, E4M3, E5M2, F16, F32, I4, I8, I32, U4, U8, DType
 from gemmforge_amd_common import vector
 
-_SIDE = 16
+Types = tuple[DType, DType, DType]
+
 _CALCULATOR = "AMD's matrix instruction calculator"
+_SPELLINGS = {I8: "iu8", U8: "iu8", I4: "iu4", U4: "iu4", E4M3: "fp8", E5M2: "bf8"}
 
 _INTERLEAVED_SUMS = Layout.of(lane=[(16, COLUMN, 1), (2, ROW, 1)], register=[(8, ROW, 2)])
 _STACKED_SUMS = Layout.of(lane=[(16, COLUMN, 1), (2, ROW, 8)], register=[(8, ROW, 1)])
+
+
+def _mixes(either: tuple[DType, DType], sums: DType) -> list[Types]:
+    return [(a, b, sums) for a, b in itertools.product(either, repeat=2)]
+
+
+_HALVES = [(BF16, BF16, F32), (F16, F16, F32), (F16, F16, F16), (BF16, BF16, BF16)]
+_BYTES, _NIBBLES, _FP8 = _mixes((I8, U8), I32), _mixes((I4, U4), I32), _mixes((E4M3, E5M2), F32)
 
 
 def _duplicated(depth: int) -> Layout:
@@ -26,10 +39,20 @@ def _alternating(depth: int, run: int) -> Layout:
     )
 
 
-def _wmma(types: tuple[DType, DType, DType], factor: Layout, sums: Layout, cycles: int, evidence: str) -> Atom:
+def _rows(
+    mixes: list[Types], factor: Layout, sums: Layout, cycles: int, evidence: str = _CALCULATOR, burst: int = 1
+) -> Iterator[Atom]:
     depth = factor.shape[COLUMN]
-    name = f"v_wmma_{types[2]}_16x16x{depth}_{types[0]}"
-    return Atom(name, (_SIDE, _SIDE, depth), types, factor, factor, sums, cycles, evidence)
+    for a, b, total in mixes:
+        kind = _SPELLINGS.get(a, a.name)
+        second = f".{a}_{b}" if a.integer else f"_{_SPELLINGS[b]}" if a.bits == 8 else ""
+        name = f"v_wmma_{total}_16x16x{depth}_{kind}{second}"
+        yield Atom(name, (16, 16, depth), (a, b, total), factor, factor, sums, cycles, evidence, burst=burst)
+
+
+def _chained(atom: Atom) -> Atom:
+    """Two in a row along k, on a fragment that one 128-bit read fills."""
+    return attrs.evolve(atom, name=f"{atom.name}.x2", burst=2)
 
 
 def _vector(optional: str) -> Iterator[Atom]:
@@ -38,18 +61,32 @@ def _vector(optional: str) -> Iterator[Atom]:
 
 
 def rdna3() -> Iterator[Atom]:
-    for half in (BF16, F16):
-        yield _wmma((half, half, F32), _duplicated(16), _INTERLEAVED_SUMS, 32, _CALCULATOR)
+    yield from _rows(_HALVES + _BYTES, _duplicated(16), _INTERLEAVED_SUMS, 32)
+    yield from _rows(_NIBBLES, _duplicated(16), _INTERLEAVED_SUMS, 16, burst=2)
     yield from _vector("v_dot2_f32_f16 v_dot2_f32_bf16")
 
 
 def rdna4() -> Iterator[Atom]:
-    for half in (BF16, F16):
-        yield _wmma((half, half, F32), _alternating(16, 4), _STACKED_SUMS, 16, _CALCULATOR)
+    yield from _rows(_HALVES, _alternating(16, 4), _STACKED_SUMS, 16)
+    for atom in _rows(_BYTES + _FP8, _alternating(16, 8), _STACKED_SUMS, 8):
+        yield from (_chained(atom), atom)
+    yield from _rows(_NIBBLES, _alternating(32, 16), _STACKED_SUMS, 8, burst=2)
+    yield from _rows(_NIBBLES, _alternating(16, 8), _STACKED_SUMS, 8, burst=4)
     yield from _vector("v_dot2_f32_f16 v_dot2_f32_bf16")
 
 
 def gfx1250() -> Iterator[Atom]:
-    for half in (BF16, F16):
-        yield _wmma((half, half, F32), _alternating(32, 8), _STACKED_SUMS, 8, "CDNA 5 ISA, 7.12.2")
+    """Cycles follow from AMD's peak rates. It gives none for integers, whose hazards in LLVM last twice as long."""
+    guide = "CDNA 5 ISA, 7.12.2"
+    yield from _rows(_HALVES, _alternating(32, 8), _STACKED_SUMS, 8, guide)
+    yield from _rows(_BYTES, _alternating(64, 8), _STACKED_SUMS, 16, guide)
+    yield from _rows(_FP8, _alternating(64, 8), _STACKED_SUMS, 4, guide)
     yield from _vector("v_pk_fma_f32 v_fma_mix_f32 v_fma_mix_f32_bf16")
+
+
+def signs(atom: Atom) -> str:
+    """Integer factors are unsigned unless `neg_lo` marks them (RDNA3 ISA, 7.9)."""
+    if not atom.types[0].integer:
+        return ""
+    first, second = (int(each in (I8, I4)) for each in atom.types[:2])
+    return f"neg_lo:[{first},{second},0]"

@@ -10,6 +10,7 @@ from gemmforge_amd_common.isa import SGPR, VGPR
 from gemmforge_amd_common.selector import Selector
 from gemmforge_amd_rdna.banks import BANKS, FIRST_BANK_SUMS, gather_reads, switch_banks
 from gemmforge_amd_rdna.chips import Chip, wave_registers
+from gemmforge_amd_rdna.dual import FMA, DualFragments
 from gemmforge_amd_rdna.tensor import prefetch
 
 _RESERVED_SGPRS = 2  # VCC
@@ -18,6 +19,8 @@ _RESERVED_SGPRS = 2  # VCC
 class RdnaSelector(Selector):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
+        if program.operands and self.product.mnemonic == FMA:
+            self.fragments = DualFragments(self)
         for operand in program.operands:  # tensor descriptors are too large to keep
             self.recomputed |= self.wave.variables | operand.matrix.pitch.variables | operand.matrix.address.variables
 
@@ -34,7 +37,7 @@ def select(program: ir.Program) -> Function:
     registers = wave_registers(program.target, selector.threads // selector.lanes, program.strategy.resident)
     accumulators = list(selector.accumulators.values()) if program.operands else []
     banks, taken = BANKS[: registers // VGPR.count], sum(each.size for each in accumulators)
-    if len(banks) < 2 or taken <= FIRST_BANK_SUMS:
+    if len(banks) < 2 or taken <= FIRST_BANK_SUMS or program.atom.vector:
         return selected(selector, Budget((VGPR,), min(registers, VGPR.count)))
     homes = (*banks[1:], VGPR)
     for number, each in enumerate(accumulators):

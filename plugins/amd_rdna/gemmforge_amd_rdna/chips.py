@@ -25,6 +25,13 @@ class Chip(Features):
     file: int = 1536  # registers of a SIMD's lane, shared by its waves
     granule: int = 24  # in which they are dealt out
     moves_tensors: bool = False
+    packs_sums: bool = True  # whether 16-bit sums share a register
+
+    def modifiers(self, atom: Atom) -> str:
+        return atoms.signs(atom)
+
+    def sum_bits(self, atom: Atom) -> int:
+        return atom.types[2].bits if self.packs_sums else 32
 
 
 def wave_registers(target: Target, waves: int, resident: int) -> int:
@@ -44,23 +51,20 @@ _BANKS_RDNA3 = Banks(32, {16: ((0, 20), (4, 16), (8, 28), (12, 24), *_consecutiv
 _BANKS_RDNA4 = Banks(32, {16: _consecutive(8), 8: _consecutive(16)})
 _BANKS_GFX1250 = Banks(64, {16: _consecutive(16)})
 
-_RDNA35 = Chip(GFX11, _BANKS_RDNA3, rounds_to_bf16=False, hazards=RDNA35)
+_RDNA35 = Chip(GFX11, _BANKS_RDNA3, rounds_to_bf16=False, hazards=RDNA35, packs_sums=False)
 _RDNA3 = attrs.evolve(_RDNA35, hazards=RDNA3)
 # An erratum of these two needs 16 SGPRs enabled, so user SGPRs are padded out and the workgroup's id comes last.
 _RDNA3_PADDED = attrs.evolve(_RDNA3, dialect=attrs.evolve(GFX11, workgroup_id=15))
 _RDNA4 = Chip(GFX12, _BANKS_RDNA4, rounds_to_bf16=False, hazards=RDNA4)
 _GFX1250 = Chip(GFX1250, _BANKS_GFX1250, True, REPLAYING, file=1024, granule=16, moves_tensors=True)
 
-_TRANSPOSING_READ = CopyAtom(
-    "ds_load_tr16_b128",
-    "shared",
-    "registers",
-    16,
-    16,
-    "the addresses that Triton emits",
-    fetched=Layout.of(lane=[(8, COLUMN, 1)], register=[(8, ROW, 1)]),
-    delivered=Layout.of(lane=[(8, ROW, 1)], register=[(8, COLUMN, 1)]),
-)
+
+def _transposing_read(name: str, width: int, lanes: list[tuple[int, int, int]]) -> CopyAtom:
+    """These lanes each fetch eight rows of one column, and each receives eight columns of one row."""
+    fetched = Layout.of(lane=lanes, register=[(8, ROW, 1)])
+    delivered = Layout.of(lane=[(fetched.shape[ROW], ROW, 1)], register=[(8, COLUMN, 1)])
+    evidence = "the addresses that Triton emits"
+    return CopyAtom(name, "shared", "registers", width, width, evidence, fetched=fetched, delivered=delivered)
 
 
 def _small(chip: Chip) -> Chip:
@@ -97,7 +101,10 @@ TARGETS = (
         registers=1024,
         atoms=tuple(atoms.gfx1250()),
         costs=Costs(2.4e9, SIMDS, memory=8000, cache=96, shared=256, cache_bytes=192 << 20, step=32, store=64),
-        copies=(_TRANSPOSING_READ,),
+        copies=(
+            _transposing_read("ds_load_tr16_b128", 16, [(8, COLUMN, 1)]),
+            _transposing_read("ds_load_tr8_b64", 8, [(4, COLUMN, 1), (2, ROW, 8), (2, COLUMN, 4)]),
+        ),
         aliases=("mi455x", "mi455", "mi450"),
         dies=8,
         details=_GFX1250,

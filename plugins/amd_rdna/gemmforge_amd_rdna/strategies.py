@@ -58,9 +58,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     if atom.vector:
         yield from vector.strategies(problem, facts, atom, {"swap": swap, **wishes})
         return
-    readable = (problem.dimensions(name)[1] == "k" or problem.dtype(name).bits == 16 for name in "ab")
-    tensors = target.details.moves_tensors and facts.ordinary
-    offered = [tuple(Route.DIRECT if tensors and each else Route.STAGED for each in readable)]
+    offered = [(Route.DIRECT if target.details.moves_tensors and facts.ordinary else Route.STAGED,) * 2]
     offered += [(Route.STAGED, Route.STAGED)] * ("tile" in wishes or "edges" in wishes)  # which the mover may not serve
     for routes in [wishes["routes"]] if "routes" in wishes else offered:
         tiles = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
@@ -86,7 +84,8 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     assert atom.first
     words = atom.first.size("register") * atom.burst * problem.a.bits // 32
     staging = sum(side * row for side, route in zip((m, n), routes, strict=True) if route == Route.STAGED)
-    registers, sums = wave_registers(target, threads // atom.lanes, resident), m * n // threads
+    registers = wave_registers(target, threads // atom.lanes, resident)
+    sums = m * n // threads * target.details.sum_bits(atom) // 32
     free = (registers if sums > FIRST_BANK_SUMS else min(registers, VGPR.count)) - sums
     room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD
     down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))

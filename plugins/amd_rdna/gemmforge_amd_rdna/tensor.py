@@ -32,7 +32,7 @@ class Tensor(EdgeStrategy):
         if access.shifted or access.step > 1:
             return "it does not serve interleaved rows"
         if not access.k_major and not transposing_read(access.target, access.atom):
-            return "only 16-bit elements can be transposed as they are read"
+            return "no read transposes these elements"
         rows, width = access.shape
         if not is_power_of_two(width) or not 2 * VECTOR <= width * access.dtype.bits // 8 <= _LONGEST_ROW:
             return f"it pads only rows of {2 * VECTOR} to {_LONGEST_ROW} bytes, by powers of two"
