@@ -18,13 +18,16 @@ def run(
     junit: str | PathLike[str] | None = None,
     quiet: bool = False,
     workers: int | None = None,
+    scheduler: str | None = None,
 ) -> dict[str, Any]:
     """Runs the suite on these devices, or on all that are available, and returns a report that JSON can hold.
 
     The report counts what `passed`, `failed` and was `skipped`, and lists `devices`, `failures` and `refusals`.
-    With pytest-xdist there is a worker for each spare core. Only `workers=1` sees plugins that no entry point names.
+    Kernels are shared out among a process for each core, or the workers of the Dask `scheduler`. After a kill, the same
+    call leaves out the kernels that had passed, and counts them as `resumed`.
     """
     from gemmforge_conformance import runner
     from gemmforge_conformance.plugin import Selection
 
-    return runner.run(Selection(tuple(devices), full, case or "", seed, shard or "1/1"), junit, quiet, workers)
+    selection = Selection(tuple(devices), full, case or "", seed, shard or "1/1")
+    return runner.run(selection, junit, quiet, workers, scheduler)

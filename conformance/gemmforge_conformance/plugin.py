@@ -1,6 +1,6 @@
 """The pytest plugin: options, and a `gemmforge_device` fixture. A run that uses neither loads nothing more.
 
-PYTEST_DONT_REWRITE, since `gemmforge conform` imports it before pytest starts.
+PYTEST_DONT_REWRITE, since a program may import it before pytest starts.
 """
 
 from __future__ import annotations
@@ -27,12 +27,6 @@ class Selection(NamedTuple):
     def of(cls, config: pytest.Config) -> Selection:
         devices, *others = (config.getoption(f"gemmforge_{field}") for field in cls._fields)
         return cls(tuple(devices), *others)
-
-    def arguments(self) -> list[str]:
-        """The options that `of` reads."""
-        options = [f"device={name}" for name in self.devices] + ["full"] * self.full
-        options += [f"case={self.case}", f"seed={self.seed}", f"shard={self.shard}"]
-        return [f"--gemmforge-{option}" for option in options]
 
     def open(self) -> list[Device]:
         from gemmforge import registry

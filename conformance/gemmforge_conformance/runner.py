@@ -1,84 +1,139 @@
-"""Runs the suite under pytest, apart from the settings of whatever project the user is in, and sums it up."""
+"""Runs the suite as jobs, one for each kernel on each device, and sums it up."""
 
-import contextlib
-import importlib.util
-import io
+import functools
 import os
-import sys
+import re
+import time
+import traceback
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
-import pytest
-
+from gemmforge import registry
 from gemmforge.errors import CheckFailed, RequestError, Unavailable
+from gemmforge.jobs import Runner, cores
 from gemmforge_conformance import suite
 from gemmforge_conformance.plugin import Selection
+from gemmforge_conformance.subjects import Declined
 
-_MOST_WORKERS = 16  # each holds a context on the chip
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.passed, self.skipped = 0, 0
-        self.failures: list[dict[str, str]] = []
-        self.refusals: dict[str, str] = {}
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        name = report.nodeid.partition("[")[2].rpartition("]")[0]
-        if report.failed:
-            self.failures.append({"case": name, "message": report.longreprtext})
-        elif report.skipped:
-            assert isinstance(report.longrepr, tuple)
-            self.skipped += 1
-            self.refusals[name.rpartition("/")[0]] = report.longrepr[2].removeprefix("Skipped: ")
-        elif report.when == "call":
-            self.passed += 1
+_MOST_ON_A_CHIP = 16  # workers; each holds a context there
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def _parallel(workers: int | None, kernels: int) -> list[str]:
-    workers = workers or min((os.cpu_count() or 1) - 1, kernels // 4, _MOST_WORKERS)
-    if workers < 2 or not importlib.util.find_spec("xdist"):
-        return []
-    return ["-p", "xdist.plugin", f"--numprocesses={workers}", "--dist=loadgroup"]
+class Result(NamedTuple):
+    case: str
+    outcome: str  # passed, failed or skipped
+    message: str = ""
+    seconds: float = 0
 
 
-def run(selection: Selection, junit: str | os.PathLike[str] | None, quiet: bool, workers: int | None) -> dict[str, Any]:
-    devices = selection.open()
+class Job(NamedTuple):
+    selection: Selection
+    group: str
+    identity: str  # of the device that the report names
+    started: float  # tells this run from others that a lasting worker has served
+
+
+@functools.lru_cache(maxsize=1)
+def _groups(selection: Selection, started: float) -> dict[str, list[suite.Check]]:
+    groups: dict[str, list[suite.Check]] = {}
+    for check in suite.select(selection):
+        groups.setdefault(check.group, []).append(check)
+    return groups
+
+
+def _result(check: suite.Check) -> Result:
+    start, outcome, message = time.perf_counter(), "passed", ""
+    try:
+        check.run()
+    except Declined as refusal:
+        outcome, message = "skipped", str(refusal)
+    except CheckFailed as failure:
+        outcome, message = "failed", str(failure)
+    except Exception:
+        outcome, message = "failed", traceback.format_exc()
+    return Result(check.name, outcome, message, time.perf_counter() - start)
+
+
+def check_kernel(job: Job) -> list[Result]:
+    """One worker takes all the cases of a kernel, so that it is generated once."""
+    if (found := registry.device(job.group.partition("/")[0]).identity) != job.identity:
+        raise Unavailable(f"a worker has {found} in place of {job.identity}")
+    return list(map(_result, _groups(job.selection, job.started)[job.group]))
+
+
+def _writable(junit: str | os.PathLike[str]) -> Path:
+    path = Path(junit).expanduser()
+    if path.is_dir():
+        raise RequestError(f"{junit} is a folder; name a file for the JUnit report")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")  # an older report must not pass for that of a run that is killed
+    except OSError as error:
+        raise RequestError(f"cannot write {junit}: {error.strerror}") from None
+    return path
+
+
+def _write_junit(path: Path, results: list[Result], seconds: float) -> None:
+    counts, root = Counter(result.outcome for result in results), ElementTree.Element("testsuites")
+    totals = {"tests": len(results), "failures": counts["failed"], "errors": 0, "skipped": counts["skipped"]}
+    attributes = {"name": "gemmforge", "time": f"{seconds:.3f}"} | {key: str(count) for key, count in totals.items()}
+    parent = ElementTree.SubElement(root, "testsuite", attributes)
+    for result in results:  # named as pytest names them
+        named = {"classname": "test_conformance", "name": f"test[{result.case}]", "time": f"{result.seconds:.3f}"}
+        case, text = ElementTree.SubElement(parent, "testcase", named), _NOT_XML.sub("\ufffd", result.message)
+        if tag := {"failed": "failure", "skipped": "skipped"}.get(result.outcome):
+            ElementTree.SubElement(case, tag, message=text.partition("\n")[0]).text = text
+    ElementTree.ElementTree(root).write(path, "utf-8", xml_declaration=True)
+
+
+def run(
+    selection: Selection, junit: str | os.PathLike[str] | None, quiet: bool, workers: int | None, scheduler: str | None
+) -> dict[str, Any]:
+    devices, started = {device.name: device for device in selection.open()}, time.time()
     if not devices:
         raise Unavailable("no device is available; `gemmforge devices` says why")
-    checks = suite.select(selection)
-    here = Path(__file__).parent
-    arguments = [str(here / "test_conformance.py"), f"--config-file={here / 'pytest.ini'}", *selection.arguments()]
-    arguments += ["--disable-plugin-autoload", "-p", "gemmforge_conformance.plugin", "--noconftest"]
-    arguments += _parallel(workers, len({check.group for check in checks}))
-    if junit is not None:
-        path = Path(junit).expanduser()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            if path.is_dir():
-                raise RequestError(f"{junit} is a folder; name a file for the JUnit report")
-        except OSError as error:
-            raise RequestError(f"cannot write {junit}: {error.strerror}") from None
-        arguments.append(f"--junitxml={path}")
-    tally, output = _Tally(), io.StringIO()
-    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(output if quiet else sys.stdout):
-        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # for the workers, which fill the cores themselves
-        status = pytest.main(arguments, [tally]) if checks else pytest.ExitCode.OK
-    done = tally.passed + tally.skipped + len(tally.failures)
-    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or done < len(checks):
-        raise CheckFailed(f"the suite stopped after {done} of {len(checks)} cases\n{output.getvalue()[-2000:]}".strip())
-    if tally.skipped and not (tally.passed or tally.failures):
-        raise RequestError(f"no case ran, since each strategy was refused: {next(iter(tally.refusals.values()))}")
+    selection = selection._replace(devices=tuple(devices))
+    groups, path = _groups(selection, started), None if junit is None else _writable(junit)
+    jobs = [Job(selection, group, devices[group.partition("/")[0]].identity, started) for group in groups]
+    if not all(device.emulated for device in devices.values()):
+        workers = workers or min(cores(), _MOST_ON_A_CHIP)
+
+    def sound(rows: list[Any]) -> bool:
+        return all(Result(*row).outcome != "failed" for row in rows)
+
+    def died(job: Job, error: Exception) -> list[Result]:
+        return [Result(check.name, "failed", f"among this kernel's cases, {error}") for check in groups[job.group]]
+
+    with Runner(scheduler, workers) as runner:
+        keyed = {repr((job.selection, job.group, job.identity)): job for job in jobs}
+        found = runner.run("kernels", check_kernel, keyed, keep=False, sound=sound, died=died)
+    results, seconds = [Result(*row) for rows in found.values() for row in rows], time.time() - started
+    if path:
+        _write_junit(path, results, seconds)
+    counts = Counter(result.outcome for result in results)
+    failures = [{"case": each.case, "message": each.message} for each in results if each.outcome == "failed"]
+    refusals = {each.case.rpartition("/")[0]: each.message for each in results if each.outcome == "skipped"}
+    if not quiet:
+        for group, reason in refusals.items():
+            print(f"SKIPPED {group}: {reason}")
+        for failure in failures:
+            print(f"\nFAILED {failure['case']}\n{failure['message']}")
+        totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
+        print(
+            f"{totals} in {seconds:.1f} s" + f", with {runner.resumed} kernels from a killed run" * bool(runner.resumed)
+        )
+    if counts.keys() == {"skipped"}:
+        raise RequestError(f"no case ran, since each strategy was refused: {next(iter(refusals.values()))}")
     return {
         "devices": [
             {"name": device.name, "identity": device.identity, "level": "emulated" if device.emulated else "run"}
-            for device in devices
+            for device in devices.values()
         ],
         "seed": selection.seed,
-        "passed": tally.passed,
-        "failed": len(tally.failures),
-        "skipped": tally.skipped,
-        "failures": tally.failures,
-        "refusals": tally.refusals,
+        **{outcome: counts[outcome] for outcome in ("passed", "failed", "skipped")},
+        "resumed": runner.resumed,
+        "failures": failures,
+        "refusals": refusals,
     }

@@ -147,7 +147,12 @@ def _assemble(backend: Backend, problem: Problem, parts: Sequence[tuple[Entry, l
 
 def build_entry(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Kernel:
     """A kernel with one entry. It depends on the problem's shape only through a remainder mode `known`."""
-    return _assemble(backend, problem, [_lower(backend, problem, facts, strategy)])
+    return build_entries(backend, problem, [(facts, strategy)])
+
+
+def build_entries(backend: Backend, problem: Problem, parts: Sequence[tuple[Facts, Strategy]]) -> Kernel:
+    """A kernel with these entries, in this order."""
+    return _assemble(backend, problem, [_lower(backend, problem, *part) for part in parts])
 
 
 def first_built(

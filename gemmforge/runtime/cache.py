@@ -3,6 +3,7 @@
 A kill leaves no partial entry, a damaged entry reads as a miss, and two processes that write one key write equal files.
 """
 
+import contextlib
 import hashlib
 import importlib.util
 import inspect
@@ -73,6 +74,11 @@ def write(key: str, value: Any) -> None:
     except OSError as error:
         message = f"gemmforge cannot write its cache in {directory()} ({error.strerror}); set GEMMFORGE_CACHE_DIR"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def remove(key: str) -> None:
+    with contextlib.suppress(OSError):
+        _path(key).unlink()
 
 
 def replace(path: Path, data: bytes) -> None:

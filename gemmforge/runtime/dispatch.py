@@ -1,6 +1,5 @@
 """Finds the entry for a call: among those that are prepared, in memory or on disk, or by building it."""
 
-import base64
 import threading
 from collections.abc import Callable, Mapping
 from itertools import islice
@@ -44,14 +43,13 @@ def _remembered(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kern
 def _stored(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel | str:
     text = repr((cache.generator(), backend.assembler.version, backend.target.name, *key))
     if data := cache.read(text):
-        return data.get("refusal") or manifest.from_data(data, data["assembly"], base64.b64decode(data["binary"]))
+        return data.get("refusal") or manifest.unpack(data)
     try:
         kernel = build()
     except Refusal as refusal:
         cache.write(text, {"refusal": str(refusal)})
         return str(refusal)
-    code = {"assembly": kernel.module.assembly, "binary": base64.b64encode(kernel.module.binary).decode()}
-    cache.write(text, manifest.to_data(kernel) | code)
+    cache.write(text, manifest.pack(kernel))
     return kernel
 
 

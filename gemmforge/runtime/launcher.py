@@ -1,105 +1,18 @@
-"""Prints a kernel's launch plan as C, with its binary embedded, for the driver that loads that kind of binary."""
+"""Prints launch plans as C, with the binaries embedded, for the driver that loads that kind of binary."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from gemmforge.core import expr
 from gemmforge.core.expr import Expr
 from gemmforge.core.kernel import Kernel
-from gemmforge.core.launch import Argument, Entry, Launch
-from gemmforge.core.problem import MAX_PITCH, MAX_SIZE
+from gemmforge.core.launch import Argument, Entry
+from gemmforge.core.problem import MAX_PITCH, MAX_SIZE, Problem
 from gemmforge.errors import RequestError
-
-
-@attrs.frozen
-class Driver:
-    """How one driver's C interface spells each step. Steps are calls that return a status, of which 0 is success."""
-
-    header: str
-    status: str
-    invalid: str
-    module: str
-    function: str
-    stream: str
-    open: tuple[str, ...]  # set `kernel->units`, and load `binary` into `kernel->module`
-    find: Callable[[str, Launch], list[str]]  # sets the given variable to the launch's function
-    unload: str
-    helpers: str  # define `launch`, and `encode` if the driver has tensor maps
-
-
-HIP = Driver(
-    "hip/hip_runtime_api.h",
-    "hipError_t",
-    "hipErrorInvalidValue",
-    "hipModule_t",
-    "hipFunction_t",
-    "hipStream_t",
-    (
-        "hipGetDevice(&device)",
-        "hipDeviceGetAttribute(&kernel->units, hipDeviceAttributeMultiprocessorCount, device)",
-        "hipModuleLoadData(&kernel->module, binary)",
-    ),
-    lambda slot, launch: [f'hipModuleGetFunction(&{slot}, kernel->module, "{launch.function}")'],
-    "hipModuleUnload(kernel->module)",
-    """\
-static hipError_t launch(hipFunction_t function, unsigned grid, unsigned threads, unsigned shared_bytes,
-                         unsigned cluster, int overlapped, hipStream_t stream, void **arguments) {
-    (void)overlapped;
-    if (cluster > 1) return hipErrorInvalidValue;
-    return hipModuleLaunchKernel(function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, arguments, NULL);
-}""",
-)
-
-CUDA = Driver(
-    "cuda.h",
-    "CUresult",
-    "CUDA_ERROR_INVALID_VALUE",
-    "CUmodule",
-    "CUfunction",
-    "CUstream",
-    (
-        "cuCtxGetDevice(&device)",
-        "cuDeviceGetAttribute(&kernel->units, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)",
-        "cuModuleLoadData(&kernel->module, binary)",
-    ),
-    lambda slot, launch: [
-        f'cuModuleGetFunction(&{slot}, kernel->module, "{launch.function}")',
-        f"cuFuncSetAttribute({slot}, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, {launch.dynamic_shared_bytes})",
-    ],
-    "cuModuleUnload(kernel->module)",
-    """\
-static CUresult launch(CUfunction function, unsigned grid, unsigned threads, unsigned shared_bytes,
-                       unsigned cluster, int overlapped, CUstream stream, void **arguments) {
-    CUlaunchAttribute attributes[2] = {
-        {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-         .value.programmaticStreamSerializationAllowed = overlapped},
-        {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {cluster, 1, 1}},
-    };
-    CUlaunchConfig config = {grid, 1, 1, threads, 1, 1, shared_bytes, stream, attributes, cluster > 1 ? 2 : 1};
-    return cuLaunchKernelEx(&config, function, arguments, NULL);
-}
-
-static inline CUresult encode(CUtensorMap *map, int element_bytes, int64_t base, unsigned rank,
-                              const cuuint64_t *extents, const cuuint64_t *strides, const cuuint32_t *box,
-                              int swizzle) {
-    static const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
-    CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                               : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                               : element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
-                                                    : CU_TENSOR_MAP_DATA_TYPE_UINT64;
-    CUtensorMapSwizzle pattern = swizzle == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                 : swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                 : swizzle == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                                 : CU_TENSOR_MAP_SWIZZLE_NONE;
-    return cuTensorMapEncodeTiled(map, type, rank, (void *)(intptr_t)base, extents, strides, box, steps,
-                                  CU_TENSOR_MAP_INTERLEAVE_NONE, pattern, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-}""",
-)
-
-DRIVERS = {".hsaco": HIP, ".cubin": CUDA}  # by the binary's suffix; a plugin with another format may add its own
+from gemmforge.runtime.drivers import DRIVERS, Driver
 
 _TYPES = {"i32": "int32_t", "i64": "int64_t", "pointer": "int64_t", "f32": "float", "f64": "double"}
 _FORMS = {
@@ -172,7 +85,7 @@ class _Body:
         return "\n    ".join([f"{signature} {{", *self.lines]) + "\n}"
 
 
-def _entry(name: str, driver: Driver, index: int, entry: Entry, slots: Iterator[int]) -> str:
+def _entry(name: str, driver: Driver, entry: Entry, slots: Iterator[int]) -> str:
     body = _Body()
     for launch in entry.launches:
         slot, grid = next(slots), body.value(launch.grid)
@@ -181,15 +94,17 @@ def _entry(name: str, driver: Driver, index: int, entry: Entry, slots: Iterator[
             block.argument(each, argument)
         shape = f"{launch.threads}, {launch.dynamic_shared_bytes}, {launch.cluster}, {launch.overlapped:d}"
         block.lines.append(f"void *arguments[] = {{{', '.join(f'&{each}' for each in names)}}};")
-        block.lines.append(f"TRY(launch(kernel->functions[{slot}], (unsigned){grid}, {shape}, stream, arguments));")
+        sizes = (f"sizeof {x}" if y.kind != "pointer" else "0" for x, y in zip(names, launch.arguments, strict=True))
+        rest = "stream, arguments" + f", {len(names)}, (size_t[]){{{', '.join(sizes)}}}" * driver.sized
+        block.lines.append(f"TRY(launch(functions[{slot}], (unsigned){grid}, {shape}, {rest}));")
         body.lines.append(f"if ({grid} > INT32_MAX) return {driver.invalid};")
         body.when(f"{grid} > 0", block)
     body.lines.append("return 0;")
-    signature = f"entry{index}(const {name}_kernel *kernel, const values *v, {driver.stream} stream)"
+    signature = f"{name}(const {driver.function} *functions, const values *v, {driver.stream} stream)"
     return f"/* Assumes {entry.facts}. */\n" + body.function(f"static {driver.status} {signature}")
 
 
-def _choose(kernel: Kernel) -> str:
+def _choose(name: str, kernel: Kernel) -> str:
     body = _Body()
     for index, entry in enumerate(kernel.entries):
         condition, block = body.value(entry.condition), _Body(body)
@@ -197,16 +112,16 @@ def _choose(kernel: Kernel) -> str:
         block.lines += [f"*workspace_bytes = (size_t){workspace};", f"return {index};"]
         body.when(condition, block)
     body.lines += ["(void)v;", "return -1;"]
-    return body.function("static int choose(const values *v, size_t *workspace_bytes)")
+    return body.function(f"static int {name}(const values *v, size_t *workspace_bytes)")
 
 
-def _read(kernel: Kernel, name: str) -> str:
-    """Fills in the plan's names from a call, and refuses what no entry may be given."""
-    problem, body = kernel.problem, _Body()
+def reader(problem: Problem, function: str, name: str) -> str:
+    """A function that fills in the plan's names from a call, and returns 0 for what no entry may be given."""
+    body = _Body()
     body.lines += [
         "*v = (values){.m = call->m, .n = call->n, .k = call->k, .lda = call->lda, .ldb = call->ldb, .ldd = call->ldd,",
         "              .a = (intptr_t)call->a, .b = (intptr_t)call->b, .d = (intptr_t)call->d,",
-        "              .workspace = (intptr_t)call->workspace, .units = kernel->units, .alpha = call->alpha};",
+        "              .workspace = (intptr_t)call->workspace, .units = units, .alpha = call->alpha};",
     ]
     faults = [f"v->{size} < 0 || v->{size} > {MAX_SIZE}" for size in "mnk"]
     scales, nonzero = ["alpha", *["beta"] * bool(problem.c)], "call->beta != 0"
@@ -229,27 +144,56 @@ def _read(kernel: Kernel, name: str) -> str:
         body.lines.append("v->bias = (intptr_t)call->bias;")
         faults.append(f"(!v->bias && v->n) || v->bias % {problem.bias.size}")
     body.lines += [*(f"if ({fault}) return 0;" for fault in faults), "return 1;"]
-    return body.function(f"static int read_call(const {name}_kernel *kernel, const {name}_call *call, values *v)")
+    return body.function(f"static int {function}(const {name}_call *call, int units, values *v)")
 
 
-def _header(kernel: Kernel, name: str, driver: Driver, functions: int) -> str:
-    problem = kernel.problem
+def _kernel(number: int, kernel: Kernel, driver: Driver) -> str:
+    """A kernel's entries, and the functions that choose one and that load them all."""
+    launches = [launch for entry in kernel.entries for launch in entry.launches]
+    slots, binary, steps = iter(range(len(launches))), kernel.module.binary, [driver.load(kernel)]
+    parts = [_entry(f"entry{number}_{index}", driver, entry, slots) for index, entry in enumerate(kernel.entries)]
+    for slot, launch in enumerate(launches):
+        identifier(launch.function)
+        steps += driver.find(f"functions[{slot}]", launch)
+    image = ",\n".join(",".join(map(str, binary[start : start + 32])) for start in range(0, len(binary), 32))
+    body = _Body()
+    body.lines += [f"_Alignas(64) static const unsigned char binary[] = {{\n{image}}};"]
+    body.lines += [*(f"TRY({step});" for step in steps), "return 0;"]
+    parameters = ", ".join([f"{driver.module} *module", f"{driver.function} *functions", *driver.where])
+    load = body.function(f"static {driver.status} load{number}({parameters})")
+    return "\n\n".join([*parts, _choose(f"choose{number}", kernel), load])
 
-    def matrix(letter: str) -> str:
-        order = "row" if problem.layout[min("abcd".index(letter), 2)] == "r" else "column"
-        fields = f"{'' if letter == 'd' else 'const '}void *{letter}; int64_t ld{letter};"
-        packed = ", two to a byte with the low half first; ld is even" * (problem.dtype(letter).packing > 1)
-        return f"{fields} /* {problem.dtype(letter)}, {order}-major{packed} */"
 
-    fields = [matrix(letter) for letter in "abcd" if problem.dtype(letter)]
-    fields += [f"const void *bias; /* n of {problem.bias} */"] * bool(problem.bias)
-    fields += ["double alpha, beta; /* with beta = 0, C is not read */" if problem.c else "double alpha;"]
-    fields += ["double alpha_imag, beta_imag;"] * problem.scale.complex
-    factors = " ".join(f"conj({x.upper()})" if x in problem.conjugate else x.upper() for x in "ab")
-    addends = " + beta * C" * bool(problem.c) + " + bias" * bool(problem.bias)
-    members = "\n    ".join(fields)
-    return f"""\
-/* D = alpha * {factors}{addends}, for any size. Generated by gemmforge. */
+@attrs.frozen
+class Interface:
+    """A header and a source file around some kernels of one driver."""
+
+    name: str
+    noun: str  # the handle's type is `name_noun`
+    kernels: Sequence[Kernel]
+    driver: Driver
+
+    @property
+    def _handle(self) -> str:
+        return f"{self.name}_{self.noun} *handle"
+
+    @property
+    def parameters(self) -> str:
+        """With which every function of a call starts."""
+        return f"const {self._handle}, const {self.name}_call *call"
+
+    @property
+    def _starts(self) -> list[int]:
+        """Where each kernel's functions are in the handle, and their end."""
+        counts = (sum(len(entry.launches) for entry in kernel.entries) for kernel in self.kernels)
+        return list(itertools.accumulate(counts, initial=0))
+
+    def header(self, title: str, fields: Sequence[str], before: str = "", after: str = "") -> str:
+        """`fields` are those of a call, between its sizes and its workspace."""
+        name, driver, members = self.name, self.driver, "\n    ".join(fields)
+        place = "this device. Pointers are SVM, queues are in order, and one thread at a time launches through a handle"
+        return f"""\
+/* {title}, for any size. Generated by gemmforge. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -260,11 +204,11 @@ extern "C" {{
 #endif
 
 typedef struct {{
-    {driver.module} module;
-    {driver.function} functions[{functions}];
+    {driver.module} modules[{len(self.kernels)}];
+    {driver.function} functions[{self._starts[-1]}];
     int units;
-}} {name}_kernel;
-
+}} {name}_{self.noun};
+{before}
 /* A is m by k and B is k by n. Leading dimensions count elements. D may be C, and overlaps nothing else. */
 typedef struct {{
     int64_t m, n, k;
@@ -272,85 +216,147 @@ typedef struct {{
     void *workspace; size_t workspace_bytes; /* on the device, aligned to 256; one for each stream */
 }} {name}_call;
 
-/* Loads the kernel on the current device. */
-{driver.status} {name}_load({name}_kernel *kernel);
-{driver.status} {name}_unload({name}_kernel *kernel);
+/* Loads the {self.noun} on {place if driver.where else "the current device"}. */
+{driver.status} {name}_load({", ".join([self._handle, *driver.where])});
+{driver.status} {name}_unload({self._handle});
 /* The bytes of workspace that this call needs; often none. */
-size_t {name}_workspace(const {name}_kernel *kernel, const {name}_call *call);
+size_t {name}_workspace({self.parameters});
 /* Queues the product. A call out of range, or with too little workspace, gives {driver.invalid}. */
-{driver.status} {name}_launch(const {name}_kernel *kernel, const {name}_call *call, {driver.stream} stream);
-
+{driver.status} {name}_launch({self.parameters}, {driver.stream} stream);
+{after}
 #ifdef __cplusplus
 }}
 #endif
 """
 
-
-def files(kernel: Kernel, name: str) -> dict[str, str]:
-    """The texts of `name.h` and `name.c`, by suffix; none if no driver is known for the kernel's binary."""
-    driver, binary = DRIVERS.get(kernel.module.suffixes[1]), kernel.module.binary
-    if driver is None:
-        return {}
-    launches = [launch for entry in kernel.entries for launch in entry.launches]
-    slots, steps = iter(range(len(launches))), list(driver.open)
-    for slot, launch in enumerate(launches):
-        identifier(launch.function)
-        steps += driver.find(f"kernel->functions[{slot}]", launch)
-    entries = "\n\n".join(_entry(name, driver, index, entry, slots) for index, entry in enumerate(kernel.entries))
-    cases = "\n    ".join(
-        f"case {index}: return entry{index}(kernel, &v, stream);" for index in range(len(kernel.entries))
-    )
-    loading = "\n    ".join(f"TRY({step});" for step in steps)
-    image = ",\n".join(",".join(map(str, binary[start : start + 32])) for start in range(0, len(binary), 32))
-    source = f"""\
-/* The launch plan of {name}, as C11. Generated by gemmforge. */
+    def source(self, planner: str, after: str = "") -> str:
+        """`planner` defines `plan(handle, call, p)`, which fills in `p` and returns 0 if the call is out of range."""
+        name, driver, starts, lines = self.name, self.driver, self._starts, "\n    ".join
+        kernels = "\n\n".join(_kernel(number, kernel, driver) for number, kernel in enumerate(self.kernels))
+        choosers = ", ".join(f"choose{number}" for number in range(len(self.kernels)))
+        width = max(len(kernel.entries) for kernel in self.kernels)
+        cases = (
+            f"case {number * width + index}: "
+            f"return entry{number}_{index}(handle->functions + {starts[number]}, &p.v, stream);"
+            for number, kernel in enumerate(self.kernels)
+            for index in range(len(kernel.entries))
+        )
+        where = "".join(f", {parameter.split()[-1]}" for parameter in driver.where)
+        loads = (
+            f"TRY(load{number}(handle->modules + {number}, handle->functions + {start}{where}));"
+            for number, start in enumerate(starts[:-1])
+        )
+        releases = (
+            f"for (int i = 0; i < {count}; i++) if (handle->{array}[i]) KEEP({step.format(f'handle->{array}[i]')});"
+            for array, count, step in (
+                ("functions", starts[-1], driver.release),
+                ("modules", len(self.kernels), driver.unload),
+            )
+            if step
+        )
+        opening = ", ".join([self._handle, *driver.where])
+        return f"""\
+/* The launch plans of {name}, as C11. Generated by gemmforge. */
 #include "{name}.h"
 
 #define TRY(step) do {{ {driver.status} status = (step); if (status) return status; }} while (0)
+#define KEEP(step) do {{ {driver.status} status = (step); if (!first) first = status; }} while (0)
 
 typedef struct {{
     int64_t m, n, k, a, b, c, d, bias, workspace, lda, ldb, ldc, ldd, reads_c, units;
     double alpha, beta, alpha_imag, beta_imag;
 }} values;
 
+typedef struct {{
+    values v;
+    int kernel, entry;
+    size_t bytes; /* of workspace */
+}} planned;
+
 {driver.helpers}
 
-{_read(kernel, name)}
+{kernels}
 
-{_choose(kernel)}
-
-{entries}
-
-size_t {name}_workspace(const {name}_kernel *kernel, const {name}_call *call) {{
-    values v;
-    size_t bytes = 0;
-    if (read_call(kernel, call, &v) && v.m && v.n) choose(&v, &bytes);
-    return bytes;
+/* The first entry of this kernel that serves the call, or -1. An empty result has entry 0, and launches nothing. */
+static int choose(planned *p, int kernel) {{
+    static int (*const choosers[])(const values *, size_t *) = {{{choosers}}};
+    p->kernel = kernel;
+    p->bytes = 0;
+    return p->entry = p->v.m && p->v.n ? choosers[kernel](&p->v, &p->bytes) : 0;
 }}
 
-{driver.status} {name}_launch(const {name}_kernel *kernel, const {name}_call *call, {driver.stream} stream) {{
-    values v;
-    size_t bytes = 0;
-    if (!read_call(kernel, call, &v)) return {driver.invalid};
-    if (!v.m || !v.n) return 0;
-    const int entry = choose(&v, &bytes);
-    if (bytes && (!v.workspace || v.workspace % 256 || call->workspace_bytes < bytes)) return {driver.invalid};
-    switch (entry) {{
-    {cases}
+{planner}
+
+static int ready({self.parameters}, planned *p) {{
+    if (!handle->units || !plan(handle, call, p)) return 0;
+    return !p->bytes || (p->v.workspace && p->v.workspace % 256 == 0 && call->workspace_bytes >= p->bytes);
+}}
+
+size_t {name}_workspace({self.parameters}) {{
+    planned p;
+    return handle->units && plan(handle, call, &p) ? p.bytes : 0;
+}}
+
+{driver.status} {name}_launch({self.parameters}, {driver.stream} stream) {{
+    planned p;
+    if (!ready(handle, call, &p)) return {driver.invalid};
+    if (!p.v.m || !p.v.n) return 0;
+    switch (p.kernel * {width} + p.entry) {{
+    {lines(cases)}
     default: return {driver.invalid};
     }}
 }}
 
-_Alignas(64) static const unsigned char binary[] = {{
-{image}
-}};
-
-{driver.status} {name}_load({name}_kernel *kernel) {{
-    int device;
-    {loading}
+static {driver.status} load_all({opening}) {{
+    {lines([*driver.units, *loads])}
     return 0;
 }}
 
-{driver.status} {name}_unload({name}_kernel *kernel) {{ return {driver.unload}; }}
-"""
-    return {".h": _header(kernel, name, driver, len(launches)), ".c": source}
+{driver.status} {name}_load({opening}) {{
+    *handle = ({name}_{self.noun}){{.units = 0}};
+    const {driver.status} status = load_all(handle{where});
+    if (status) {name}_unload(handle);
+    return status;
+}}
+
+{driver.status} {name}_unload({self._handle}) {{
+    {driver.status} first = 0;
+    {lines(releases)}
+    *handle = ({name}_{self.noun}){{.units = 0}};
+    return first;
+}}
+{after}"""
+
+
+def formula(problem: Problem) -> str:
+    factors = " ".join(f"conj({x.upper()})" if x in problem.conjugate else x.upper() for x in "ab")
+    return f"D = alpha * {factors}" + " + beta * C" * bool(problem.c) + " + bias" * bool(problem.bias)
+
+
+def storage(problem: Problem, matrix: str) -> str:
+    order = "row" if problem.layout[min("abcd".index(matrix), 2)] == "r" else "column"
+    packed = ", two to a byte with the low half first; ld is even" * (problem.dtype(matrix).packing > 1)
+    return f"{problem.dtype(matrix)}, {order}-major{packed}"
+
+
+def matrix_fields(matrix: str) -> str:
+    return f"{'' if matrix == 'd' else 'const '}void *{matrix}; int64_t ld{matrix};"
+
+
+def files(kernel: Kernel, name: str) -> dict[str, str]:
+    """The texts of `name.h` and `name.c`, by suffix; none if no driver is known for the kernel's binary."""
+    driver, problem = DRIVERS.get(kernel.module.suffixes[1]), kernel.problem
+    if driver is None:
+        return {}
+    fields = [f"{matrix_fields(x)} /* {storage(problem, x)} */" for x in "abcd" if problem.dtype(x)]
+    fields += [f"const void *bias; /* n of {problem.bias} */"] * bool(problem.bias)
+    fields += ["double alpha, beta; /* with beta = 0, C is not read */" if problem.c else "double alpha;"]
+    fields += ["double alpha_imag, beta_imag;"] * problem.scale.complex
+    interface = Interface(name, "kernel", [kernel], driver)
+    planner = f"""\
+{reader(problem, "read_call", name)}
+
+static int plan({interface.parameters}, planned *p) {{
+    return read_call(call, handle->units, &p->v) && choose(p, 0) >= 0;
+}}"""
+    return {".h": interface.header(formula(problem), fields), ".c": interface.source(planner)}

@@ -1,5 +1,6 @@
 """Kernels as JSON data, and as files: a manifest with its assembly and binary beside it. Reading runs no code."""
 
+import base64
 import json
 import os
 import re
@@ -83,6 +84,16 @@ def from_data(data: Any, assembly: str, binary: bytes) -> Kernel:
     return Kernel(structure(data["problem"], Problem), str(data["arch"]), entries, module)
 
 
+def pack(kernel: Kernel) -> dict[str, Any]:
+    """All of it, as JSON can hold it."""
+    code = {"assembly": kernel.module.assembly, "binary": base64.b64encode(kernel.module.binary).decode()}
+    return to_data(kernel) | code
+
+
+def unpack(data: Any) -> Kernel:
+    return from_data(data, data["assembly"], base64.b64decode(data["binary"]))
+
+
 def name(kernel: Kernel) -> str:
     """A C identifier and a file stem, which differs between any two kernels."""
     problem = kernel.problem
@@ -96,7 +107,7 @@ def _plan_digest(data: dict[str, Any]) -> str:
     return digest(json.dumps({key: value for key, value in data.items() if key != "sha256"}, sort_keys=True).encode())
 
 
-def save(kernel: Kernel, folder: Path, stem: str) -> dict[str, Path]:
+def save(kernel: Kernel, folder: Path, stem: str, with_launcher: bool = True) -> dict[str, Path]:
     """Writes the assembly, the binary, the C launcher and, last, the manifest; returns their paths."""
     module = kernel.module
     if not all(re.fullmatch(r"\.[A-Za-z0-9]+", suffix) for suffix in module.suffixes):
@@ -105,7 +116,7 @@ def save(kernel: Kernel, folder: Path, stem: str) -> dict[str, Path]:
     paths = {part: folder / f"{stem}{suffix}" for part, suffix in zip(contents, module.suffixes, strict=True)}
     files = {part: {"file": paths[part].name, "sha256": digest(data)} for part, data in contents.items()}
     data = {"format": FORMAT, "version": VERSION, "name": stem, **files, **to_data(kernel)}
-    for suffix, text in launcher.files(kernel, stem).items():
+    for suffix, text in launcher.files(kernel, stem).items() if with_launcher else ():
         part = {".c": "launcher", ".h": "header"}[suffix]
         contents[part], paths[part] = text.encode(), folder / f"{stem}{suffix}"
     lines = (

@@ -48,6 +48,14 @@ class XeAssembler:
 
         return check(module.binary, module.assembly)
 
+    def stamp(self, binary: bytes) -> tuple[int, list[int]]:
+        """For the C launcher: where the IP version is, and those of this chip's dies without their revisions."""
+        from gemmforge_intel_xe.reader.chips import chip_named
+        from gemmforge_intel_xe.reader.zebin import version_position
+
+        dies = chip_named(self.target.name).versions
+        return version_position(binary), [architecture << 8 | release for architecture, release in dies]
+
 
 def _finish(thread: Thread) -> dict[Block, list[Op]]:
     grf = thread.chip.grf

@@ -180,7 +180,7 @@ class Driver:
         return next(held, None)
 
     def SVMAlloc(self, context, flags, size, alignment):
-        assert size and alignment & WORD <= 128 and flags == 1 | ANY_SIZE
+        assert size and alignment & WORD <= 128 and flags & ~ANY_SIZE == 1
         if size > 1 << 30:
             return 0
         block = poisoned(size + 128)[128:]

@@ -1,0 +1,125 @@
+"""The problems that can share kernels, their candidates' modelled times, and which kernel each size prefers."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from gemmforge.core import planner
+from gemmforge.core.expr import evaluate
+from gemmforge.core.kernel import Backend, Kernel
+from gemmforge.core.problem import ALIGNED, UNALIGNED, VECTOR, Facts, Problem, Shape
+from gemmforge.core.strategy import Mode, Strategy, Wishes
+from gemmforge.library.cover import cover
+
+# The dispatcher's cells: a size belongs to the first bound that it does not exceed, or else to the last.
+BOUNDS = (*[tuple(16 << step for step in range(11))] * 2, (128, 512, 2048, 8192))
+
+
+class Build(NamedTuple):
+    """A kernel of one fast entry, and one that assumes nothing."""
+
+    arch: str
+    problem: Problem
+    facts: Facts
+    strategy: Strategy
+
+
+def _class(problem: Problem) -> Facts | None:
+    """Which matrices of a dense call have aligned rows; None if only the compact entry serves it."""
+    facts = Facts.of(problem, problem.dense_call())
+    return Facts(*(x if x == VECTOR else 1 for x in (facts.a, facts.b, facts.d)), True) if facts.ordinary else None
+
+
+def _implies(facts: Facts | None, other: Facts) -> bool:
+    return facts is not None and facts.a >= other.a and facts.b >= other.b and facts.d >= other.d
+
+
+class Family:
+    """Shapes with the same types, layout and bias. Large ones, aligned and not, are served too, with no weight."""
+
+    def __init__(self, backend: Backend, problem: Problem, weights: Mapping[Shape, int], wishes: Wishes) -> None:
+        self.backend, self.problem, self.built = backend, problem, dict[Build, Kernel]()
+        large = dict.fromkeys((problem.shape, Shape(*(size - 1 for size in problem.shape))), 0)
+        self._rows = {shape: row for row, shape in enumerate(large | dict(weights))}
+        self._weights = np.array([weights.get(shape, 0) for shape in self._rows], float)
+        self._reasons: list[str] = []
+        classes = [_class(self._at(shape)) for shape in self._rows]
+        self._wishes = dict.fromkeys(filter(None, [ALIGNED, UNALIGNED, *classes]), wishes)
+        rankings = {facts: self._rank(facts, problem.shape) for facts in self._wishes}
+        if not any(ranking.strategies for ranking in rankings.values()):
+            raise planner.no_strategy(backend, problem, list(rankings[ALIGNED].refusals.values()))
+        self._wishes |= {facts: {} for facts, ranking in rankings.items() if not ranking.strategies}
+
+        self._candidates: list[tuple[Facts, int, Strategy]] = []
+        blocks = []
+        for facts in self._wishes:
+            strategies = self._rank(facts, problem.shape).strategies
+            self._candidates += [(facts, index, strategy) for index, strategy in enumerate(strategies)]
+            blocks.append(block := np.full((len(self._rows), len(strategies)), np.inf, np.float32))
+            for shape, row in self._rows.items():
+                if _implies(classes[row], facts):
+                    block[row] = self._rank(facts, shape).seconds
+        self._seconds = np.hstack(blocks)
+        self._columns: dict[Build, int] = {}
+        self.chosen: list[Build] = []
+
+    def _at(self, shape: Shape) -> Problem:
+        return attrs.evolve(self.problem, shape=shape)
+
+    def _rank(self, facts: Facts, shape: Shape) -> planner.Ranking:
+        return planner.rank(self.backend, self._at(shape), facts, self._wishes[facts])
+
+    def choose(self, tolerance: float, only_built: bool = False) -> list[Build]:
+        """Chooses anew, and returns what has yet to be built."""
+        if only_built:
+            self._seconds[:, ~np.isin(range(len(self._candidates)), [self._columns[x] for x in self.built])] = np.inf
+        self.chosen = []
+        for column in cover(self._seconds, self._weights, tolerance):
+            facts, _, strategy = self._candidates[column]
+            heaviest = list(self._rows)[(np.isfinite(self._seconds[:, column]) * (self._weights + 1)).argmax()]
+            problem = self._at(heaviest) if {Mode.KNOWN, Mode.IGNORE} & {*strategy.remainders} else self.problem
+            known = (build for build in self.built if self._columns[build] == column)
+            self.chosen.append(next(known, Build(self.backend.target.name, problem, facts, strategy)))
+            self._columns[self.chosen[-1]] = column
+        if not self.chosen:
+            raise planner.no_strategy(self.backend, self.problem, self._reasons)
+        return [build for build in self.chosen if build not in self.built]
+
+    def learn(self, build: Build, outcome: Kernel | str) -> None:
+        """Takes a kernel, whose fast entry may ask more of a call than its facts, or the reason for its refusal."""
+        column = self._seconds[:, self._columns[build]]
+        if isinstance(outcome, str):
+            column[:] = np.inf
+            self._reasons.append(outcome)
+            return
+        self.built[build] = outcome
+        for shape, row in self._rows.items():
+            call = self._at(shape).dense_call() | {"units": self.backend.target.units}
+            if np.isfinite(column[row]) and not evaluate(outcome.entries[0].condition, call):
+                column[row] = np.inf
+
+    def serving(self, shape: Shape) -> tuple[int, float | None, float | None]:
+        """For a listed shape: which of `chosen`, its modelled time there, and that of its best candidate.
+
+        There are no times for a call that only the compact entry serves.
+        """
+        row = self._seconds[self._rows[shape]]
+        times = row[[self._columns[build] for build in self.chosen]]
+        return (
+            (int(times.argmin()), float(times.min()), float(row.min())) if np.isfinite(times.min()) else (0, None, None)
+        )
+
+    def orders(self) -> Iterator[tuple[int, ...]]:
+        """For each cell of BOUNDS, `chosen` from fastest to slowest."""
+        for bounds in itertools.product(*BOUNDS):
+            sizes = {name: bound * 3 // 4 for name, bound in zip("mnk", bounds, strict=True)}
+            rankings = {}
+            for facts in {build.facts for build in self.chosen}:
+                odd = {self.problem.dimensions(matrix)[1] for matrix in "abd" if getattr(facts, matrix) < VECTOR}
+                rankings[facts] = self._rank(facts, Shape(*(size - (name in odd) for name, size in sizes.items())))
+            places = (self._candidates[self._columns[build]] for build in self.chosen)
+            times = [rankings[facts].seconds[index] for facts, index, _ in places]
+            yield tuple(np.argsort(times, kind="stable").tolist())

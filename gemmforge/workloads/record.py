@@ -1,0 +1,180 @@
+"""What the readers find: distinct calls with their counts, and the lines that could not be read."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from gemmforge.core import types
+from gemmforge.core.problem import MAX_SIZE, Problem, Shape
+from gemmforge.errors import RequestError
+from gemmforge.runtime import options
+
+BLOCK_SCALES, ZERO_POINTS, SCALES = "scales by block", "zero points", "scales"
+MICROSCALED = ("mxfp8", "mxfp6", "mxfp4")
+KEPT_REMARKS = 1000
+_OPEN = {"fp8": "e4m3", "bf8": "e5m2"}  # names that leave the kind to the chip
+_SPELLINGS = {"f8": "fp8", "float8": "fp8", "fp8": "fp8", "bf8": "bf8", "float4_e2m1fn_x2": "mxfp4"}
+_SPELLINGS |= {"s8": "i8", "s32": "i32", "s4": "i4", "f8_e4m3": "e4m3", "f8_e5m2": "e5m2", "f4_e2m1": "mxfp4"}
+_SPELLINGS |= {name: name for name in MICROSCALED}
+_CHIP = re.compile(r"gfx[0-9]{2,3}[0-9a-f]")
+
+
+class Call(NamedTuple):
+    """A product as a file states it. An empty type or layout is one that the file leaves unsaid."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    a: str = ""
+    b: str = ""
+    d: str = ""
+    layout: str = ""
+    bias: str = ""  # the dimension that a bias runs along: n, or m as in hipBLASLt
+    bias_type: str = ""  # by default, D's
+    extras: tuple[str, ...] = ()  # what else it asks for, in words: scales, an activation
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} of " * (self.batch > 1)
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.a},{self.b}->{self.d} {self.layout}"
+
+
+COLUMNS = Call._fields[:8]
+Calls = Sequence[tuple[Call, int]] | None  # a line's calls and their counts; None if it is not of the reader's format
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+class Remark(NamedTuple):
+    file: str
+    line: int
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}: {self.cause}"
+
+
+@attrs.define
+class Tally:
+    calls: int
+    first: Place
+
+
+@attrs.frozen
+class Defaults:
+    """The command's options, for what a file leaves unsaid."""
+
+    dtype: str = "bf16"
+    out_dtype: str | None = None
+    layout: str = "rcr"
+    arch: str = ""
+
+
+@functools.lru_cache(maxsize=256)
+def type_name(spelling: str) -> str:
+    name = spelling.strip().lower().rpartition(".")[2]
+    return name and (_SPELLINGS.get(name) or types.dtype(name).name)
+
+
+def whole(name: str, text: str | None) -> int:
+    if not text or not re.fullmatch(r"\+?[0-9]{1,18}", text):
+        raise RequestError(f"{name} is {text[:40]!r}, not a whole number from 0" if text else f"{name} is missing")
+    return int(text)
+
+
+def blas_layout(first: str, second: str) -> str:
+    """Column-major matrices, of which a transposed one is row-major."""
+    letters = {"n": "c", "t": "r", "c": "r"} | {"false": "c", "true": "r", "0": "c", "1": "r", "no": "c", "yes": "r"}
+    for each in (first, second):
+        if each.lower() not in letters:
+            raise RequestError(f"a transpose is N, T or C, not {each[:40]!r}")
+    return f"{letters[first.lower()]}{letters[second.lower()]}c"
+
+
+def on_chip(call: Call, chip: str) -> Call:
+    """Settles the 8-bit floats whose kind goes unsaid: CDNA3 has the fnuz ones."""
+    kinds = {name: kind + "fnuz" * chip.startswith("gfx94") for name, kind in _OPEN.items()}
+    return call._replace(a=kinds.get(call.a, call.a), b=kinds.get(call.b, call.b), d=kinds.get(call.d, call.d))
+
+
+@functools.lru_cache(maxsize=4096)
+def _completed(call: Call, defaults: Defaults, chip: str) -> Call:
+    pair = defaults.dtype.split(",")
+    if len(pair) > 2:
+        raise RequestError(f"dtype {defaults.dtype!r} is one type, or two for A and B")
+    a, b = call.a or call.b or type_name(pair[0]), call.b or call.a or type_name(pair[-1])
+    d = call.d or type_name(defaults.out_dtype or "")
+    if not d:
+        narrow = {a, b} & {*_OPEN, *MICROSCALED}
+        d = "bf16" if narrow else options.problem((a, b)).d.name
+    layout = (call.layout or defaults.layout).strip().lower()
+    if max(call.m, call.n, call.k) > MAX_SIZE:
+        raise RequestError(f"{Shape(*call[:3])} is out of range: each size is at most {MAX_SIZE}")
+    Problem(layout=layout)
+    call = call._replace(a=a, b=b, d="f32" if d == "tf32" else d, layout=layout)
+    return on_chip(call, chip) if chip else call
+
+
+@attrs.define
+class Workload:
+    """Memory grows with the distinct calls alone. Each remark goes to `tell` at once, and the first ones are kept."""
+
+    defaults: Defaults = Defaults()
+    tell: Callable[[Remark], None] = lambda _: None
+    calls: dict[Call, Tally] = attrs.Factory(dict)
+    formats: dict[str, None] = attrs.Factory(dict)
+    passed: Counter[str] = attrs.Factory(Counter)  # what needs no kernel, by kind
+    unread: list[Remark] = attrs.Factory(list)
+    unread_lines: int = 0
+    _chip: str = ""  # the last that the file has named
+    _first_chip: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        _completed(Call(1, 1, 1), self.defaults, "")  # a wrong option is one error, not one for each line
+
+    def notice(self, text: str) -> None:
+        if "gfx" in text and (found := _CHIP.search(text)):
+            self._chip, self._first_chip = found[0], self._first_chip or found[0]
+
+    def add(self, call: Call, count: int, place: Place) -> None:
+        call = _completed(call, self.defaults, self._chip)
+        if not count:
+            self.passed["problems with a count of 0"] += 1
+        elif not all(call[:4]):
+            self.passed["calls with a size of 0"] += count
+        elif tally := self.calls.get(call):
+            tally.calls += count
+        else:
+            self.calls[call] = Tally(count, place)
+
+    def reject(self, place: Place, cause: object) -> None:
+        self.unread_lines += 1
+        self.tell(remark := Remark(*place, str(cause)))
+        if len(self.unread) < KEPT_REMARKS:
+            self.unread.append(remark)
+
+    def close(self) -> None:
+        """Calls that came before the file named its chip take that one, or else the target."""
+        calls, self.calls = self.calls, {}
+        for call, tally in calls.items():
+            settled = on_chip(call, self._first_chip or self.defaults.arch)
+            self.calls.setdefault(settled, Tally(0, tally.first)).calls += tally.calls
+
+    def rows(self) -> Counter[tuple[object, ...]]:
+        """Counts by COLUMNS."""
+        rows: Counter[tuple[object, ...]] = Counter()
+        for call, tally in self.calls.items():
+            rows[call[: len(COLUMNS)]] += tally.calls
+        return rows
+
+    def __str__(self) -> str:
+        counts = {"problems": len(self.rows()), "calls": sum(tally.calls for tally in self.calls.values())}
+        counts |= self.passed + Counter({"lines not read": self.unread_lines})
+        return f"{' and '.join(self.formats)}; {', '.join(f'{kind}: {count}' for kind, count in counts.items())}"
