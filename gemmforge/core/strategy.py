@@ -41,12 +41,17 @@ class Overlap(enum.StrEnum):
 
 
 AUTO = "auto"
+MAX_STEPS = 32  # in a ring, a prefetch or an unrolled loop: code is written for each
 
 
-def _count(text: str, least: int = 1) -> int:
-    if not least <= int(text) <= 4096:
-        raise ValueError(f"{text} is not from {least} to 4096")
+def _count(text: str, least: int = 1, most: int = 4096) -> int:
+    if not least <= int(text) <= most:
+        raise ValueError(f"{text} is not from {least} to {most}")
     return int(text)
+
+
+def _steps(text: str, least: int = 0) -> int:
+    return _count(text, least, MAX_STEPS)
 
 
 def _flag(text: str) -> bool:
@@ -76,18 +81,16 @@ class Strategy:
     swap: bool = _field(_flag, False)  # B is the atom's first operand
     lowering: Lowering = _field(Lowering, Lowering.SKEWED)
     routes: tuple[Route, Route] = _field(Route, (Route.DIRECT, Route.DIRECT), 2, "/")
-    stages: int = _field(_count, 2)  # slots of the ring
-    prefetch: int = _field(lambda text: _count(text, 0), 1)  # steps by which the skewed lowering's copies run ahead
+    stages: int = _field(lambda text: _steps(text, 1), 2)  # slots of the ring
+    prefetch: int = _field(_steps, 1)  # steps by which the skewed lowering's copies run ahead
     # Steps by which it prefetches into the nearest cache, and into the last level; 0: not at all.
-    lookahead: tuple[int, int] = _field(lambda text: _count(text, 0), (0, 0), 2, "/")
+    lookahead: tuple[int, int] = _field(_steps, (0, 0), 2, "/")
     warm: bool = _field(_flag, False)  # the skewed lowering starts by touching the operands' pages
-    unroll: int = _field(lambda text: _count(text, 0), 0)  # steps in a trip of its unguarded loop; 0: it has none
+    unroll: int = _field(_steps, 0)  # steps in a trip of its unguarded loop; 0: it has none
     subtile: tuple[int, int] = _field(lambda text: _count(text, 0), (0, 0), 2)  # rows of a fragment; 0: the whole tile
     cluster: tuple[int, int] = _field(_count, (1, 1), 2)
     resident: int = _field(lambda text: _count(text, 0), 1)  # workgroups a compute unit; 0: one for each tile
-    split: int = _field(
-        lambda text: _count(text, 0), 1
-    )  # parts of K for separate workgroups; 0: enough to fill the chip
+    split: int = _field(lambda text: _count(text, 0), 1)  # parts of K for separate workgroups; 0: to fill the chip
     group: int = _field(_count, 8)  # the walk goes down this many tiles along m before it moves along n
     overlap: Overlap = _field(Overlap, Overlap.NONE)
     chunk: int = _field(lambda text: _count(text, 0), 0)  # stored at a time, along the atom's second axis; 0: all

@@ -37,7 +37,7 @@ def wishes(strategy: StrategyOption) -> dict[str, Any]:
 
 def scales(alpha: Any, beta: Any, has_c: bool, complex_operands: bool = False) -> tuple[Any, Any]:
     """Floats, or complex numbers if they are, and the operands too."""
-    beta = has_c if beta is None else beta
+    beta = int(has_c) if beta is None else beta
     try:
         if complex_operands:
             alpha, beta = (each if each.imag else each.real for each in (complex(alpha), complex(beta)))
@@ -47,6 +47,8 @@ def scales(alpha: Any, beta: Any, has_c: bool, complex_operands: bool = False) -
             alpha, beta = float(alpha), float(beta)
     except (TypeError, ValueError):
         raise RequestError(f"alpha and beta are real numbers, not {alpha!r} and {beta!r}") from None
+    except OverflowError:
+        raise RequestError("alpha or beta is too large for a float") from None
     if beta and not has_c:
         raise RequestError(f"beta={beta} scales c, and no c was given; to add to out, pass it as c too")
     return alpha, beta

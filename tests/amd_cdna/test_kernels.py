@@ -9,7 +9,8 @@ import pytest
 import gemmforge
 from gemmforge import registry
 from gemmforge.core import planner
-from gemmforge.core.problem import ALIGNED, Problem
+from gemmforge.core.expr import evaluate
+from gemmforge.core.problem import ALIGNED, MAX_SIZE, NOTHING, Problem, Shape
 from gemmforge.core.strategy import parse_wishes
 from gemmforge.core.types import BF16, F16, F32
 from gemmforge.errors import Refusal
@@ -122,6 +123,15 @@ def test_steps_of_the_tail_past_the_end_are_skipped():
 def test_what_does_not_fit_is_refused_with_the_reason(wishes, reason):
     with pytest.raises(Refusal, match=reason):
         aligned_entry("gfx950", wishes)
+
+
+@pytest.mark.parametrize("facts", [ALIGNED, NOTHING])
+def test_the_longest_matrices_fit_one_launch(facts):
+    backend, problem = registry.backend("gfx950"), Problem(shape=Shape(MAX_SIZE, 8, 8))
+    write = functools.partial(planner.write, backend, problem, facts)
+    entry, (program,) = planner.first_built(backend, problem, facts, {}, write)
+    threads = 64 * entry.strategy.waves[0] * entry.strategy.waves[1]
+    assert evaluate(program.grid, problem.dense_call() | {"units": backend.target.units}) * threads < 2**32
 
 
 def test_assembling_leaves_a_function_as_it_was():

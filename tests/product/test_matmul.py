@@ -144,6 +144,8 @@ def test_the_result_type(toy):
         ({"bias": ones(2)}, r"needs \(4,\)"),
         ({"beta": 2}, "no c was given"),
         ({"alpha": 1j}, "real numbers"),
+        ({"alpha": 10**400}, "too large for a float"),
+        *(({"strategy": f"{name}=4096"}, "to 32") for name in ("stages", "prefetch", "unroll", "lookahead")),
         ({"out": ones(4, 2)}, "out has shape"),
         ({"out": ones(2, 4), "out_dtype": "f32"}, "out is f16"),
         ({"out": np.broadcast_to(ones(4), (2, 4))}, "read-only"),

@@ -32,6 +32,7 @@ _TILES = (
     (32, 32, 256),
 )
 _COMPACT_DEPTH = 32
+_COMPACT_RESIDENT = 4  # persistent, since a workgroup for each small tile could pass the 2³² threads of a launch
 _MOST_SUMS = 256 * 256 * 32  # bits of a tile that is not large
 _MOST_STAGES = 4
 _LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
@@ -99,7 +100,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
     defaults: dict[str, Any] = {
         "atom": atom.name,
-        "resident": int(facts.ordinary),
+        "resident": 1 if facts.ordinary else _COMPACT_RESIDENT,
         "unroll": stages * (facts.ordinary and Route.DIRECT not in routes),
         "group": 4,
         "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
