@@ -10,13 +10,21 @@ from gemmforge.core.expr import Expr, bounded
 from gemmforge.core.layout import COLUMN, ROW
 from gemmforge.core.problem import LINE, SECTOR, VECTOR
 from gemmforge.core.strategy import Route
-from gemmforge.core.tiling import fragment_layout
+from gemmforge.core.tiling import fragment_layout, granules
+from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import stores, tma
 from gemmforge_nvidia_hopper.ptx import HALVES, KINDS, Register
-from gemmforge_nvidia_hopper.target import FITTED
+from gemmforge_nvidia_hopper.target import FITTED, FMA_READS, WARPS_ACROSS
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
+
+
+def fma_factors(access: Access) -> int:
+    """The operand's elements that the lanes sharing one `fma` unit read in a step; 0 for other atoms."""
+    strategy, atom, axis = access.strategy, access.target.atom(access.strategy.atom), "ab".index(access.name)
+    rows = strategy.tile[axis] // granules(atom, strategy)[axis]
+    return rows * strategy.tile[2] * strategy.waves[strategy.swap] * atom.vector
 
 
 class BoxLoads(EdgeStrategy):
@@ -87,11 +95,12 @@ class Tma(BoxLoads):
         if access.name == "d":
             return Overhead(traffic=1 + narrow * FITTED["narrow_store"] + bool(access.grain) * FITTED["moved_store"])
         traffic, off_line, off_sector = 1 + narrow * FITTED["narrow"], FITTED["off_line"], FITTED["off_sector"]
+        own = Overhead(
+            traffic=traffic, reads=1 if access.target.atom(access.strategy.atom).asynchronous else WARPS_ACROSS
+        )
         if access.grain:
-            return Overhead(traffic=traffic + off_line + off_sector * (access.grain < SECTOR))
-        if access.scratch:
-            return Overhead(traffic=traffic)
-        return Overhead(traffic=traffic, off_line=off_line, off_sector=off_sector)
+            return own._replace(traffic=traffic + off_line + off_sector * (access.grain < SECTOR))
+        return own if access.scratch else own._replace(off_line=off_line, off_sector=off_sector)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         return tma.Panels(shape, size, tma.panel_width(shape[1], size), share)
@@ -120,6 +129,11 @@ class Shift(BoxLoads):
             return "it serves consecutive rows with ordinary strides"
         if access.shape[1] + SECTOR // access.dtype.size > tma.MAX_BOX:
             return "a row and its slack are wider than the copy engine's box"
+        share = access.strategy.cluster[access.name == "a"]
+        try:
+            _ = self.arrange(access.shape, access.dtype.size, access.alignment, access.k_major, share).box
+        except Refusal as refusal:
+            return str(refusal)
         return None
 
     def overhead(self, access: Access) -> Overhead:
@@ -127,9 +141,9 @@ class Shift(BoxLoads):
             transposed = (access.problem.layout[2] == "r") == access.strategy.swap
             return Overhead(traffic=FITTED["shifted_store"] + transposed * FITTED["transposed_store"])
         traffic = FITTED["shift_k" if access.k_major else "shift_mn"] + FITTED["shift_16"] * (self.grain < SECTOR)
-        return Overhead(
-            step=FITTED["shift_step"], latency=FITTED["shift_latency"], traffic=traffic, reads=FITTED["shift_reads"]
-        )
+        step = FITTED["shift_step"] + FMA_READS["shifted"] * fma_factors(access)
+        reads = FITTED["shift_reads"] if access.target.atom(access.strategy.atom).asynchronous else 1.5 * WARPS_ACROSS
+        return Overhead(step=step, latency=FITTED["shift_latency"], traffic=traffic, reads=reads)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         # Along m or n, the lanes of one read take 32 bytes from each of four rows, which the padding keeps apart.

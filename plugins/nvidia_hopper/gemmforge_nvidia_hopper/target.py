@@ -6,6 +6,7 @@ from gemmforge.core.types import BF16, F16, F32, F64, TF32, DType
 
 WARP, WARPGROUP = 32, 128
 ATOM_ROWS = 64
+WARPS_ACROSS = 2  # and down, in the atoms that are not wgmma: so many read each element of an operand
 
 
 def _fragment(columns: int) -> Layout:
@@ -114,6 +115,9 @@ FITTED = {
     "shifted_store": 2.5,
     "transposed_store": 1.12,
 }
+# Cycles, from timings of f32 kernels on an H100: that a read takes from the `fma` unit, for each element,
+FMA_READS = {"vector": 0.6, "single": 1.0, "shifted": 2.1}
+FMA_CONFLICTS = 0.12  # and that each `fma` loses to register banks if a factor came in a vector along k
 
 SM90 = Target(
     name="sm90",

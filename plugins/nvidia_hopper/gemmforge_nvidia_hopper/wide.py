@@ -44,14 +44,14 @@ def neighbours(layout: Layout, axis: int, most: int) -> list[list[int]]:
 
 
 def reads_singly(layout: str, strategy: Strategy) -> bool:
-    """Whether to read operands of `fma` that are contiguous along k one element at a time.
+    """Whether `fma` reads an operand that is contiguous along k one element at a time.
 
-    A vector along k ties each element to one of the two register banks, and ptxas then leaves every third `fma` or
-    more with two operands in one bank, which costs it a second cycle. Large tiles lose less by the extra reads.
+    A vector along k ties each element to one of the two register banks, and ptxas then leaves many an `fma` with two
+    operands in one bank, which costs it a second cycle. A large tile loses less by the extra reads of one operand.
     """
     sizes = granules(SM90.atom(strategy.atom), strategy)
-    m, n = (strategy.tile[axis] // sizes[axis] for axis in (0, 1))
-    return 5 * (m * (layout[0] == "r") + n * (layout[1] == "c")) <= m * n
+    along_k = [axis for axis in (0, 1) if layout[axis] == "rc"[axis]]
+    return len(along_k) == 1 and all(strategy.tile[axis] // sizes[axis] >= 8 for axis in (0, 1))
 
 
 def _spread(layout: Layout, axis: int) -> Layout:

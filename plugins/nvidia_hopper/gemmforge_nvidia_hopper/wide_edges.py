@@ -1,5 +1,6 @@
 """The edge strategies of the atoms that lanes feed: plain rows for `fma`, and stores straight from the registers."""
 
+import math
 from typing import Any
 
 import attrs
@@ -9,12 +10,12 @@ from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.expr import Expr, Integer, wrap
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Overlap
-from gemmforge.core.tiling import granules
 from gemmforge_nvidia_hopper import tma
 from gemmforge_nvidia_hopper.epilogue import Epilogue
-from gemmforge_nvidia_hopper.loads import Tma
+from gemmforge_nvidia_hopper.loads import Tma, fma_factors
 from gemmforge_nvidia_hopper.ptx import access_type
-from gemmforge_nvidia_hopper.wide import WideSelector, neighbours
+from gemmforge_nvidia_hopper.target import FMA_CONFLICTS, FMA_READS, WARPGROUP
+from gemmforge_nvidia_hopper.wide import WideSelector, neighbours, reads_singly
 
 BATCH = 64  # bytes of results that a lane computes before it stores any, so that their loads of C overlap
 
@@ -44,13 +45,16 @@ class Rows(Tma):
         return None
 
     def overhead(self, access: Access) -> Overhead:
-        """Reads take turns too. Vectors along k put both factors in one register bank, which stalls every other fma."""
-        strategy, axis = access.strategy, "ab".index(access.name)
-        waves, sizes = strategy.waves[strategy.swap], granules(access.target.atom(strategy.atom), strategy)
-        reads = waves * strategy.tile[axis] // sizes[axis] * strategy.tile[2] / 4
-        both = access.k_major and axis == 0 and access.problem.layout[1] == "c" and strategy.edges[1] != "transpose"
-        products = strategy.tile[0] * strategy.tile[1] * strategy.tile[2] / 128
-        return Overhead(step=2 * reads + 0.2 * products * both, reads=2)
+        strategy, own = access.strategy, super().overhead(access)
+        turned = zip("ab", access.problem.layout, strategy.edges, strict=False)  # `access` shows its own turn only
+        layout = "".join(
+            "rc"[x == "r"] if edge == "transpose" and name != access.name else x for name, x, edge in turned
+        )
+        singly = access.k_major and reads_singly(layout, strategy)
+        step = FMA_READS["single" if singly else "vector"] * fma_factors(access)
+        if access.k_major and not singly:  # two such operands do no more harm than one
+            step += FMA_CONFLICTS * math.prod(strategy.tile) / WARPGROUP / (2 if layout == "rc" else 1)
+        return own._replace(step=step)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         if k_major:

@@ -12,18 +12,23 @@ from gemmforge_nvidia_hopper.budget import BARRIER, shared_limit
 from gemmforge_nvidia_hopper.strategies import MAX_STAGES
 
 ATOMS = {F32: "fma.f32", F64: "mma.m16n8k8.f64"}
-# The sizes along the atom's axes, and the waves. The steps of the large ones are short, to fit the instruction cache.
+# The sizes along the atom's axes, and the waves.
 TILES = {
     F32: {
         (128, 256, 16): 2,
         (256, 128, 16): 2,
         (128, 192, 16): 2,
         (192, 128, 16): 2,
-        (128, 128, 16): 2,
+        (128, 128, 32): 2,
+        (128, 96, 32): 2,
         (128, 64, 32): 2,
         (64, 128, 32): 2,
         (64, 64, 32): 2,
+        (48, 128, 32): 2,
+        (48, 64, 64): 2,
+        (32, 128, 32): 2,
         (32, 64, 64): 2,
+        (16, 128, 32): 2,
         (32, 32, 64): 2,
         (16, 32, 128): 2,
         (8, 32, 128): 1,
@@ -31,9 +36,10 @@ TILES = {
     F64: {
         (128, 128, 16): 2,
         (128, 96, 16): 2,
-        (128, 64, 16): 2,
+        (128, 64, 32): 2,
         (64, 64, 32): 2,
         (64, 32, 32): 2,
+        (64, 48, 32): 2,
         (32, 32, 64): 1,
         (32, 16, 64): 1,
     },
@@ -49,9 +55,11 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
         return
     tiles = TILES[dtype] if facts.ordinary else {GENERAL_TILE: 2}
     ways = [_edges(problem, facts, name) for name in "ab"]
-    splits = (1, 0) if facts.ordinary else (1,)
+    # K split, or tiles shared in a cluster: mma runs at the power limit, and multicast spares the cache.
+    spreads = [(1, (1, 1)), *[(0, (1, 1))] * facts.ordinary, *[(1, (2, 1))] * (facts.ordinary and dtype == F64)]
     swaps = [wishes["swap"]] if "swap" in wishes else [False, True]
-    for swap, ((rows, width, depth), waves), split, a, b in itertools.product(swaps, tiles.items(), splits, *ways):
+    choices = itertools.product(swaps, tiles.items(), spreads, *ways)
+    for swap, ((rows, width, depth), waves), (split, cluster), a, b in choices:
         if "tile" in wishes:
             waves = 1 if wishes["tile"][swap] % (64 if dtype == F64 else 16) else 2
         strategy = Strategy(
@@ -61,6 +69,7 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
             swap=swap,
             lowering=Lowering.ROLES,
             split=split,
+            cluster=cluster,
             remainders=(Mode.GENERAL, Mode.GENERAL, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
             edges=(a, b, "predicate"),
         )
