@@ -4,6 +4,7 @@ import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 
 import gemmforge
@@ -62,6 +63,19 @@ def test_partial_sums_in_bf16_pass_only_with_a_peers_slack(spent):
     split = sum(a[:, at : at + 8] @ b[at : at + 8] for at in range(0, 512, 8))
     assert inputs.fault([split]) and not inputs.fault([split], _PEER_SLACK)
     assert inputs.fault([a[:, 8:] @ b[8:]], _PEER_SLACK)
+
+
+def test_each_wide_type_is_held_to_its_own_precision(spent):
+    from gemmforge.bench.timing import Inputs
+
+    torch.manual_seed(0)
+    single, double = (Inputs.draw((64, 64, 512), dtype=kind, device="cpu") for kind in (torch.float32, torch.float64))
+    a, b, _ = single.sets[-1]
+    cut = torch.mm(*((each.view(torch.int32) & -8192).view(torch.float32) for each in (a, b)))
+    assert not single.fault([a @ b]) and single.fault([cut])
+    assert not attrs.evolve(single, tf32=True).fault([cut])
+    a, b, _ = double.sets[-1]
+    assert not double.fault([a.flip(1) @ b.flip(0)]) and double.fault([(a @ b).float()])
 
 
 def test_fresh_shapes_keep_their_remainders():
