@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
-from importlib.metadata import entry_points
 from typing import Any, Self
 
 from gemmforge import registry
@@ -109,8 +108,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
 
     def __init__(self, scheduler: str | None = None, workers: int | None = None) -> None:
         self._scheduler, self._workers = scheduler, workers or cores()
-        installed = {point.name for point in entry_points(group="gemmforge")}
-        if {name for name, _ in registry.manager().list_name_plugin()} - installed:
+        if not registry.is_installed():
             self._workers = 1
         self._pool: Any = None
         self.resumed = 0  # jobs whose results an earlier run had left
@@ -174,8 +172,9 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
 
             remote = functools.partial(self._pool.submit, _on_cluster, cache.generator(), function, pure=False)
             keys = {remote(argument): key for key, argument in jobs.items()}
-            ended = as_completed(keys, loop=self._pool.loop)  # type: ignore[no-untyped-call]
-            yield from ((keys[each], functools.partial(self._gather, each)) for each in ended)
+            for each in as_completed(keys, loop=self._pool.loop):  # type: ignore[no-untyped-call]
+                yield keys.pop(each), functools.partial(self._gather, each)
+                each.release()  # or the cluster would compute it again if its worker died
         elif self._workers == 1 or (len(jobs) == 1 and not self._pool):
             yield from ((key, functools.partial(function, argument)) for key, argument in jobs.items())
         else:

@@ -38,7 +38,7 @@ class Kind(NamedTuple):
         """Of its kernels."""
         if not self.swapped:
             return self.stated
-        stated, (a, b, d) = self.stated, self.stated.layout.translate(_FLIP)
+        stated, (a, b, d) = self.stated, list(self.stated.layout.translate(_FLIP))
         conjugate = options.conjugated(stated.conjugate.translate(_EXCHANGE))
         return attrs.evolve(stated, a=stated.b, b=stated.a, layout=b + a + d, conjugate=conjugate)
 
@@ -60,6 +60,9 @@ class Settings:
     conjugate: str | None = None
     wishes: Wishes = attrs.Factory(dict)
     tolerance: float = 0.03  # by which the weighted time may exceed that with a kernel for each problem
+
+    def __attrs_post_init__(self) -> None:
+        options.problem("c64", epilogue=self.epilogue, conjugate=self.conjugate)  # a wrong option is one error
 
     def kind(self, call: Call) -> Kind:
         lacking = [f"{name} operands" for name in (call.a, call.b) if name in MICROSCALED]

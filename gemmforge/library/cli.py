@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gemmforge.command import Json, print_table
 from gemmforge.errors import RequestError
 
 if TYPE_CHECKING:
@@ -44,10 +45,9 @@ def problems(
     out_dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Of D, where the file has none.")] = None,
     layout: Annotated[str, typer.Option(help="Where the file has none.")] = "rcr",
     as_csv: Annotated[bool, typer.Option("--csv", help="Print m,n,k,batch,a,b,d,layout,count.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")] = False,
+    as_json: Json = False,
 ) -> None:
     """List the problems in a vendor library's log, a tuning file or a CSV file."""
-    from gemmforge.command import print_table
     from gemmforge.workloads.record import COLUMNS
 
     if as_csv and as_json:
@@ -74,7 +74,6 @@ def generate(
     workers: int | None,
     as_json: bool,
 ) -> None:
-    from gemmforge.command import print_table
     from gemmforge.jobs import Runner
     from gemmforge.library import build, files
     from gemmforge.runtime.launcher import identifier
@@ -88,7 +87,7 @@ def generate(
     if as_json:
         parts = ("assembly", "binary", "manifest")
         kernels = [each | {x: str((output / each[x]).absolute()) for x in parts} for each in data["kernels"]]
-        report = {"kernels": kernels, "library": {part: str(path.absolute()) for part, path in paths.items()}}
+        report: dict[str, Any] = {"kernels": kernels, "library": {x: str(path.absolute()) for x, path in paths.items()}}
         report |= {key: data[key] for key in ("kinds", "problems")} | {"resumed": runner.resumed}
         report |= {key: [x._asdict() for x in getattr(library, key)] for key in ("unserved", "partly_served")}
         print(json.dumps(report | _reading(workload), indent=2))

@@ -30,7 +30,8 @@ class Build(NamedTuple):
 def _class(problem: Problem) -> Facts | None:
     """Which matrices of a dense call have aligned rows; None if only the compact entry serves it."""
     facts = Facts.of(problem, problem.dense_call())
-    return Facts(*(x if x == VECTOR else 1 for x in (facts.a, facts.b, facts.d)), True) if facts.ordinary else None
+    a, b, d = (alignment if alignment == VECTOR else 1 for alignment in (facts.a, facts.b, facts.d))
+    return Facts(a, b, d, ordinary=True) if facts.ordinary else None
 
 
 def _implies(facts: Facts | None, other: Facts) -> bool:

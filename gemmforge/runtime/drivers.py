@@ -28,6 +28,7 @@ class Driver:
     package: tuple[str, str]  # for CMake: what to find, and what to link
     where: tuple[str, ...] = ()  # parameters that say where to load, if the driver has no current device
     release: str = ""  # of the function `{}`
+    preamble: str = ""  # lines before the header
     sized: bool = False  # `launch` also takes the count and the sizes of the arguments, with 0 for a pointer
 
 
@@ -174,6 +175,7 @@ static cl_int launch(cl_kernel function, unsigned grid, unsigned threads, unsign
     ("OpenCL", "OpenCL::OpenCL"),
     where=("cl_context context", "cl_device_id device"),
     release="clReleaseKernel({})",
+    preamble="#ifndef CL_TARGET_OPENCL_VERSION\n#define CL_TARGET_OPENCL_VERSION 300\n#endif\n",
     sized=True,
 )
 

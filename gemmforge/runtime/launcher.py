@@ -197,7 +197,7 @@ class Interface:
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
-#include <{driver.header}>
+{driver.preamble}#include <{driver.header}>
 
 #ifdef __cplusplus
 extern "C" {{
@@ -354,9 +354,9 @@ def files(kernel: Kernel, name: str) -> dict[str, str]:
     fields += ["double alpha_imag, beta_imag;"] * problem.scale.complex
     interface = Interface(name, "kernel", [kernel], driver)
     planner = f"""\
-{reader(problem, "read_call", name)}
+{reader(problem, "read0", name)}
 
 static int plan({interface.parameters}, planned *p) {{
-    return read_call(call, handle->units, &p->v) && choose(p, 0) >= 0;
+    return read0(call, handle->units, &p->v) && choose(p, 0) >= 0;
 }}"""
     return {".h": interface.header(formula(problem), fields), ".c": interface.source(planner)}

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,9 @@ _LOGS = (
     ("-bench", "hipblaslt-bench or rocblas-bench lines", blas.command),
     ("function", "hipBLASLt or rocBLAS profile", blas.profile),
 )
+_INVISIBLE = re.compile(
+    "\ufeff|\x1b\\[[0-9;]*[A-Za-z]"
+)  # the mark of a file that was appended, and a terminal's colours
 _FORMATS = ", ".join(name for _, name, _ in _LOGS) + ", benchdnn file, or CSV whose header has m, n and k"
 
 
@@ -47,7 +51,7 @@ def _read(path: Path, workload: Workload, benchdnn: onednn.Benchdnn, including: 
     with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
         lines = enumerate(io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace"), 1)
         for number, line in lines:
-            text, place = line.strip().lstrip("\ufeff"), Place(str(path), number)
+            text, place = _INVISIBLE.sub("", line).strip(), Place(str(path), number)
             workload.notice(text)
             if not workload.formats and (header := table.header(line)):
                 table.read(header, lines, place, workload)

@@ -17,7 +17,7 @@ _SIZES = r"\d{1,18}(?:x\d{1,18})+"
 _PROBLEM = re.compile(rf"({_SIZES}):({_SIZES})(?::({_SIZES}))?(?:_?n(.*))?")
 _WORD = re.compile(r'(?:[^\s"]|"[^"]*"|")+')
 _EVENT = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,(?:v\d,)?(?:[\d.]+,)?(?:primitive,)?(exec,[^,]*,([^,]*),?(.*))?")
-_DESCRIPTOR = re.compile(r"(src|wei|bia|dst)[_:](\w+):[^:]*:[^:]*:([^:]*)(\S*)")
+_DESCRIPTOR = re.compile(r"[\s,](src|wei|bia|dst)[_:](\w+):[^:]*:[^:]*:([^:]*)([^\s,]*)")
 _ATTRIBUTES = ("attr-fpmath", "attr-scales", "attr-oscale", "attr-zero-points", "attr-post-ops")
 _OPTIONS = ("dt", "stag", "wtag", "dtag", "strides", "bia-dt", "bia-mask", *_ATTRIBUTES)
 _MOST_COMBINATIONS = 1 << 16
@@ -76,7 +76,7 @@ def verbose(text: str) -> Calls:
 
 @functools.lru_cache(maxsize=4096)
 def _verbose(fields: str) -> Calls:
-    descriptors = {found[1]: found for found in _DESCRIPTOR.finditer(fields)}
+    descriptors = {found[1]: found for found in _DESCRIPTOR.finditer(f",{fields}")}
     if missing := [name for name in ("src", "wei", "dst") if name not in descriptors]:
         raise RequestError(f"it has no descriptor for {missing[0]}")
     options = dict(re.findall(r"(attr-[a-z-]+):([^\s,]*)", fields))

@@ -45,6 +45,8 @@ def header(line: str) -> Header | None:
 
 def _number(name: str, text: str, separator: str) -> int:
     """As a spreadsheet shows a whole number: 4096, 4096.0, 4,096, 4 096, 4.096E+03, and beside semicolons 4.096."""
+    if text.isdigit():
+        return whole(name, text)
     if re.fullmatch(r"\d{1,3}\.000", text):
         raise RequestError(
             f"{name} is {text!r}, which may be {text[:-4]} or {text[:-4]}000: write it without the point"
@@ -93,7 +95,7 @@ def _row(head: Header, cells: list[str], aiter: str | None) -> tuple[Call, int]:
 
 def read(head: Header, lines: Iterator[tuple[int, str]], place: Place, workload: Workload) -> None:
     """Takes the rest of the file. A header may come again, as when files were joined."""
-    name, numbers = Path(place.file).name.lower(), []
+    name, numbers = Path(place.file).name.lower(), list[int]()
     marked = ("tuned" in name and "gemm" in name) or _AITER_COLUMNS & {*head.names}
     aiter = marked and not {"layout", "transa", "a", "count"} & {*head.names}  # columns that AITER never has
     workload.formats["AITER CSV" if aiter else "CSV"] = None
@@ -117,7 +119,9 @@ def read(head: Header, lines: Iterator[tuple[int, str]], place: Place, workload:
                 raise RequestError(f"a quote is not closed, and takes in the rows up to line {numbers[-1]}")
             if not any(cell.isdigit() for cell in cells) and (names := _names(cells)):
                 head = head._replace(names=names)
-            elif any(cells) and not cells[0].startswith("# "):
+            elif not any(cell for column, cell in zip(head.names, cells, strict=False) if column in ("m", "n", "k")):
+                workload.passed.update(["rows without sizes"] * any(cells))
+            elif not cells[0].startswith("# "):
                 workload.add(*_row(head, cells, name if aiter else None), place._replace(line=numbers[0]))
         except RequestError as error:
             workload.reject(place._replace(line=numbers[0]), error)

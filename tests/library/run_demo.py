@@ -1,4 +1,4 @@
-"""Runs the CMake example's `main` in this process, where the stand-in runtimes live: ARCH RUNTIME DEMO KERNELS SHAPE..."""
+"""Runs the CMake example's `main` here, where the stand-in runtimes live: ARCH RUNTIME DEMO KERNELS SHAPE..."""
 
 import ctypes
 import os

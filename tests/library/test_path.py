@@ -1,4 +1,4 @@
-"""An engineer's whole path, outside the checkout: a list of shapes, a library, CMake, and a run on a stand-in runtime."""
+"""An engineer's whole path, outside the checkout: shapes, a library, CMake, and a run on a stand-in runtime."""
 
 import importlib.util
 import json
