@@ -109,3 +109,14 @@ def dtype(spelling: Any) -> DType:
         return _BY_NAME[name.strip().lower().rpartition(".")[2]]
     except KeyError:
         raise RequestError(f"unknown type {name!r}; the types are {', '.join(each.name for each in TYPES)}") from None
+
+
+def defaults(a: DType, b: DType) -> tuple[DType, DType]:
+    """The types of the result and of the sums, where a caller names neither."""
+    wider = max(a, b, key=lambda each: (not each.integer, each.part.bits, each.complex))
+    if a.complex or b.complex:
+        sums = result = C128 if 64 in (a.part.bits, b.part.bits) else C64
+    else:
+        result = I32 if wider.integer else BF16 if wider.bits <= 8 else wider.stored
+        sums = I32 if wider.integer else F64 if wider.bits == 64 else F32
+    return result, sums

@@ -12,6 +12,7 @@ import numpy as np
 from gemmforge import registry
 from gemmforge.core import kernel as core
 from gemmforge.core.launch import Entry
+from gemmforge.core.packed import Packed
 from gemmforge.core.problem import Problem
 from gemmforge.core.strategy import Strategy
 from gemmforge.device import Device
@@ -23,7 +24,7 @@ DeviceOption = str | Device | None
 
 def _front(array: Any) -> Any:
     """The module that serves such arrays, with the functions `arrays` and `matmul`. torch.compile traces this."""
-    if isinstance(array, (np.ndarray, host.Packed)):
+    if isinstance(array, (np.ndarray, Packed)):
         return host
     if not hasattr(array, "__dlpack__"):
         raise RequestError(f"operands are numpy arrays, torch tensors or DLPack arrays, not {type(array).__name__}")

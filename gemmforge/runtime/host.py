@@ -2,41 +2,20 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
 from gemmforge import registry
+from gemmforge.core.packed import Packed
 from gemmforge.core.types import DType, dtype
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
-from gemmforge.runtime.views import View, packed_pitch
+from gemmforge.runtime.views import View
 from gemmforge.runtime.work import Job, plan
 
 _SWAPPED = -1  # as an address, which no kernel can use: the array gets copied
-
-
-class Packed(NamedTuple):
-    """4-bit elements as kernels read them: `k` along one axis of an array of bytes, whose stride there is 1."""
-
-    codes: np.ndarray
-    dtype: DType
-    axis: int
-    k: int
-
-    @classmethod
-    def of(cls, array: np.ndarray, axis: int) -> "Packed":
-        k, rows = array.shape[axis], np.moveaxis(array, axis, -1).view(np.uint8)
-        codes = np.zeros((*rows.shape[:-1], packed_pitch(k)), np.uint8)[..., : -(-k // 2)]
-        codes[...] = rows[..., ::2] & 15
-        codes[..., : k // 2] |= rows[..., 1::2] << 4
-        return cls(np.moveaxis(codes, -1, axis), dtype(array.dtype), axis, k)
-
-    def unpacked(self) -> np.ndarray:
-        codes = np.moveaxis(self.codes, self.axis, -1)
-        halves = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
-        return np.moveaxis(halves[..., : self.k], -1, self.axis).view(self.dtype.numpy)
 
 
 @attrs.frozen

@@ -74,12 +74,7 @@ def problem(
 ) -> Problem:
     """`dtype` is one type, or A's and B's as a pair or as `bf16,u4`. The other types default from it."""
     a, b = operand_types(dtype)
-    wider = max(a, b, key=lambda each: (not each.integer, each.part.bits, each.complex))
-    if a.complex or b.complex:
-        sums = result = types.C128 if 64 in (a.part.bits, b.part.bits) else types.C64
-    else:
-        result = types.I32 if wider.integer else types.BF16 if wider.bits <= 8 else wider.stored
-        sums = types.I32 if wider.integer else types.F64 if wider.bits == 64 else types.F32
+    result, sums = types.defaults(a, b)
     d = result if out_dtype is None else types.dtype(out_dtype).stored
     named = sums if accumulate is None else types.dtype(accumulate)
     if (named.integer, named.complex) != (sums.integer, sums.complex):

@@ -12,11 +12,6 @@ from gemmforge.core.types import DType
 _OVERLAP_WORK: Any = 1000  # numpy's measure of effort, after which two views count as overlapping
 
 
-def packed_pitch(k: int) -> int:
-    """Bytes between the rows into which the runtime packs k 4-bit elements."""
-    return -(-k // (2 * VECTOR)) * VECTOR
-
-
 class View(NamedTuple):
     address: int
     shape: tuple[int, ...]

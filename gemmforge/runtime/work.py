@@ -12,12 +12,13 @@ from gemmforge import registry
 from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Kernel
 from gemmforge.core.launch import BoundLaunch, Entry
+from gemmforge.core.packed import packed_pitch
 from gemmforge.core.problem import MAX_PITCH, MAX_SIZE, Problem, Shape
 from gemmforge.core.types import BF16, F16, F32, DType
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
 from gemmforge.runtime import dispatch, options
-from gemmforge.runtime.views import View, packed_pitch
+from gemmforge.runtime.views import View
 
 _ANY_LAYOUT = {"a": ["r", "c"], "b": ["c", "r"], "d": ["r", "c"]}  # the usual one first
 

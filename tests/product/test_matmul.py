@@ -91,6 +91,24 @@ def test_batches_that_share_b_fold_into_m(toy, a, b, launches):
     assert len(toy.chip.calls) == launches
 
 
+def test_any_views_of_one_buffer_give_numpys_result(toy):
+    draw = random.Random(0)
+
+    def view(pool, shape):
+        block = pool.transpose(draw.choice([(0, 1, 2), (0, 2, 1), (1, 0, 2)]))[(0,) * (3 - len(shape))]
+        starts = [draw.choice([0, 0, 1, 4 - extent]) for extent in shape]
+        block = block[*(slice(start, start + extent) for start, extent in zip(starts, shape, strict=True))]
+        return block[..., :: draw.choice([1] * 5 + [-1])]
+
+    for seed in range(300):
+        pool = np.random.default_rng(seed).integers(-3, 4, (4, 4, 4)).astype(np.float16)
+        m, n, k, *batch = (draw.randint(1, 3) for _ in range(draw.randint(3, 4)))
+        a, b, out = view(pool, [*batch, m, k]), view(pool, [*batch * (seed % 2), k, n]), view(pool, [*batch, m, n])
+        c, bias = draw.choice([out, view(pool, out.shape), view(pool, [n])]), view(pool, [n])
+        wanted = a @ b + c + bias
+        np.testing.assert_array_equal(matmul(a, b, c=c, bias=bias, out=out), wanted)
+
+
 @pytest.mark.parametrize("overlapped", ["a", "b", "c", "bias"])
 def test_out_may_overlap_any_operand(toy, overlapped):
     draw = np.random.default_rng(0)
