@@ -13,6 +13,7 @@ KINDS = {
     "scalar ALU": "s_",
 }
 ALU = ("vector ALU", "scalar ALU", "bank switches")
+DRAIN = r"vmcnt\(0\)|s_wait_(load|tensor)cnt(_dscnt)? (0x)?0+$"
 UNIT = 1 << 20  # multiply-adds of one wave: 128 instructions of 16×16×32
 
 
@@ -36,6 +37,8 @@ def census(assembly: str, tile: tuple[int, int, int]) -> dict[str, float]:
     read = sum(int(bits) // 8 * (2 if double else 1) for double, bits in reads) * lanes / units
     return {kind: counts[kind] / units for kind in KINDS} | {
         "all ALU": sum(counts[kind] for kind in ALU) / units,
+        "neither matrix nor memory": (len(loop) - counts["matrix"] - counts["memory"]) / units,
+        "waits for all global loads": sum(bool(re.search(DRAIN, line)) for line in loop) / units,
         "LDS KiB": (read + 2 * UNIT * (1 / tile[0] + 1 / tile[1])) / 1024,
         "spill instructions": len(re.findall(r"^\s*scratch_", assembly, re.MULTILINE)),
     }

@@ -1,10 +1,10 @@
 """One product of random values, compared with the reference: what `gemmforge run` does."""
 
-import math
 import os
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from gemmforge import verify
 from gemmforge.core.problem import Problem
@@ -38,9 +38,10 @@ def run(
     needed = _BYTES_PER_INPUT * (m + n) * k + _BYTES_PER_RESULT * m * n
     if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise RequestError(f"the reference for {shape} needs about {needed >> 30} GiB, and the host has {memory >> 30}")
-    if not (math.isfinite(alpha) and math.isfinite(beta)):
-        raise RequestError("alpha and beta must be finite for the result to be compared")
     problem = saved.problem if saved else problem
+    largest = float(np.finfo(np.float64 if problem.scale.part.bits == 64 else np.float32).max)
+    if not (abs(alpha) <= largest and abs(beta) <= largest):
+        raise RequestError(f"alpha and beta must be finite in {problem.scale} for the result to be compared")
     if problem.scale.integer and not (alpha.is_integer() and beta.is_integer()):
         raise RequestError(f"alpha and beta are whole numbers for a result of {problem.d}")
     problem = attrs.evolve(problem, c=(problem.c or problem.d) if beta else None)

@@ -69,6 +69,7 @@ def test_listings(command):
         ("generate --arch gfx950 --strategy tile=8", "3 values"),
         ("run --device emulator:gfx950 --shape 2000000x2000000x8", "GiB"),
         ("run --device emulator:gfx950 --shape 1x1x1 --manifest absent.json", "cannot read absent.json"),
+        ("run --device emulator:gfx950 --shape 1x1x1 --alpha 1e39", "finite in f32"),
         ("run --device cuda:99 --shape 1x1x1", "cuda:99"),
         ("conform --device emulator:nothing", "gfx950"),
     ],
