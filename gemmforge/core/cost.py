@@ -25,6 +25,10 @@ class CostModel:
         self.features = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
 
     def seconds(self, shape: Shape, units: int) -> np.ndarray:
+        return self.estimate(shape, units)["total"] / self.costs.clock
+
+    def estimate(self, shape: Shape, units: int) -> dict[str, np.ndarray]:
+        """The `total` cycles, and the counts and cycles that lead to it."""
         costs, problem, f = self.costs, self.problem, self.features
         sizes = {name: max(size, 1) for name, size in shape._asdict().items()}
         m, n, k = sizes.values()
@@ -47,8 +51,8 @@ class CostModel:
             + f["step"]
             + copies * costs.copy_energy
         )
-        loop = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * store
-        loop *= 1 - costs.throttle * (1 - busy * f["multiply"] / step)
+        unthrottled = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * store
+        loop = unthrottled * (1 - costs.throttle * (1 - busy * f["multiply"] / step))
         a, b, d = (
             sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8
             for name, (rows, columns) in (("a", ("m", "k")), ("b", ("n", "k")), ("d", ("m", "n")))
@@ -58,7 +62,10 @@ class CostModel:
         launch = costs.launch + costs.cluster * (f["members"] > 1)
         sums = m * n * problem.accumulate.size * parts
         after = (f["split"] != 1) * (costs.reduce + parts * costs.reduce_part + sums / costs.reduce_bandwidth)
-        return np.asarray((before + launch + after + _overlapped(loop, (a + b + d) / costs.memory)) / costs.clock)
+        total = before + launch + after + _overlapped(loop, (a + b + d) / costs.memory)
+        counts = {"tiles": tiles, "parts": parts, "rounds": rounds, "steps": steps}
+        looping = {"step": step, "copies": copies / costs.cache, "unthrottled": unthrottled}
+        return counts | looping | {"before": before, "launch": launch, "loop": loop, "after": after, "total": total}
 
 
 def _overlapped(*times: np.ndarray | float) -> np.ndarray:

@@ -41,7 +41,21 @@ class Kernel:
     module: Module
 
 
+@attrs.frozen
+class SharedRead:
+    """What one instruction reads of an operand's tile in shared memory."""
+
+    operand: str
+    instruction: str
+    addresses: Sequence[int]  # in bytes, for each lane
+    width: int  # bytes a lane
+    banks: int  # of 4 bytes
+    phases: Sequence[Sequence[int]]  # the lanes that are served together
+
+
 class Assembler(Protocol):
+    """It may also have `cautious()`, which gives one that adds full waits and nops, for `gemmforge doctor`."""
+
     @property
     def version(self) -> str:
         """Names the toolchain, for cache keys. Raises Unavailable if it is missing."""

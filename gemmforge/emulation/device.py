@@ -56,3 +56,20 @@ class Emulator(Device):
     def _hold(self, array: np.ndarray, name: str, writable: bool) -> int:
         self._held.setdefault(array.ctypes.data, []).append((array, name, writable))
         return array.ctypes.data
+
+
+class Renamed(Emulator):
+    """Another architecture's emulator, as the device of a target that is derived from it."""
+
+    def __init__(self, model: Device, name: str, arch: str) -> None:
+        assert isinstance(model, Emulator)
+        super().__init__(arch, model.units)
+        self.name, self.model = name, model
+        if hasattr(model, "mutants"):
+            self.mutants = model.mutants
+
+    def load(self, module: Module) -> Any:
+        return self.model.load(module)
+
+    def execute(self, handle: Any, launch: BoundLaunch, memory: GlobalMemory, /) -> None:
+        self.model.execute(handle, launch, memory)

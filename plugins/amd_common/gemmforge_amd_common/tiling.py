@@ -30,11 +30,13 @@ class Banks:
     count: int
     quads: Mapping[int, Sequence[Sequence[int]]]
 
-    def conflicts(self, addresses: np.ndarray, width: int) -> int:
+    def phases(self, lanes: int, width: int) -> list[list[int]]:
         quads = self.quads.get(width, [range(0, 32, 4)])
-        halves = range(0, len(addresses), 32)
-        phases = [[half + first + i for first in phase for i in range(4)] for phase in quads for half in halves]
-        return conflict_degree(addresses, width, self.count, phases)
+        halves = range(0, lanes, 32)
+        return [[half + first + i for first in phase for i in range(4)] for half in halves for phase in quads]
+
+    def conflicts(self, addresses: np.ndarray, width: int) -> int:
+        return conflict_degree(addresses, width, self.count, self.phases(len(addresses), width))
 
 
 @attrs.frozen

@@ -25,6 +25,7 @@ class Chip:
     aligned_tuples: bool = False  # VGPR tuples start on an even register
     transcendental_hazard: bool = False
     least_enabled_sgprs: int = 0  # fewer user and system SGPRs than this are initialised wrongly
+    more_depths: tuple[tuple[str, int], ...] = ()  # a derived chip's own matrix forms: operand kind, and k at 16×16
 
     @property
     def cdna(self) -> bool:

@@ -51,7 +51,8 @@ def form_of(instruction: Instruction, chip: Chip) -> Form:
     if a == "f64" and size == 4:
         raise CheckFailed("the 4x4 form of f64 has a layout of its own, which is not emulated")
     full_depth = depth * blocks * size // 16
-    if full_depth not in _DEPTHS[chip.family].get(a, ()) and not (blocks > 1 and a in ("i8", "bf16") and depth <= 4):
+    known = full_depth in _DEPTHS[chip.family].get(a, ()) or (a, full_depth) in chip.more_depths
+    if not known and not (blocks > 1 and a in ("i8", "bf16") and depth <= 4):
         raise CheckFailed(f"{chip.name} has no such matrix instruction")
     if a != "f8f6f4":
         return Form(size, depth, blocks, a, match[5] or a, d, False)

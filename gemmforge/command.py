@@ -1,0 +1,29 @@
+"""What the commands share: options, and printing a table."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+Type = Annotated[str, typer.Option(metavar="TYPE", help="Of A and B, or of each as a pair: bf16,f16.")]
+OutType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of C and D. By default, of the inputs.")]
+SumType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of the sums. By default f32, i32 or f64.")]
+Conjugate = Annotated[str | None, typer.Option(metavar="a|b|ab", help="Conjugate these complex operands.")]
+Layout = Annotated[str, typer.Option(help="A letter each for A, B and D: r for row-major, c for column-major.")]
+Epilogue = Annotated[str | None, typer.Option(metavar="bias", help="Add a bias of n elements to every row.")]
+Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as capture:
+        console.print(table)
+    print(*map(str.rstrip, capture.get().splitlines()), sep="\n")
