@@ -4,7 +4,7 @@ import json
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +12,11 @@ import typer
 
 import gemmforge
 from gemmforge.bench.cli import bench
+from gemmforge.command import Conjugate, Epilogue, Json, Layout, OutType, SumType, Type, Wishes, print_table
+from gemmforge.doctor import doctor
+from gemmforge.explain.cli import explain
+from gemmforge.library import cli as library
+from gemmforge.scaffold import new_plugin
 
 if TYPE_CHECKING:
     from gemmforge.runtime.api import Kernel
@@ -26,14 +31,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-Type = Annotated[str, typer.Option(metavar="TYPE", help="Of A and B, or of each as a pair: bf16,f16.")]
-OutType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of C and D. By default, of the inputs.")]
-SumType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of the sums. By default f32, i32 or f64.")]
-Conjugate = Annotated[str | None, typer.Option(metavar="a|b|ab", help="Conjugate these complex operands.")]
-Layout = Annotated[str, typer.Option(help="A letter each for A, B and D: r for row-major, c for column-major.")]
-Epilogue = Annotated[str | None, typer.Option(metavar="bias", help="Add a bias of n elements to every row.")]
-Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
 Seed = Annotated[int, typer.Option(min=0, help="Of the random values.")]
 
 _EVIDENCE = {
@@ -46,19 +43,6 @@ _EVIDENCE = {
 
 def _print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(str, row))
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as capture:
-        console.print(table)
-    print(*map(str.rstrip, capture.get().splitlines()), sep="\n")
 
 
 def _entries(kernel: "Kernel") -> list[dict[str, Any]]:
@@ -87,9 +71,27 @@ def generate(
     strategy: Wishes = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = Path(),
     name: Annotated[str | None, typer.Option(help="Of the files and of the launcher's C functions.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Write a library for a log or a list of shapes.")
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(min=0, metavar="PERCENT", help="Modelled time that a library may lose by sharing kernels.")
+    ] = 3,
+    scheduler: library.Scheduler = None,
+    workers: library.Workers = None,
     as_json: Json = False,
 ) -> None:
-    """Write a kernel's assembly, binary, manifest and C launcher."""
+    """Write a kernel's assembly, binary, manifest and C launcher, or with --from a library of kernels."""
+    if source:
+        from gemmforge.library.build import Settings
+        from gemmforge.runtime import options
+
+        if options.parse_shape(shape) != options.LARGE:
+            raise gemmforge.RequestError("--from gives the shapes: leave --shape out")
+        settings = Settings(accumulate, epilogue, conjugate, options.wishes(strategy), tolerance / 100)
+        workload = library.read(source, dtype, out_dtype, layout, arch)
+        library.generate(workload, settings, output, name, scheduler, workers, as_json)
+        return
     kernel = gemmforge.generate(
         arch,
         dtype=dtype,
@@ -163,14 +165,34 @@ def conform(
     case: Annotated[str | None, typer.Option(help="Only the cases whose names hold this text.")] = None,
     seed: Seed = 0,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only part I of N, counted from 1.")] = None,
+    gaps: Annotated[Path | None, typer.Option(metavar="FILE", help="The cases that are known not to pass.")] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For one product. By default 120, and 900 in an emulator.")
+    ] = 0,
+    product: Annotated[
+        str | None, typer.Option(metavar="NUMBER:MxNxK", help="Only this product of a case, as a failure prints it.")
+    ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a JUnit report.")] = None,
+    scheduler: library.Scheduler = None,
+    workers: library.Workers = None,
     as_json: Json = False,
 ) -> None:
     """Run the conformance suite."""
     import gemmforge_conformance
 
     report = gemmforge_conformance.run(
-        device or [], full=full, case=case, seed=seed, shard=shard, junit=junit, quiet=as_json
+        device or [],
+        full=full,
+        case=case,
+        seed=seed,
+        shard=shard,
+        gaps=gaps,
+        product=product,
+        timeout=timeout,
+        junit=junit,
+        quiet=as_json,
+        workers=workers,
+        scheduler=scheduler,
     )
     if as_json:
         _print_json(report)
@@ -243,7 +265,9 @@ def devices(as_json: Json = False) -> None:
         except gemmforge.Error as error:
             missing[name] = str(error)
         else:
-            rows.append({key: getattr(device, key) for key in ("name", "arch", "units", "emulated", "identity")})
+            rows.append(
+                {"name": name} | {key: getattr(device, key) for key in ("arch", "units", "emulated", "identity")}
+            )
     if as_json:
         unavailable = [{"name": name, "reason": reason} for name, reason in missing.items()]
         _print_json({"devices": rows, "unavailable": unavailable, "broken_plugins": registry.broken()})
@@ -254,7 +278,11 @@ def devices(as_json: Json = False) -> None:
     )
 
 
+app.command()(library.problems)
+app.command()(doctor)
 app.command()(bench)
+app.command()(explain)
+app.command()(new_plugin)
 
 
 def _version(wanted: bool) -> None:

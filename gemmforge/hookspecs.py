@@ -1,23 +1,29 @@
-"""The plugin API: seven hooks, each registered on its own.
+"""The plugin API: ten hooks, each registered on its own.
 
 A plugin is a module named by an entry point in the group `gemmforge`. It may add a chip, or replace or add one part of
 a chip that another plugin ships. Import toolchains and drivers inside the functions that need them.
+
+Its attribute `GEMMFORGE_API` is the version of this API that it was written for; 1 if it has none.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import pluggy
 
 if TYPE_CHECKING:
+    from gemmforge.assumption import Assumption
     from gemmforge.core.edges import EdgeStrategy
-    from gemmforge.core.kernel import Allocator, Assembler, Selector
+    from gemmforge.core.ir import Program
+    from gemmforge.core.kernel import Allocator, Assembler, Selector, SharedRead
     from gemmforge.core.problem import Facts, Problem
     from gemmforge.core.strategy import Strategy, Wishes
     from gemmforge.core.target import Target
     from gemmforge.device import DeviceFamily
+
+API_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("gemmforge")
 hookimpl = pluggy.HookimplMarker("gemmforge")
@@ -94,4 +100,36 @@ def gemmforge_devices() -> Iterable[DeviceFamily] | None:
     @hookimpl
     def gemmforge_devices():
         return [DeviceFamily("emulator", names=lambda: ["emulator:mychip"], open=MyEmulator)]
+    """
+
+
+@hookspec(firstresult=True)
+def gemmforge_shared_reads(program: Program) -> list[SharedRead] | None:
+    """A typical read of each operand from shared memory, whose banks `gemmforge explain` draws. It is optional.
+
+    @hookimpl
+    def gemmforge_shared_reads(program):
+        if program.target.family == "mine":
+            return [SharedRead("a", "load.b128", [16 * lane for lane in range(8)], 16, 32, [range(8)])]
+    """
+
+
+@hookspec
+def gemmforge_gaps(target: Target) -> Mapping[str, str] | None:
+    """The conformance cases whose strategies the target refuses: parts of their names, each with the reason.
+
+    @hookimpl
+    def gemmforge_gaps(target):
+        return {"/prefetch=2/": "it has one buffer"} if target.family == "mine" else None
+    """
+
+
+@hookspec
+def gemmforge_assumptions(target: Target) -> Iterable[Assumption] | None:
+    """What the kernels rely on and no document settles. `gemmforge doctor` tries each on the chip. It is optional.
+
+    @hookimpl
+    def gemmforge_assumptions(target):
+        if target.family == "mine":
+            return [Assumption("unaligned-loads", "a load needs no alignment", r"load\\.b128", aligned=False)]
     """

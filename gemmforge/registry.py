@@ -1,11 +1,13 @@
 """Finds the installed plugins and asks them for targets, backends and devices.
 
-A plugin that fails to load, or whose hook raises, is reported by name and left out; the others keep working.
+A plugin that fails to load, is too new or claims a taken name is reported by name and left out, as is the answer of a
+hook that raises. The others keep working.
 """
 
+import contextlib
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -13,22 +15,38 @@ from typing import Any
 import pluggy
 
 from gemmforge import hookspecs
-from gemmforge.core.kernel import Backend
+from gemmforge.assumption import Assumption
+from gemmforge.core.edges import EdgeStrategy
+from gemmforge.core.ir import Program
+from gemmforge.core.kernel import Backend, SharedRead
+from gemmforge.core.strategy import Strategy
 from gemmforge.core.target import Target
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.errors import Error, RequestError, Unavailable
 
+_LISTS: dict[str, type] = {
+    "gemmforge_targets": Target,
+    "gemmforge_strategies": Strategy,
+    "gemmforge_edge_strategies": EdgeStrategy,
+    "gemmforge_devices": DeviceFamily,
+    "gemmforge_assumptions": Assumption,
+}
 _broken: dict[str, str] = {}
+_bundled: set[str] = set()
 
 
-def _report(plugin: str, error: Exception) -> None:
+class _Rejected(RequestError):
+    """A plugin that loads, but cannot be used."""
+
+
+def _report(plugin: str, error: BaseException) -> None:
     if plugin not in _broken:
-        _broken[plugin] = f"{type(error).__name__}: {error}"
+        _broken[plugin] = str(error) if isinstance(error, _Rejected) else f"{type(error).__name__}: {error}"
         warnings.warn(f"gemmforge plugin {plugin!r} is broken: {_broken[plugin]}", RuntimeWarning, stacklevel=2)
 
 
 def _precedence(point: EntryPoint) -> tuple[bool, str]:
-    """Pluggy asks the last registered first, so other distributions' plugins come after the bundled ones."""
+    """The bundled plugins are registered first, so they keep their names, and pluggy asks the others before them."""
     return getattr(point.dist, "name", None) != "gemmforge", point.name
 
 
@@ -37,19 +55,66 @@ def manager() -> pluggy.PluginManager:
     plugins = pluggy.PluginManager("gemmforge")
     plugins.add_hookspecs(hookspecs)
     for point in sorted(entry_points(group="gemmforge"), key=_precedence):
+        if not _precedence(point)[0]:
+            _bundled.add(point.name)
+        name = f"{point.name} ({point.module})" if plugins.has_plugin(point.name) else point.name
         try:
-            plugins.register(point.load(), point.name)
-            plugins.check_pending()
-        except Exception as error:
-            plugins.unregister(name=point.name)
-            _report(point.name, error)
+            _admit(plugins, point.load(), point.name)
+        except (Exception, SystemExit) as error:
+            _report(name, error)
     return plugins
 
 
+def _admit(plugins: pluggy.PluginManager, plugin: object, name: str) -> None:
+    wanted, own = getattr(plugin, "GEMMFORGE_API", 1), hookspecs.API_VERSION
+    if not isinstance(wanted, int) or wanted < 1:
+        raise _Rejected(f"its GEMMFORGE_API is {wanted!r}, and not a version such as {own}")
+    if wanted > own:
+        raise _Rejected(f"it needs version {wanted} of the plugin API, and this gemmforge has {own}: upgrade gemmforge")
+    if plugins.has_plugin(name) or plugins.is_registered(plugin):
+        raise _Rejected(f"there is a plugin {plugins.get_name(plugin) or name!r} already")
+    taken = {what: (other, claim) for other, each in plugins.list_name_plugin() for what, claim in _claims(each)}
+    for what, claim in _claims(plugin):
+        if what in taken and taken[what][1] is not claim:
+            raise _Rejected(f"it claims the {what}, which plugin {taken[what][0]!r} has")
+    try:
+        plugins.register(plugin, name)
+        plugins.check_pending()
+    except Exception:
+        plugins.unregister(name=name)
+        raise
+
+
+def _claims(plugin: object) -> Iterator[tuple[str, object]]:
+    """Each name that a plugin claims, and for what. Plugins may share a device family by listing the same object."""
+    with contextlib.suppress(Exception):  # `_ask` reports a hook that fails
+        for chip in getattr(plugin, "gemmforge_targets", tuple)() or ():
+            yield from ((f"architecture name {name.lower()!r}", object()) for name in (chip.name, *chip.aliases))
+    with contextlib.suppress(Exception):
+        for family in getattr(plugin, "gemmforge_devices", tuple)() or ():
+            names = family.names() if family.prefix == "emulator" else [f"{family.prefix}:"]
+            yield from ((f"device name {name!r}", family) for name in names)
+
+
 def register(plugin: object, name: str) -> None:
-    """Adds a plugin that no entry point names."""
-    manager().register(plugin, name)
+    """Adds a plugin that no entry point names. Raises RequestError if it is too new or claims a taken name."""
+    try:
+        _admit(manager(), plugin, name)
+    except _Rejected as error:
+        raise RequestError(f"plugin {name!r} cannot be registered: {error}") from None
     _forget()
+
+
+def owner(arch: str) -> object:
+    """The plugin that adds an architecture."""
+    what = f"architecture name {target(arch).name.lower()!r}"
+    return next(plugin for _, plugin in manager().list_name_plugin() if what in dict(_claims(plugin)))
+
+
+def is_taken(name: str) -> bool:
+    """Whether a plugin, an architecture or a family of devices has this name."""
+    spellings = {spelling.lower() for each in targets() for spelling in (each.name, *each.aliases)}
+    return manager().has_plugin(name) or name in spellings or name in (family.prefix for family in _families())
 
 
 def unregister(name: str) -> None:
@@ -69,28 +134,64 @@ def broken() -> dict[str, str]:
     return dict(_broken)
 
 
+def _answers(hook: str, **arguments: Any) -> Iterator[tuple[str, Any]]:
+    """Each plugin's name and answer, in pluggy's order. A hook that lists things gives a list."""
+    caller = getattr(manager().hook, hook)
+    for each in reversed(caller.get_hookimpls()):
+        try:
+            answer = each.function(**{name: arguments[name] for name in each.argnames})
+            if answer is not None and hook in _LISTS:
+                answer = list(answer)
+                if strays := [item for item in answer if not isinstance(item, _LISTS[hook])]:
+                    raise _Rejected(f"its {hook} lists {strays[0]!r}, which is no {_LISTS[hook].__name__}")
+        except Exception as error:
+            if arguments and isinstance(error, Error) and not isinstance(error, _Rejected):
+                raise  # about this one target or problem
+            _report(each.plugin_name, error)
+        else:
+            if answer is not None:
+                yield each.plugin_name, answer
+
+
 def _ask(hook: str, **arguments: Any) -> Any:
-    """The first answer of a `firstresult` hook; for the others, the items of every answer."""
-    plugins = manager()
+    """The items of every answer, if the hook lists things, and otherwise the first answer."""
+    answers = (answer for _, answer in _answers(hook, **arguments))
+    return [item for items in answers for item in items] if hook in _LISTS else next(answers, None)
 
-    def call(caller: pluggy.HookCaller) -> Any:
-        answer = caller(**arguments)
-        assert caller.spec
-        return answer if caller.spec.opts["firstresult"] else [item for items in answer for item in items]
 
-    try:
-        return call(getattr(plugins.hook, hook))
-    except Error:
-        raise
-    except Exception:
-        culprits = []
-        for name, plugin in plugins.list_name_plugin():
-            try:
-                call(plugins.subset_hook_caller(hook, plugins.get_plugins() - {plugin}))
-            except Exception as error:
-                culprits.append(plugin)
-                _report(name, error)
-        return call(plugins.subset_hook_caller(hook, culprits))
+def _edges(chip: Target) -> tuple[EdgeStrategy, ...]:
+    """Those of earlier plugins come first, so that they keep their names and win ties."""
+    found: dict[str, tuple[str, EdgeStrategy]] = {}
+    for plugin, edges in reversed(list(_answers("gemmforge_edge_strategies", target=chip))):
+        for edge in edges:
+            if (first := found.setdefault(edge.name, (plugin, edge))[0]) != plugin:
+                claim = f"it claims the name {edge.name!r} for an edge strategy of {chip.name}"
+                _report(plugin, _Rejected(f"{claim}, which plugin {first!r} has"))
+    return tuple(edge for _, edge in found.values())
+
+
+def shared_reads(program: Program) -> list[SharedRead] | None:
+    """None if no plugin describes them."""
+    reads: list[SharedRead] | None = _ask("gemmforge_shared_reads", program=program)
+    return reads
+
+
+def gaps(chip: Target) -> dict[str, str]:
+    return {text: reason for _, answer in _answers("gemmforge_gaps", target=chip) for text, reason in answer.items()}
+
+
+def assumptions(chip: Target) -> list[Assumption]:
+    return list(_ask("gemmforge_assumptions", target=chip))
+
+
+def is_installed() -> bool:
+    """Whether an entry point names every plugin, so that another process has the same ones."""
+    return {name for name, _ in manager().list_name_plugin()} <= _installed()
+
+
+@cache
+def _installed() -> set[str]:
+    return {point.name for point in entry_points(group="gemmforge")}
 
 
 def _because_broken() -> str:
@@ -139,14 +240,16 @@ def _backend(chip: Target) -> Backend:
         ),
         part("instruction_selector"),
         part("register_allocator"),
-        tuple(_ask("gemmforge_edge_strategies", target=chip)),
+        _edges(chip),
         part("assembler"),
     )
 
 
 @cache
 def _families() -> tuple[DeviceFamily, ...]:
-    return tuple(sorted(_ask("gemmforge_devices"), key=lambda family: family.prefix))
+    """The bundled ones first, so that installing a plugin does not change the default device."""
+    found = [(name not in _bundled, family) for name, families in _answers("gemmforge_devices") for family in families]
+    return tuple(family for _, family in sorted(found, key=lambda each: (each[0], each[1].prefix)))
 
 
 def _names(family: DeviceFamily) -> list[str]:
@@ -154,6 +257,8 @@ def _names(family: DeviceFamily) -> list[str]:
         names = list(family.names())
     except Exception as error:  # whatever one driver does, the other devices stay usable
         raise Unavailable(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}") from error
+    if strays := [name for name in names if not name.startswith(f"{family.prefix}:")]:
+        raise Unavailable(f"its device {strays[0]!r} is not named {family.prefix}:...")
     if not names:
         raise Unavailable("its driver finds no device")
     return names
@@ -178,7 +283,8 @@ def device(name: str | Device | None) -> Device:
 @cache
 def _open(name: str | None) -> Device:
     if name is None:
-        available = devices()[0]
+        prefixes = [family.prefix for family in _families()]
+        available = sorted(devices()[0], key=lambda each: prefixes.index(each.partition(":")[0]))
         if chip := next((each for each in map(_open, available) if not each.emulated), None):
             return chip
         raise Unavailable(f"no GPU was found; to emulate one, name a device: {', '.join(available)}")

@@ -15,6 +15,9 @@ def run(
     case: str | None = None,
     seed: int = 0,
     shard: str | None = None,
+    gaps: str | PathLike[str] | None = None,
+    product: str | None = None,
+    timeout: float = 0,
     junit: str | PathLike[str] | None = None,
     quiet: bool = False,
     workers: int | None = None,
@@ -22,12 +25,15 @@ def run(
 ) -> dict[str, Any]:
     """Runs the suite on these devices, or on all that are available, and returns a report that JSON can hold.
 
-    The report counts what `passed`, `failed` and was `skipped`, and lists `devices`, `failures` and `refusals`.
+    The report counts what `passed`, `failed` and was `skipped`, and lists `devices`, `failures`, `gaps` and
+    `refusals`.
     Kernels are shared out among a process for each core, or the workers of the Dask `scheduler`. After a kill, the same
     call leaves out the kernels that had passed, and counts them as `resumed`.
     """
     from gemmforge_conformance import runner
     from gemmforge_conformance.plugin import Selection
 
-    selection = Selection(tuple(devices), full, case or "", seed, shard or "1/1")
+    selection = Selection(
+        tuple(devices), full, case or "", seed, shard or "1/1", str(gaps or ""), product or "", timeout
+    )
     return runner.run(selection, junit, quiet, workers, scheduler)

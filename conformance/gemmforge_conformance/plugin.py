@@ -22,10 +22,13 @@ class Selection(NamedTuple):
     case: str = ""
     seed: int = 0
     shard: str = "1/1"
+    gaps: str = ""
+    product: str = ""
+    timeout: float = 0
 
     @classmethod
     def of(cls, config: pytest.Config) -> Selection:
-        devices, *others = (config.getoption(f"gemmforge_{field}") for field in cls._fields)
+        devices, *others = (config.getoption(f"gemmforge_{field}") for field in cls._fields[:-1])
         return cls(tuple(devices), *others)
 
     def open(self) -> list[Device]:
@@ -50,6 +53,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gemmforge-case", default="", help="only cases whose names contain this; * stands for any text")
     add("--gemmforge-seed", type=int, default=0, help="draws other values, sizes and combinations")
     add("--gemmforge-shard", default="1/1", help="I/N: only the I-th of N parts")
+    add("--gemmforge-gaps", default="", help="a file of the cases that are known not to pass")
+    add("--gemmforge-product", default="", help="NUMBER:MxNxK: only this product of each check, at this shape")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -25,12 +25,17 @@ _PREFETCHES = (0, 1, 2)
 _WALKING = ("lowering", "cluster", "overlap", "resident", "split")
 _OFFERED = (*_WALKING, "routes", "swap")
 _OFFERED_IN_FULL = ("tile", "stages", "subtile", "waves")
+_LEAST_CODE: Wishes = {"remainders": (Mode.GENERAL,) * 3, "unroll": 0, "resident": 0}
 _ROWS = 16  # that are tried for a choice which a target need not serve
 _BUILDS = 3  # candidates that are built for one wish and row, and refused, before the next is tried
 
 
 class Declined(Exception):
-    """A forced strategy was refused, with a reason. Its cases are skipped, and never count as passed."""
+    """A forced strategy was refused, with a reason. Its cases fail, unless they are a declared gap."""
+
+
+class Inapplicable(Declined):
+    """A choice that another kernel tests was refused for this matrix or row. Its cases are skipped."""
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +49,7 @@ class Subject:
     rows: Sequence[Row]
     wishes: Sequence[Wishes] = ({},)
     required: bool = False  # a refusal is a failure
+    combination: bool = False  # of choices that need not go together, so that a refusal is no gap
     whole: bool = False  # all entries, as from `generate`, rather than one, as `matmul` builds them
     only: tuple[str, ...] = ()  # kinds of case, if not the usual ones
     also: tuple[str, ...] = ()  # kinds of case beyond those
@@ -54,19 +60,21 @@ class Subject:
             return found
         if not isinstance(found, Refusal):
             raise found
-        raise CheckFailed(f"always refused: {found}") if self.required or not str(found) else Declined(str(found))
+        if self.required or not str(found):
+            raise CheckFailed(f"always refused: {found}")
+        raise (Inapplicable if self.combination else Declined)(str(found))
 
 
 @functools.lru_cache(maxsize=4)
 def _outcome(subject: Subject, backend: Backend, units: int) -> Kernel | Exception:
     """A failure is kept too, or each of the kernel's cases would build it again."""
     try:
-        return _build(subject, backend, units)
+        return build(subject, backend, units)
     except Exception as error:
         return error
 
 
-def _build(subject: Subject, backend: Backend, units: int) -> Kernel:
+def build(subject: Subject, backend: Backend, units: int) -> Kernel:
     reasons: list[str] = []
     unranked: list[str] = []
     for row, wishes in itertools.product(subject.rows, subject.wishes):
@@ -109,7 +117,9 @@ def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apar
         wishes = _spread("edges", edge.name, AUTO, "xxx xx. x.. .x. ..x")
         yield Subject(f"edge={edge.name}", rows, wishes, required=True, also=("offsets",))
         for name, mask in zip("abd", ("x..", ".x.", "..x"), strict=True) if apart else ():
-            yield Subject(f"edge={edge.name}-for-{name}", rows, _spread("edges", edge.name, AUTO, mask))
+            yield Subject(
+                f"edge={edge.name}-for-{name}", rows, _spread("edges", edge.name, AUTO, mask), combination=True
+            )
     for field in fields:
         values = {getattr(offer, field): offer for _, offer in offers}
         commonest = Counter(getattr(offer, field) for _, offer in offers).most_common(1)
@@ -121,28 +131,29 @@ def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apar
                 yield Subject(name.replace("/", "+"), offering, [{field: value}], required=True, also=also)
 
 
-def _probe(backend: Backend, atom: Atom, rows: Sequence[Row]) -> Subject:
+def probe(backend: Backend, atom: Atom, rows: Sequence[Row]) -> Subject:
     """A kernel on this atom, with few of them in its tile, that stores its sums as they are."""
     usual = Row(atom.types, 0, *(values[0] for values in factors(backend.target)[2:]))._replace(shape="small")
     i, j, k = atom.shape
     tiles = [(i * times, j * times, k * deep) for times in (1, 2) for deep in (4, 8)]
-    wishes: list[Wishes] = [{"atom": atom.name}]
+    wishes: list[Wishes] = [{"atom": atom.name, **more} for more in (_LEAST_CODE, {})]
     wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
     others = [row._replace(inputs=atom.types, result=0) for row in rows[:8]]
     return Subject(f"atom={atom.name}", [usual, *others], wishes, True, only=("lanes", "extremes", "checkers"))
 
 
+def _peers(target: Target) -> list[Target]:
+    """The later targets of its family. A default run leaves to them what it would do alike."""
+    later = itertools.takewhile(lambda each: each is not target, reversed([*registry.targets()]))
+    return [each for each in later if each.family == target.family and not each.sibling]
+
+
 def _sample(target: Target, seed: int) -> list[Atom]:
-    """The rows that no earlier target of the family has, and of those that differ only in their width, one."""
-    earlier = itertools.takewhile(lambda each: each is not target, registry.targets())
-    known = {
-        (a.name, a.types) for each in earlier if each.family == target.family and not each.sibling for a in each.atoms
-    }
+    """The rows that no later target has, and of matrix ones that differ only in their width, one."""
+    known = {(atom.name, atom.types) for each in _peers(target) for atom in each.atoms}
     atoms = [atom for atom in target.atoms if (atom.name, atom.types) not in known] or [*target.atoms[:1]]
     shuffled = random.Random(seed).sample(atoms, len(atoms))
-    return list(
-        {(atom.types, atom.shape[0], atom.shape[2], atom.burst, atom.vector): atom for atom in shuffled}.values()
-    )
+    return list({a.name if a.vector else (a.types, a.shape[0], a.shape[2], a.burst): a for a in shuffled}.values())
 
 
 def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
@@ -163,7 +174,8 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     yield Subject("flagship", [usual], required=True, also=("few-units",))
     for layout in values[2]:
         # Half are aligned, and those have every pair of layouts.
-        row = deal(layout=layout, **{"alignment": "aligned"} if layout.count("c") % 2 == 0 else {})
+        fixed = {"alignment": "aligned"} if layout.count("c") % 2 == 0 else {}
+        row = deal(layout=layout, **fixed, **{} if long else {"shape": "flat" if layout == "rcr" else "small"})
         yield Subject(f"matmul-{row}", [row], required=True, also=("lazy", *["offsets"] * (layout == "crc")))
         if long:
             row = deal(layout=layout, addends="bias" if layout[0] == "r" else "c")
@@ -171,9 +183,12 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     for layout in ("crc", "rcr") if long else ("crc",):
         row = deal(layout=layout, addends="both", shape="small", alignment=GENERAL)
         yield Subject(f"general-{row}", [row], required=True, also=anything)
+    peers = len(_peers(backend.target))
     certain = list(crossing.rest()) if long else []
     crossing = Crossing(values, seed + 1)  # a forced strategy may refuse its row, so these cover nothing for certain
     for index, variant in enumerate(_variants(backend, covering, _OFFERED + _OFFERED_IN_FULL * full, long)):
+        if not (long or variant.required) and peers and (index + seed + peers) % 3:
+            continue  # these are the core's work, which the family's last target has in full
         fixed = {"alignment": "aligned"} if (index + seed) % 2 else {}
         if variant.name.startswith("edge="):  # C and the bias are read at the places where D is stored
             variant = attrs.evolve(variant, rows=[each._replace(addends="both") for each in variant.rows])
@@ -181,7 +196,7 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
         row = deal(**fixed, **{} if long else {"shape": "small"})  # an emulator's time grows with the tile
         yield attrs.evolve(variant, rows=[row, *variant.rows[: None if variant.required else _ROWS]])
     for atom in backend.target.atoms if long else _sample(backend.target, seed):
-        yield _probe(backend, atom, covering)
+        yield probe(backend, atom, covering)
     if long:
         for layout, alignment in (("rcr", "odd"), ("rcc", "odd"), ("rcr", GENERAL)):
             row = usual._replace(layout=layout, alignment=alignment, shape="flat")
@@ -192,4 +207,4 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
         variants = {variant.name: variant for variant in _variants(backend, covering, _OFFERED, False)}
         for *fields, name in Crossing([*values, list(variants)], seed).rest():
             row = Row(*fields)
-            yield Subject(f"{name}-{row}", [row], variants[name].wishes)
+            yield Subject(f"{name}-{row}", [row], variants[name].wishes, combination=True)

@@ -3,35 +3,71 @@
 import contextlib
 import copy
 import fcntl
-import fnmatch
 import functools
-import glob
 import math
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
 import gemmforge
-from gemmforge import registry, verify
+from gemmforge import isolation, registry, verify
 from gemmforge.core.kernel import Kernel, Module
+from gemmforge.core.problem import Shape
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, RequestError, Unavailable
+from gemmforge.runtime import dispatch, options
 from gemmforge.verify import Case, Placement
-from gemmforge_conformance import faults
+from gemmforge_conformance import faults, gaps
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.subjects import Declined, Subject, subjects
 
 _GIGABYTES = {Placement.WIDE, Placement.FAR, Placement.FARTHER}
 _SYNCHRONIZING = ("wait", "barrier", "nop")
+CHIP_SECONDS = 120.0  # for one product and its reference, unless the selection has a timeout
+
+
+class Focus(NamedTuple):
+    """Narrows a check to one of its products, at another shape."""
+
+    number: int = 0  # counted from 1; 0 for all
+    shape: Shape | None = None
+    timeout: float = 0
+
+    @classmethod
+    def of(cls, selection: Selection) -> "Focus":
+        if not 0 <= selection.timeout <= 1e6:
+            raise RequestError(f"a timeout of {selection.timeout:g} s is not from 0 to a million")
+        if not selection.product:
+            return cls(timeout=selection.timeout)
+        number, _, shape = selection.product.strip().partition(":")
+        if not number.isdecimal() or not int(number) or not shape:
+            raise RequestError(f"product {selection.product!r} is not NUMBER:MxNxK, such as 2:17x3x40")
+        return cls(int(number), options.parse_shape(shape), selection.timeout)
+
+
+class Product(NamedTuple):
+    number: int  # within its check; 0 if it cannot be run alone
+    shape: Shape
+    text: str
+
+
+class ProductFailed(CheckFailed):
+    """Its cause is the wrong result, or the driver's error."""
+
+    product: Product
 
 
 class Check(NamedTuple):
     group: str  # device and kernel
     kind: str
-    run: Callable[[], None]
+    trial: "_Trial"
+
+    def run(self, focus: Focus | None = None) -> None:
+        trial = attrs.evolve(self.trial, focus=focus or Focus.of(self.trial.selection))
+        getattr(trial, self.kind.replace("-", "_"), functools.partial(trial.fault, self.kind))()
 
     @property
     def name(self) -> str:
@@ -45,6 +81,7 @@ class _Trial:
     device: Device
     subject: Subject
     selection: Selection
+    focus: Focus = Focus()
 
     @property
     def kernel(self) -> Kernel:
@@ -57,17 +94,39 @@ class _Trial:
         at = (faults.Setting(kernel.problem, each, self.device, self.selection.full, draw) for each in kernel.entries)
         return list(dict.fromkeys(case for setting in at for case in make(setting)))
 
-    def _check(self, case: Case, device: Device, multiply: verify.Multiply | None = None) -> verify.Outcome:
+    def _check(
+        self, case: Case, device: Device, multiply: verify.Multiply | None = None, number: int = 0
+    ) -> verify.Outcome:
+        kernel, product = self.kernel, Product(number, case.shape, f"{device.name}, {case}")
         with _turn(device, case):
+            isolation.step(product, self.focus.timeout or (isolation.PATIENCE if device.emulated else CHIP_SECONDS))
             try:
-                return verify.check(case, device, multiply or gemmforge.Kernel(self.kernel))
-            except gemmforge.Error as failure:
-                entries = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in self.kernel.entries)
-                raise CheckFailed(f"{failure}{entries}\n{self._again()}") from None
+                dispatch.handle(
+                    device, kernel, check=False
+                )  # the check before first use would fail in this one's place
+                return verify.check(case, device, multiply or gemmforge.Kernel(kernel))
+            except gemmforge.Error as error:
+                entries = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in kernel.entries)
+                failure = ProductFailed(f"{product.text}: " * (product.text not in str(error)) + f"{error}{entries}")
+                failure.product = product
+                raise failure from error
+            finally:
+                isolation.step(None)
 
-    def _again(self) -> str:
-        options = f"--device {self.device.name} --seed {self.selection.seed}" + " --full" * self.selection.full
-        return f"To repeat: gemmforge conform {options} --case '/{self.subject.name}/'"
+    def _each(self, cases: Sequence[Case], device: Device, multiply: verify.Multiply | None = None) -> None:
+        wanted, shape, _ = self.focus
+        if wanted > len(cases):
+            raise RequestError(f"this check has no product {wanted}, but {len(cases)}")
+        if shape is None:
+            for number, case in enumerate(cases, 1):
+                self._check(case, device, multiply, number)
+            return
+        case = cases[wanted - 1]
+        if shape != case.shape:
+            case = attrs.evolve(case, shape=shape)
+            if len(self.kernel.entries) == 1:
+                case = attrs.evolve(case, shape=case.fitted(self.kernel.entries[0]).shape)
+        self._check(case, device, multiply, wanted)
 
     def fault(self, kind: str) -> None:
         device = self.device
@@ -75,23 +134,22 @@ class _Trial:
             device = _with_units(device, 256)  # an emulator runs the resident workgroups together
         elif kind == "few-units":
             device = _with_units(device, 2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries))
-        for case in self._cases(kind):
-            self._check(case, device)
+        self._each(self._cases(kind), device)
 
     def checkers(self) -> None:
         if findings := registry.backend(self.device.arch).assembler.check(self.kernel.module):
-            raise CheckFailed("\n".join([*findings[:10], self._again()]))
+            raise CheckFailed("\n".join(findings[:10]))
 
     def lazy(self) -> None:
         """`matmul` reaches the entry by itself, from the arrays and a strategy."""
         multiply = functools.partial(gemmforge.matmul, strategy=self.kernel.entries[0].strategy)
-        self._check(self._cases("k-tail")[0], self.device, multiply)
+        self._each(self._cases("k-tail")[:1], self.device, multiply)
 
     def planned(self) -> None:
         """`matmul` with nothing but its arrays."""
         problem, more = attrs.evolve(self.kernel.problem, c=None), self.selection.full or not self.device.emulated
-        for shape in [(67, 35, 129), (5, 6, 0), (0, 6, 7), *[(1, 1, 1), (1, 1000, 520), (520, 264, 72)] * more]:
-            self._check(Case(problem, shape, seed=self.selection.seed), self.device, gemmforge.matmul)
+        shapes = [(67, 35, 129), (5, 6, 0), (0, 6, 7), *[(1, 1, 1), (1, 1000, 520), (520, 264, 72)] * more]
+        self._each([Case(problem, shape, seed=self.selection.seed) for shape in shapes], self.device, gemmforge.matmul)
 
     def emulator_agrees(self) -> None:
         """Bit for bit, on exact cases."""
@@ -136,6 +194,7 @@ def _turn(device: Device, case: Case) -> Iterator[None]:
     """Workers that share a chip take turns at the cases that span gigabytes of its memory."""
     with open(__file__, "rb") as lock:
         if not device.emulated and _GIGABYTES & {case.a, case.b, case.c, case.d}:
+            isolation.step(None, None)  # whoever has the lock has a time limit
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -154,21 +213,18 @@ def checks(device: Device, subject: Subject, selection: Selection) -> list[Check
         usual += faults.SLOW
     if not device.emulated:
         usual += ["filling", *["emulator-agrees"] * _has_emulator(device.arch)]
-    return [
-        Check(group, kind, getattr(trial, kind.replace("-", "_"), functools.partial(trial.fault, kind)))
-        for kind in dict.fromkeys((*(subject.only or usual), *subject.also))
-    ]
+    return [Check(group, kind, trial) for kind in dict.fromkeys((*(subject.only or usual), *subject.also))]
 
 
 def select(selection: Selection) -> list[Check]:
     """A shard takes whole kernels."""
-    share, pattern = selection.share(), "*".join(["", *map(glob.escape, selection.case.strip().split("*")), ""])
+    share = selection.share()
     groups = [
         checks(device, subject, selection)
         for device in selection.open()
         for subject in subjects(device, selection.full, selection.seed)
     ]
-    matching = [[check for check in group if fnmatch.fnmatchcase(check.name, pattern)] for group in groups]
+    matching = [[check for check in group if gaps.holds(check.name, selection.case)] for group in groups]
     if groups and not any(matching):
         kinds = ", ".join(dict.fromkeys(check.kind for group in groups for check in group))
         example = groups[0][0].name

@@ -3,9 +3,9 @@
 import pytest
 
 from gemmforge.errors import CheckFailed
-from gemmforge_conformance import suite
+from gemmforge_conformance import gaps, suite
 from gemmforge_conformance.plugin import Selection
-from gemmforge_conformance.subjects import Declined
+from gemmforge_conformance.subjects import Declined, Inapplicable
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -19,9 +19,16 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def test(check: suite.Check) -> None:
+    gap = gaps.find(check.name, check.trial.device.arch, gaps.read(check.trial.selection.gaps))
+    outcome, message = "passed", ""
     try:
         check.run()
     except Declined as refusal:
-        pytest.skip(str(refusal))
+        outcome, message = "skipped" if isinstance(refusal, Inapplicable) else "refused", str(refusal)
     except CheckFailed as failure:
-        raise pytest.fail.Exception(str(failure), pytrace=False) from None
+        outcome, message = "failed", str(failure)
+    outcome, message = gaps.verdict(outcome, message, gap)
+    if outcome == "failed":
+        pytest.fail(message, pytrace=False)
+    if outcome != "passed":
+        (pytest.xfail if outcome == "gap" else pytest.skip)(message)

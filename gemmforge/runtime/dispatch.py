@@ -141,7 +141,7 @@ def choose(device: Device, problem: Problem, call: Call, wishes: Wishes, kernel:
     raise RequestError(f"this kernel has no entry for {problem.shape} with {Facts.of(problem, call)}")
 
 
-def handle(device: Device, kernel: Kernel) -> Any:
+def handle(device: Device, kernel: Kernel, check: bool = True) -> Any:
     """Loads a kernel once. On a chip whose target has only been emulated, it has to pass a check first."""
     key = (device.name, kernel.module.binary, kernel.module.assembly)
     if key in _handles:
@@ -152,7 +152,7 @@ def handle(device: Device, kernel: Kernel) -> Any:
         if key not in _handles:
             _on_trial[key] = loaded = device.load(kernel.module)
             try:
-                if not device.emulated and registry.target(kernel.arch).evidence != "run":
+                if check and not device.emulated and registry.target(kernel.arch).evidence != "run":
                     first_use.check(device, kernel)
             finally:
                 del _on_trial[key]

@@ -8,7 +8,7 @@ import gemmforge
 from gemmforge import registry
 from gemmforge.core.kernel import Kernel
 from gemmforge.device import Device
-from gemmforge.errors import CheckFailed
+from gemmforge.errors import CheckFailed, DeviceError
 from gemmforge.runtime import cache, manifest
 
 
@@ -33,9 +33,9 @@ def check(device: Device, kernel: Kernel) -> None:
         for case in dict.fromkeys(case.fitted(entry) for case in cases):
             try:
                 verify.check(case, device, alone)
-            except CheckFailed as failure:
+            except (CheckFailed, DeviceError) as failure:
                 raise CheckFailed(
                     f"{kernel.arch} kernels have only been emulated, and this one failed its check on the chip: "
-                    f"{failure}. Run `gemmforge conform --device {device.name}` and report what it prints."
+                    f"{failure}\nRun `gemmforge doctor --device {device.name}` and send in the report that it writes."
                 ) from None
     cache.write(key, True)

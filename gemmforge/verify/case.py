@@ -11,10 +11,10 @@ import numpy as np
 
 from gemmforge.core.expr import evaluate
 from gemmforge.core.launch import Entry
+from gemmforge.core.packed import Packed
 from gemmforge.core.problem import VECTOR, Problem, Shape
 from gemmforge.core.strategy import Mode
 from gemmforge.core.types import F16, TF32, U8, DType
-from gemmforge.runtime.host import Packed
 from gemmforge.verify.guarded import Guarded, Placement
 
 _BY_ALIGNMENT = {VECTOR: Placement.PADDED, 8: Placement.BY_8, 4: Placement.BY_4}
@@ -25,6 +25,7 @@ class Values(enum.StrEnum):
     RANDOM = "random"  # normally distributed, and compared within a bound
     POISONED = "poisoned"  # exact, but for an infinity or NaN in a few rows of A and columns of B
     EXTREME = "extreme"  # integers: ±127, or 255 if unsigned, with one sign to a row
+    SUBNORMAL = "subnormal"  # exact, with A scaled to the smallest values of its type
     PROBE_A = "probe-a"  # B selects, so each result is one element of A, and A's elements differ
     PROBE_B = "probe-b"
 
@@ -137,6 +138,8 @@ class Case:
             elif self.values is Values.EXTREME and dtype.integer:
                 signs = random.choice([1, -1 if limits(dtype).min else 1], (rows, 1))
                 operand[...] = signs * int(limits(dtype).max)
+            elif self.values is Values.SUBNORMAL and name == "a":
+                operand[...] = widened(operand) * float(limits(dtype).smallest_subnormal)
             elif self.values == f"probe-{name}":
                 drawn = _draw(random, F16 if dtype == TF32 else dtype, (8 * operand.size,), True)
                 codes = np.unique(widened(drawn))

@@ -7,15 +7,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from gemmforge.core.types import TF32, DType
+from gemmforge.core.types import TF32, DType, defaults
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed
-from gemmforge.runtime import options as defaults
 from gemmforge.verify.case import Case, Values, limits, widened
 from gemmforge.verify.guarded import bits, framed
 
 Multiply = Callable[..., Any]  # takes the arguments of `gemmforge.matmul`
 _EXACT_IN_F32 = 1 << 15  # terms of at most 18, with four bits to spare for alpha
+_MAP = (16, 64)  # the most lines and columns
 _TF32_EPSILON = 2.0**-10
 
 
@@ -39,7 +39,7 @@ def check(case: Case, device: Device, multiply: Multiply) -> Outcome:
     options: dict[str, Any] = {"out": out, "alpha": case.alpha}
     if TF32 in (problem.a, problem.b):
         options["dtype"] = problem.a, problem.b
-    if problem.accumulate != defaults.problem((problem.a, problem.b)).accumulate:
+    if problem.accumulate != defaults(problem.a, problem.b)[1]:
         options["accumulate"] = problem.accumulate
     if problem.conjugate:
         options["conjugate"] = problem.conjugate
@@ -130,4 +130,17 @@ def _compare(
         source = [first[0], first[1] % k] if name == "a" else [first[0] % k, first[1]]
         found = np.argwhere(widened(views[name]) == got[first])[:4].tolist()
         message += f"; it should be {name.upper()}{source}, and has the value of {found or 'no element'}"
-    raise CheckFailed(message)
+    raise CheckFailed(f"{message}\n{_map(~(shares <= 1), np.isnan(got))}")
+
+
+def _map(wrong: np.ndarray, nan: np.ndarray) -> str:
+    """D in a few lines of text. Each character stands for a block whose sides are powers of two."""
+    block = [1 << ((size - 1) // most).bit_length() for size, most in zip(wrong.shape, _MAP, strict=True)]
+    down, across = (np.arange(0, size, step) for size, step in zip(wrong.shape, block, strict=True))
+
+    def some(marked: np.ndarray) -> np.ndarray:
+        return np.logical_or.reduceat(np.logical_or.reduceat(marked, down, 0), across, 1)
+
+    cells = np.select([~some(wrong), some(~wrong), ~some(~nan)], [".", "+", "N"], "#")
+    lines = (f"{row:>8} {''.join(line)}" for row, line in zip(down, cells, strict=True))
+    return "\n".join([f"D in blocks of {block[0]}×{block[1]}: . right, + some wrong, # all wrong, N all NaN", *lines])

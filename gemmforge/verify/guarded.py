@@ -15,7 +15,7 @@ from gemmforge.device import Device
 
 _GUARD = 1024  # bytes at either end, beyond two rows; a multiple of the alignment of an allocation
 _FAR = 1 << 16  # from this pitch on, only the bytes next to a row are filled
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
 
 
 class Placement(enum.StrEnum):
@@ -31,7 +31,7 @@ class Placement(enum.StrEnum):
     LAST = "last"  # without padding, and ending with an aligned block, so that nothing after it may be read
     WIDE = "wide"  # the largest aligned pitch that `ordinary` entries take
     FAR = "far"  # the last row starts past 2³² bytes
-    FARTHER = "farther"  # and past 2³² elements, with an odd leading dimension
+    FARTHER = "farther"  # and past 2³² elements (of up to 4 bytes), with an odd leading dimension
     REPEATED = "repeated"  # one row, broadcast
     OVERLAPPING = "overlapping"  # each row starts one element after the one before
 
@@ -55,7 +55,7 @@ class Placement(enum.StrEnum):
             Placement.LAST: (-rows * width % _GUARD, width),
             Placement.WIDE: (0, max(NARROW_PITCH - VECTOR, padded)),
             Placement.FAR: (0, beyond(max(2**32 // steps, width), VECTOR)),
-            Placement.FARTHER: (size, beyond(max(2**32 * size // steps, width), size)),
+            Placement.FARTHER: (size, beyond(max(2**32 * min(size, 4) // steps, width), size)),
             Placement.REPEATED: (0, 0),
             Placement.OVERLAPPING: (0, size),
         }[self]

@@ -108,7 +108,7 @@ def test_the_report_tells_a_right_device_from_a_wrong_one(tmp_path, capsys):
     assert (report["passed"], report["failed"], report["skipped"]) == (1, 1, 0)
     (failure,) = report["failures"]
     assert failure["case"] == "forgetful:0/prefetch=1/k-tail"
-    assert "elements are wrong" in failure["message"] and "--case '/prefetch=1/'" in failure["message"]
+    assert "elements are wrong" in failure["message"] and "--case /prefetch=1/k-tail" in failure["reproducer"]
     assert ElementTree.parse(tmp_path / "new" / "report.xml").find("testsuite").get("failures") == "1"
 
 
@@ -119,12 +119,11 @@ def test_refusing_everything_is_no_pass(monkeypatch):
     ranking = Ranking((), np.empty(0), {None: "not today"})
     monkeypatch.setattr("gemmforge.core.planner.rank", lambda *arguments: ranking)
     monkeypatch.setattr("gemmforge.runtime.dispatch.total_kernel", refuse)
+    monkeypatch.setattr(registry, "is_installed", lambda: False)  # so that it runs in this process
     report = gemmforge_conformance.run([DEVICE], case="/checkers", quiet=True, workers=1)
     failed = {failure["case"].split("/")[1].split("=")[0].split("-")[0] for failure in report["failures"]}
     assert failed >= {"generate", "matmul", "general", "edge", "atom"}
-    assert report["refusals"][f"{DEVICE}/remainders=split"].endswith("not today")
-    with pytest.raises(gemmforge.RequestError, match=r"no case ran.*not today"):
-        gemmforge_conformance.run([DEVICE], case="remainders=split", quiet=True)
+    assert failed >= {"remainders"} and not report["passed"]
 
 
 @pytest.mark.parametrize("kind", ["filling", "emulator-agrees", "offsets"])

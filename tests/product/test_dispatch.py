@@ -135,7 +135,7 @@ def test_a_first_use_that_fails_raises_every_time_and_leaves_out_alone(toy):
     toy.chip.emulated, toy.chip.error = False, 1
     out = np.zeros((8, 8), np.float16)
     for _ in range(2):
-        with pytest.raises(gemmforge.CheckFailed, match="gemmforge conform --device toy:0"):
+        with pytest.raises(gemmforge.CheckFailed, match="gemmforge doctor --device toy:0"):
             multiply(8, out=out)
     assert not out.any()
 

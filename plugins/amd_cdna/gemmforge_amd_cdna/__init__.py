@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from gemmforge.assumption import Assumption
 from gemmforge.core.adapters import Realign, ShiftPointer
 from gemmforge.core.edges import EdgeStrategy
-from gemmforge.core.kernel import Allocator, Assembler, Selector
+from gemmforge.core.ir import Program
+from gemmforge.core.kernel import Allocator, Assembler, Selector, SharedRead
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
@@ -13,7 +15,9 @@ from gemmforge.hookspecs import hookimpl
 from gemmforge_amd_cdna.backend import CdnaAssembler, select
 from gemmforge_amd_cdna.chips import FAMILY, TARGETS
 from gemmforge_amd_cdna.strategies import strategies
+from gemmforge_amd_common.assumptions import assumptions
 from gemmforge_amd_common.backend import allocate_registers
+from gemmforge_amd_common.banks import shared_reads
 from gemmforge_amd_common.devices import emulators
 from gemmforge_amd_common.edges import Bounds, Predicate
 from gemmforge_amd_common.hip import HIP
@@ -50,5 +54,15 @@ def gemmforge_assembler(target: Target) -> Assembler | None:
 
 
 @hookimpl
+def gemmforge_shared_reads(program: Program) -> list[SharedRead] | None:
+    return shared_reads(program) if program.target.family == FAMILY else None
+
+
+@hookimpl
 def gemmforge_devices() -> Iterable[DeviceFamily]:
     return [HIP, emulators(TARGETS)]
+
+
+@hookimpl
+def gemmforge_assumptions(target: Target) -> Iterable[Assumption] | None:
+    return assumptions(target) if target.family == FAMILY else None

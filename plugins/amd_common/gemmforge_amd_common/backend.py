@@ -1,6 +1,7 @@
 """From selected instructions to a code object: the machine passes, as both families compose them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import attrs
 
@@ -10,11 +11,11 @@ from gemmforge.errors import Refusal
 from gemmforge.machine.allocate import Budget, allocate
 from gemmforge.machine.coalesce import coalesce
 from gemmforge.machine.liveness import remove_dead_code
-from gemmforge.machine.program import File, Program
+from gemmforge.machine.program import File, Instruction, Program
 from gemmforge.machine.schedule import schedule
 from gemmforge_amd_common import assembler
 from gemmforge_amd_common.codeobject import Listing, code_object
-from gemmforge_amd_common.isa import VGPR
+from gemmforge_amd_common.isa import VGPR, Kind, on_matrix_unit
 from gemmforge_amd_common.selector import Selector
 
 _HEADROOMS = (4, 12, 24, 40, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
@@ -70,6 +71,29 @@ class AmdAssembler:
     """A family adds its waits and hazards, and says what a function uses."""
 
     target: Target
+    padded: bool = attrs.field(default=False, kw_only=True)
+
+    def cautious(self) -> Self:
+        """The same with a wait after every counted access and nops after every instruction, for `gemmforge doctor`."""
+        return attrs.evolve(self, padded=True)
+
+    def nops(self, matrix: bool) -> list[str]:
+        """More than any hazard after a matrix instruction, or after another, could ask for."""
+        return ["s_nop 7"] * (4 if matrix else 1)
+
+    def _pad(self, function: Function) -> Function:
+        dialect, program = self.target.details.dialect, function.code.program.copy()
+
+        def padding(instruction: Instruction) -> Iterator[Instruction]:
+            if counter := instruction.pipe.counter:
+                yield dialect.wait({counter: 0})
+            for text in self.nops(on_matrix_unit(instruction)) if instruction.pipe.issue else ():
+                name, *operands = text.split()
+                yield Instruction(name, dialect.pipes[Kind.CONTROL], operands)
+
+        for block in program.blocks:
+            block.instructions = [each for own in block.instructions for each in (own, *padding(own))]
+        return attrs.evolve(function, code=attrs.evolve(function.code, program=program))
 
     def finish(self, function: Function) -> Listing:
         raise NotImplementedError
@@ -82,6 +106,7 @@ class AmdAssembler:
         return assembler.version()
 
     def assemble(self, functions: Sequence[Function]) -> Module:
+        functions = list(map(self._pad, functions)) if self.padded else functions
         text = code_object(self.target.name, self.target.details.dialect, [self.finish(each) for each in functions])
         resources = {function.launch.function: self.resources(function.code) for function in functions}
         return Module(text, self.encode(text), resources, (".s", ".hsaco"))

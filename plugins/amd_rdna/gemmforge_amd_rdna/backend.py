@@ -47,6 +47,10 @@ def select(program: ir.Program) -> Function:
 
 
 class RdnaAssembler(AmdAssembler):
+    def nops(self, matrix: bool) -> list[str]:
+        """Only VALU instructions are wait states here. The wait, gfx12's `s_wait_alu`, drains every ALU counter."""
+        return ["v_nop"] * (16 if matrix else 1) + ["s_waitcnt_depctr 0"]
+
     def finish(self, function: Function) -> Listing:
         code: Code = function.code
         chip: Chip = self.target.details

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gemmforge.assumption import Assumption
 from gemmforge.core import ir
 from gemmforge.core.adapters import Interleave, Realign
 from gemmforge.core.edges import EdgeStrategy
@@ -14,6 +15,7 @@ from gemmforge.hookspecs import hookimpl
 from gemmforge_intel_xe import selector
 from gemmforge_intel_xe.allocator import Thread, allocate_registers
 from gemmforge_intel_xe.assembler import XeAssembler
+from gemmforge_intel_xe.assumptions import assumptions
 from gemmforge_intel_xe.chips import FAMILY, TARGETS
 from gemmforge_intel_xe.edges import Block2d, Masks
 from gemmforge_intel_xe.gather import LINE
@@ -51,6 +53,11 @@ def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
 @hookimpl
 def gemmforge_assembler(target: Target) -> Assembler | None:
     return XeAssembler(target) if target.family == FAMILY else None
+
+
+@hookimpl
+def gemmforge_assumptions(target: Target) -> Iterable[Assumption] | None:
+    return assumptions(target) if target.family == FAMILY else None
 
 
 @hookimpl

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -15,7 +15,7 @@ from gemmforge_intel_xe import messages, scoreboard
 from gemmforge_intel_xe.allocator import Thread
 from gemmforge_intel_xe.code import Group
 from gemmforge_intel_xe.encode import SIZE, encode
-from gemmforge_intel_xe.isa import GRF, MATRIX, NULL, Op, Region, text
+from gemmforge_intel_xe.isa import GRF, MATRIX, NULL, Op, Region, Waits, text
 from gemmforge_intel_xe.zebin import Listing, zebin
 
 
@@ -23,12 +23,19 @@ from gemmforge_intel_xe.zebin import Listing, zebin
 class XeAssembler:
     target: Target
     version: str = "own encoder"
+    padded: bool = False
+
+    def cautious(self) -> XeAssembler:
+        """The same with every instruction finished before the next starts, for `gemmforge doctor`."""
+        return attrs.evolve(self, padded=True)
 
     def assemble(self, functions: Sequence[Function]) -> Module:
         lines, listings, resources = [], [], {}
         for function in functions:
             thread: Thread = function.code
             blocks = _finish(thread)
+            if self.padded:
+                blocks = {block: [each for op in ops for each in _drained(op)] for block, ops in blocks.items()}
             starts = itertools.accumulate((SIZE * len(ops) for ops in blocks.values()), initial=0)
             labels = {block.label: start for block, start in zip(blocks, starts, strict=False)}
             ops = [op for each in blocks.values() for op in each]
@@ -80,6 +87,13 @@ def _finish(thread: Thread) -> dict[Block, list[Op]]:
     ]
     groups = {block: [ops for ops in each if not _idle(ops)] for block, each in groups.items()}
     return scoreboard.annotate(groups, thread.program.successors(), thread.chip, thread.file)
+
+
+def _drained(op: Op) -> Iterator[Op]:
+    yield op
+    if op.name not in ("jmpi", "sync") and not {"Atomic", "EOT"} & set(op.options):
+        taken = op.waits.token is not None and not op.waits.mode
+        yield Op("sync", 1, function="nop", waits=Waits(token=op.waits.token, mode="dst") if taken else Waits("A", 1))
 
 
 def _idle(ops: Sequence[Op]) -> bool:
