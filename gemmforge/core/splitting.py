@@ -17,6 +17,7 @@ from gemmforge.core.types import DType
 
 MIN_STEPS = 4  # in each part, when the launch chooses their number
 VECTORS = 256  # of sums that one workgroup adds up
+MAX_SUMS = ir.MAX_TILES * VECTOR  # bytes in one part, so that its vectors have 32-bit indices
 
 
 def stored_type(problem: Problem, strategy: Strategy) -> DType:
@@ -36,7 +37,8 @@ class Partials:
         dtype, (rows, width) = state.problem.accumulate, result.extents[:: 1 if result.contiguous else -1]
         pitch = argument(round_up(width, dtype.elements(VECTOR)))
         self.result, self.count = result, count
-        self.size = argument(bounded(rows * dtype.bytes(pitch), 0, ir.MAX_TILES * VECTOR))
+        state.require(rows <= MAX_SUMS // dtype.bytes(pitch))
+        self.size = argument(bounded(rows * dtype.bytes(pitch), 0, MAX_SUMS))
         address = state.reserve(bounded(self.size * count, 0, MAX_ADDRESS))
         self.first = attrs.evolve(result, name="partials", dtype=dtype, address=address, pitch=pitch, alignment=VECTOR)
         self.grid = ceil_div(self.size, VECTORS * VECTOR)

@@ -168,6 +168,14 @@ def test_the_last_entry_takes_what_the_others_leave():
     assert taken == ["aligned", "unaligned", "general", "general", "general"]
 
 
+def test_a_split_leaves_results_too_large_for_its_sums_to_a_later_entry():
+    kernel = planner.build_kernel(backend(), Problem(), parse_wishes("lowering=roles,split=0"))
+    calls = [Problem(shape=Shape(m, 65536, 16)).dense_call() | {"units": 3} for m in (65535, 65536)]
+    taken = [next(entry for entry in kernel.entries if evaluate(entry.condition, call)) for call in calls]
+    assert [entry.name for entry in taken] == ["aligned", "general"]
+    assert evaluate(taken[0].workspace, calls[0]) == 65535 * 65536 * 4
+
+
 @pytest.mark.parametrize("wishes", ["stages=1", "prefetch=0,resident=0", "routes=staged,remainders=general"])
 def test_the_route_through_registers_prefetches_ahead(wishes):
     def count(programs):
