@@ -25,7 +25,7 @@ class CostModel:
         self.features = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
 
     def seconds(self, shape: Shape, units: int) -> np.ndarray:
-        return self.estimate(shape, units)["total"] / self.costs.clock
+        return np.asarray(self.estimate(shape, units)["total"] / self.costs.clock)
 
     def estimate(self, shape: Shape, units: int) -> dict[str, np.ndarray]:
         """The `total` cycles, and the counts and cycles that lead to it."""

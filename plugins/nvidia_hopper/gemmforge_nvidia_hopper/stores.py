@@ -85,9 +85,9 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
                 writer.emit("st.shared.b32", writer.address(address(lane, 0, 2 * index + half)), pair)
     else:
         count = 1 if transposed else 2
-        for element in range(0, len(words), count):
-            data = words[element] if transposed else words[element : element + count]
-            writer.emit(f"st.shared{'.v2' * (count > 1)}.b32", writer.address(address(lane, 0, element)), data)
+        for index in range(0, len(words), count):
+            data = words[index] if transposed else words[index : index + count]
+            writer.emit(f"st.shared{'.v2' * (count > 1)}.b32", writer.address(address(lane, 0, index)), data)
 
 
 def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
