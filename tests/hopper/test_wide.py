@@ -11,7 +11,7 @@ import gemmforge
 from gemmforge import registry
 from gemmforge.core import planner
 from gemmforge.core.layout import conflict_degree
-from gemmforge.core.problem import ALIGNED, Problem
+from gemmforge.core.problem import ALIGNED, UNALIGNED, Problem
 from gemmforge.core.strategy import parse_wishes
 from gemmforge.core.types import BF16, F16, F32, F64, TF32
 from gemmforge.verify import Case, Placement, Values, check
@@ -81,6 +81,13 @@ def test_reads_of_shared_memory_meet_in_no_bank(dtype, layout, monkeypatch):
     case = Case(problem(dtype, layout), (64, 64, 32)).placed(PADDED)
     assert run(case, f"tile=64x64x32,swap=no,split=1,edges={edges}") == 0
     assert set(degrees) == {1}
+
+
+def test_copies_in_the_workspace_are_read_as_aligned_rows():
+    backend, wishes = registry.backend("sm90"), parse_wishes("tile=64x64x32,edges=transpose/realign/auto")
+    strategy = planner.rank(backend, problem(F32, "rrr"), UNALIGNED, wishes).candidates[0].strategy
+    entry, _ = planner.write(backend, problem(F32, "rrr"), UNALIGNED, strategy)
+    assert {"A edges: transpose then rows", "B edges: realign then rows"} <= set(entry.decisions)
 
 
 @pytest.mark.parametrize(("dtype", "tile", "opcode"), [(F32, "128x256x16", "fma"), (F64, "128x128x16", "mma")])

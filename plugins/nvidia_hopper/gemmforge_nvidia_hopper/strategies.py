@@ -17,7 +17,7 @@ from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARPGROUP, atom_name
 from gemmforge_nvidia_hopper.wide_edges import Predicate, Rows
 
 # The copy engine is slower on rows that start inside a sector, so both ways round misalignment come in that grain too.
-_OWN = (Tma(), Shift(), Shift(SECTOR), Rows(), Predicate())
+_OWN = (Tma(), Rows(), Shift(), Shift(SECTOR), Predicate())  # an adapter hands over to the first that accepts
 EDGES = {edge.name: edge for edge in (*_OWN, Realign(), Transpose(), Interleave(), Interleave(SECTOR))}
 MAX_STAGES = 8
 # Along the atom's first axis: rows and waves; then the widths along its second.
@@ -62,7 +62,8 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
                 and edges[2] != "interleave"
                 and not wishes.keys() & {"split"}
             ):
-                split = attrs.evolve(strategy, split=0, remainders=(Mode.GENERAL,) * 3, edges=(*edges[:2], "shift"))
+                shifted = (edges[0], edges[1], "shift")
+                split = attrs.evolve(strategy, split=0, remainders=(Mode.GENERAL,) * 3, edges=shifted)
                 yield from _fitted(problem, facts, attrs.evolve(split, **wishes), wishes)
 
 
