@@ -28,7 +28,8 @@ def disagreements(calculate: Callable[..., str], atom: Atom) -> Iterator[str]:
         registers = range(layout.size("register"))
         if theirs != [[layout.coordinates(lane=lane, register=i) for i in registers] for lane in range(atom.lanes)]:
             yield f"{matrix}'s layout"
-    cycles = int(re.findall(r"Execution cycles: (\d+)", calculate("-d"))[0]) * (4 if atom.types[2].complex else 1)
+    instructions = len(atom.details.steps(atom, 128, 0, (False, False))) if atom.details else 1
+    cycles = instructions * int(re.findall(r"Execution cycles: (\d+)", calculate("-d"))[0])
     if cycles != atom.cycles:
         yield f"{cycles} cycles, not {atom.cycles}"
 

@@ -8,9 +8,9 @@ import attrs
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.target import Atom
-from gemmforge.core.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, F64, I8, I32, TF32, DType
+from gemmforge.core.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, F64, I8, I32, TF32, U8, DType
 from gemmforge_amd_common import vector
-from gemmforge_amd_common.products import Product, complex_form
+from gemmforge_amd_common.products import Biased, Product, complex_form
 
 SIMDS, LANES = 4, 64
 _CALCULATOR = "AMD's matrix instruction calculator"
@@ -41,6 +41,15 @@ def _same(suffix: str, dtype: DType, depth: int, flops: int, evidence: str = _CA
     return _mfma(suffix.format(dtype), dtype, dtype, depth, flops, evidence)
 
 
+def _bytes(suffix: str, depth: int, flops: int, evidence: str = _CALCULATOR) -> Iterator[Atom]:
+    """The unit takes only signed ones. A mix of signs takes three instructions, which still beats the vector unit."""
+    small, large = _same(suffix, I8, depth, flops, evidence)
+    yield from (small, large)
+    for side, (first, second) in enumerate(((U8, I8), (I8, U8))):
+        name, product = f"{small.name}.{first}_{second}", Biased(small.name, unsigned=side)
+        yield attrs.evolve(small, name=name, types=(first, second, I32), cycles=3 * small.cycles, details=product)
+
+
 def _eight_bit_floats(e4m3: DType, e5m2: DType, evidence: str) -> Iterator[Atom]:
     """The same instructions mean one flavour on gfx942 and the other on gfx950."""
     for (a, first), (b, second) in itertools.product({"fp8": e4m3, "bf8": e5m2}.items(), repeat=2):
@@ -56,22 +65,25 @@ def _wide(suffix: str, double_flops: int, evidence: str, optional: str = "") -> 
 
 
 def cdna2() -> Iterator[Atom]:
-    for dtype, suffix in ((BF16, "{}_1k"), (F16, "{}"), (I8, "{}")):
+    for dtype, suffix in ((BF16, "{}_1k"), (F16, "{}")):
         yield from _same(suffix, dtype, 16, 1024)
+    yield from _bytes("{}", 16, 1024)
     yield from _wide("{}", 256, _CALCULATOR)
 
 
 def cdna3() -> Iterator[Atom]:
-    for dtype, depth, flops in ((BF16, 16, 2048), (F16, 16, 2048), (I8, 32, 4096)):
-        yield from _same("_{}", dtype, depth, flops)
+    for dtype in (BF16, F16):
+        yield from _same("_{}", dtype, 16, 2048)
+    yield from _bytes("_{}", 32, 4096)
     yield from _eight_bit_floats(E4M3FNUZ, E5M2FNUZ, _CALCULATOR)
     yield from _same("_xf32", TF32, 8, 1024)
     yield from _wide("_{}", 256, _CALCULATOR)
 
 
 def cdna4() -> Iterator[Atom]:
-    for dtype, depth, flops in ((BF16, 32, 4096), (F16, 32, 4096), (I8, 64, 8192)):
-        yield from _same("_{}", dtype, depth, flops, _GUIDE)
+    for dtype in (BF16, F16):
+        yield from _same("_{}", dtype, 32, 4096, _GUIDE)
+    yield from _bytes("_{}", 64, 8192, _GUIDE)
     for (a, first), (b, second) in itertools.product(enumerate((E4M3, E5M2)), repeat=2):
         for atom in _mfma("_f8f6f4", first, second, 128, 8192, "CDNA 4 ISA, 7.1.5, and Composable Kernel's tests"):
             formats = " ".join(["cbsz:1"] * a + ["blgp:1"] * b)

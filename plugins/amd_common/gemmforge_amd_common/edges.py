@@ -1,5 +1,6 @@
 """AMD's edge strategies."""
 
+import math
 from typing import ClassVar
 
 from gemmforge.core import ir
@@ -7,11 +8,13 @@ from gemmforge.core.adapters import ShiftPointer
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.layout import Layout
 from gemmforge.core.problem import VECTOR, Facts, Problem
-from gemmforge.core.strategy import Route
+from gemmforge.core.strategy import Route, Wishes
 from gemmforge.core.types import DType
 from gemmforge_amd_common import copies, epilogue, numbers, tiling
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
 from gemmforge_amd_common.reach import Offsets, Pointers
+
+_MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
 
 
 class AmdEdge(EdgeStrategy):
@@ -92,10 +95,19 @@ class Predicate(AmdEdge):
         return matrix.dtype.size
 
     def refusal(self, access: Access) -> str | None:
+        threads = access.atom.lanes * math.prod(access.strategy.waves)
+        loads = math.prod(access.shape) // access.dtype.packing // threads * (2 if access.strategy.prefetch else 1)
+        if access.name != "d" and loads > _MOST_ELEMENTS:
+            return f"a thread would hold {loads} elements, each in a register; a smaller tile needs fewer"
         return "it loads into registers only" if access.route == Route.DIRECT else super().refusal(access)
 
     def overhead(self, access: Access) -> Overhead:
         return Overhead(traffic=VECTOR / access.dtype.size)
+
+
+def by_elements(facts: Facts, wishes: Wishes) -> bool:
+    """Whether an operand is loaded one element at a time, which only the compact tile has the registers for."""
+    return not facts.ordinary or Predicate.name in wishes.get("edges", ())[:2]
 
 
 def staged_edge(problem: Problem, facts: Facts, name: str) -> str:

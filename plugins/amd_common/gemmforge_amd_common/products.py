@@ -138,6 +138,21 @@ class Extended(Product):
             yield Step(site.total, Factor(site.first, make, first), Factor(site.second, make, second))
 
 
+@attrs.frozen
+class Biased(Product):
+    """Unsigned bytes on a unit that takes signed ones: u = (u − 128) + 64 + 64, in three products."""
+
+    unsigned: int = 0  # which factor
+
+    def at(self, site: Site) -> Iterator[Step]:
+        for make, option in ((_flipped, 0x80808080), (_constant, 0x40404040), (_constant, 0x40404040)):
+            first, second = (
+                Factor(words, make, option) if side == self.unsigned else Factor(words)
+                for side, words in enumerate((site.first, site.second))
+            )
+            yield Step(site.total, first, second)
+
+
 def _broadcast(half: int) -> str:
     return f"op_sel:[0,{half},0] op_sel_hi:[1,{half},1]"
 
@@ -148,6 +163,15 @@ def _gathered(integers: Integers, words: list[Register], _: int) -> Register:
 
 def _negated(integers: Integers, words: list[Register], _: int) -> Register:
     return _gathered(integers, [*words[:-1], integers.code.vector("v_xor_b32", SIGN, words[-1])], 0)
+
+
+def _flipped(integers: Integers, words: list[Register], bits: int) -> Register:
+    return _gathered(integers, [integers.code.vector("v_xor_b32", bits, word) for word in words], 0)
+
+
+def _constant(integers: Integers, words: list[Register], bits: int) -> Register:
+    code, size = integers.code, len(words)
+    return integers.shared((bits, size, "factor"), frozenset(), lambda: code.copy(code.vgpr(size), [bits] * size))
 
 
 def _permuted(integers: Integers, words: list[Register], selector: int) -> Register:
