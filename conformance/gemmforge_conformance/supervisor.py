@@ -48,7 +48,7 @@ def _checks(selection: Selection, started: float) -> dict[str, suite.Check]:
 def _attempt(job: Job, name: str, focus: suite.Focus) -> _Attempt:
     """This is what runs in the child."""
     try:
-        isolation.step(None, focus.timeout or suite.CHIP_SECONDS)
+        isolation.step(None, max(focus.timeout, suite.CHIP_SECONDS))
         found = registry.device(name.partition("/")[0]).identity
     except (Unavailable, DeviceError) as error:
         return _Attempt("failed", f"the device does not open: {error}", False)

@@ -1,6 +1,7 @@
 """The pytest plugin and the function behind `gemmforge conform`."""
 
 import itertools
+import math
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -52,7 +53,7 @@ def test_rows_cover_every_pair():
     rows = list(Crossing(values, 3).rest())
     for i, j in itertools.combinations(range(len(values)), 2):
         assert {(row[i], row[j]) for row in rows} == set(itertools.product(values[i], values[j]))
-    assert len(rows) < 80
+    assert len(rows) < 1.5 * math.prod(sorted(map(len, values))[-2:]), "near the least that can be"
 
 
 def test_shards_are_a_partition():
