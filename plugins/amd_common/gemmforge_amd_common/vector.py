@@ -13,13 +13,14 @@ from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom
 from gemmforge.core.types import BF16, F16, F32, F64, I4, I8, I32, U4, U8, DType
 from gemmforge_amd_common import products
-from gemmforge_amd_common.edges import staged_edge
+from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.products import Product
 
 _SIDE, _ACROSS = 16, 8  # of an atom, and the lanes along its second factor
 _TILES = ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (128, 32), (32, 32))
 _THREADS = 256
 _MOST_SUMS = 128  # registers
+COMPACT_RESIDENT = 4  # the compact entry is persistent, since HIP launches fewer than 2³² threads
 _ROW = 64  # bytes along k, unless the threads need more to share a tile
 
 
@@ -78,7 +79,8 @@ def atoms(lanes: int, cycles: float, single: float, double: float, optional: str
 def strategies(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> Iterator[Strategy]:
     """Small workgroups, one for each tile: several share a compute unit and hide each other's waits."""
     dtype, sum_words = atom.types[0], max(atom.types[2].bits // 32, 1)
-    tiles = [(m, n) for m, n in _TILES if m * n * sum_words <= _MOST_SUMS * _THREADS][0 if facts.ordinary else -1 :]
+    tiles = [(m, n) for m, n in _TILES if m * n * sum_words <= _MOST_SUMS * _THREADS]
+    tiles = tiles[-1:] if by_elements(facts, wishes) else tiles
     for m, n in [wishes["tile"][:2]] if "tile" in wishes else tiles:
         waves = [2, 2]
         if atom.lanes * 4 < _THREADS and m * n > 64 * 64:
@@ -92,7 +94,7 @@ def strategies(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> It
             "atom": atom.name,
             "routes": (Route.STAGED, Route.STAGED),
             "stages": max(1 + facts.ordinary, wishes.get("prefetch", 0)),
-            "resident": 0,
+            "resident": 0 if facts.ordinary else COMPACT_RESIDENT,
             "group": 4,
             "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
             "edges": tuple(staged_edge(problem, facts, name) for name in "abd"),

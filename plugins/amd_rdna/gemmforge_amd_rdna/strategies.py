@@ -9,7 +9,7 @@ from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.tiling import best_atom
 from gemmforge_amd_common import vector
-from gemmforge_amd_common.edges import staged_edge
+from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
 from gemmforge_amd_rdna.banks import FIRST_BANK_SUMS
 from gemmforge_amd_rdna.chips import wave_registers
@@ -62,7 +62,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     offered += [(Route.STAGED, Route.STAGED)] * ("tile" in wishes or "edges" in wishes)  # which the mover may not serve
     for routes in [wishes["routes"]] if "routes" in wishes else offered:
         tiles = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
-        for m, n, size in tiles if facts.ordinary else (_COMPACT_TILE,):
+        for m, n, size in (_COMPACT_TILE,) if by_elements(facts, wishes) else tiles:
             fields = {"tile": (m, n, size * 8 // problem.a.bits), "routes": routes, "swap": swap, **wishes}
             yield _complete(target, problem, facts, atom, fields)
 
@@ -78,7 +78,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     stages = fields.setdefault("stages", max(1, fields.get("prefetch", 0), min(wanted, fitting)))
     fields.setdefault("prefetch", stages if facts.ordinary else 0)
     # A chip with one bank of registers has room for several workgroups, and so hides one's epilogue behind another.
-    resident = fields.setdefault("resident", int(not staged))
+    resident = fields.setdefault("resident", int(not staged) if facts.ordinary else vector.COMPACT_RESIDENT)
 
     # The loop carries one step's fragments of B, and as many of A's as the registers allow.
     assert atom.first
