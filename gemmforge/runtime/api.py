@@ -23,7 +23,7 @@ DeviceOption = str | Device | None
 
 
 def _front(array: Any) -> Any:
-    """The module that serves such arrays, with the functions `arrays` and `matmul`. torch.compile traces this."""
+    """The module that serves such arrays, with `arrays`, `operand` and `matmul`. torch.compile traces this."""
     if isinstance(array, (np.ndarray, Packed)):
         return host
     if not hasattr(array, "__dlpack__"):
@@ -84,19 +84,24 @@ def matmul(
 
 def kernel_for(a: Any, b: Any, *, device: DeviceOption = None, **keywords: Any) -> "Kernel | None":
     """The kernel of one entry that `matmul` runs for these arguments, without running it; None for an empty result."""
-    job = work.plan(_front(a).arrays(a, device), a, b, **keywords).job
+    front = _front(a)
+    if keywords.get("out") is None:
+        a, b = front.operand(a), front.operand(b)
+    job = work.plan(front.arrays(a, device), a, b, **keywords).job
     return Kernel(job.kernel) if job else None
 
 
 def prepare(b: Any, max_m: int = 8192, *, device: DeviceOption = None, out_dtype: Any = None) -> None:
     """Builds and loads all that `matmul(a, b)` needs for a contiguous `a` of b's type and up to `max_m` rows.
 
-    That covers calls with a bias of the result's type, and every other matrix with b's shape, strides and alignment.
+    That covers every other matrix with b's shape, strides and alignment, and calls with a bias of the result's type,
+    of the sums' or of a 16-bit b's. Under autocast, it is for b as cast.
     """
     if not hasattr(max_m, "__index__") or max_m < 1:
         raise RequestError(f"max_m is a whole number from 1, not {max_m!r}")
-    arrays = _front(b).arrays(b, device)
-    work.prepare(arrays.device, arrays.view(b), operator.index(max_m), out_dtype)
+    front = _front(b)
+    arrays = front.arrays(b, device)
+    work.prepare(arrays.device, arrays.view(front.operand(b)), operator.index(max_m), out_dtype)
 
 
 @attrs.frozen(repr=False)

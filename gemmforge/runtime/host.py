@@ -70,6 +70,11 @@ def arrays(_: np.ndarray, device: str | Device | None) -> HostArrays:
     return HostArrays(registry.device(device))
 
 
+def operand(array: Any) -> Any:
+    """A or B as a call without `out` would multiply it."""
+    return array
+
+
 def matmul(a: np.ndarray, b: Any, *, device: str | Device | None = None, out: Any = None, **keywords: Any) -> Any:
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise RequestError("out is read-only")

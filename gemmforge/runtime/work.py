@@ -1,5 +1,6 @@
 """Turns one product of arrays, of any library, into a job: an entry and the numbers to launch it with."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from gemmforge.core.packed import packed_pitch
 from gemmforge.core.problem import MAX_PITCH, MAX_SIZE, Problem, Shape
 from gemmforge.core.types import BF16, F16, F32, DType
 from gemmforge.device import Device
-from gemmforge.errors import RequestError
+from gemmforge.errors import Refusal, RequestError
 from gemmforge.runtime import dispatch, options
 from gemmforge.runtime.views import View
 
@@ -337,7 +338,15 @@ def make_job(
     kernel: Kernel | None,
 ) -> Job:
     problem, call, stand_ins = describe(problem, views, layouts, device.units)
-    kernel, entry = dispatch.choose(device, problem, call | stand_ins, wishes, kernel)
+    try:
+        kernel, entry = dispatch.choose(device, problem, call | stand_ins, wishes, kernel)
+    except Refusal:
+        # A single row or column can be read either way, and a forced strategy may suit only the other.
+        for name, letter in zip("ab", problem.layout, strict=False):
+            if wishes and (others := [each for each in _layouts(views, name, layouts[name]) if each != letter]):
+                with contextlib.suppress(Refusal):
+                    return make_job(device, problem, views, {**layouts, name: others}, wishes, kernel)
+        raise
     workspace = int(evaluate(entry.workspace, call | stand_ins))
     batch = views["d"].shape[:-2]
     strides = {name: view.strides[:-2] for name, view in views.items() if batch and 0 not in view.shape}
@@ -350,6 +359,8 @@ def prepare(device: Device, b: View, max_m: int, out_dtype: Any) -> None:
         raise RequestError(f"prepare takes a matrix, and b has shape {b.shape}")
     k, n = b.shape
     plain, layouts = _served(device, options.problem(b.dtype, out_dtype, shape=(max_m, n, k)))
+    biases = [None, plain.d, plain.scale]  # autocast leaves a layer's bias in f32
+    biases += [b.dtype] * (b.dtype in (F16, BF16) and plain.scale == F32)
 
     def dense(address: int, rows: int, columns: int, dtype: DType) -> View:
         pitch = columns * dtype.size if dtype.packing == 1 else packed_pitch(columns)
@@ -361,7 +372,8 @@ def prepare(device: Device, b: View, max_m: int, out_dtype: Any) -> None:
         b = View(0, b.shape, dense(0, n, k, plain.b).strides[::-1], plain.b)
     calls = [(0, min(1 << power, max_m)) for power in range(max_m.bit_length() + 1)]
     calls += [(b.dtype.size, 1), (b.dtype.size, min(max_m | 1, MAX_SIZE - 1))]
-    for problem, (address, m) in itertools.product((plain, attrs.evolve(plain, bias=plain.d)), calls if n else ()):
+    problems = [attrs.evolve(plain, bias=each) for each in dict.fromkeys(biases)]
+    for problem, (address, m) in itertools.product(problems, calls if n else ()):
         views = {"a": dense(address, m, k, plain.a), "b": b, "d": dense(0, m, n, plain.d)}
         problem, call, stand_ins = describe(problem, views, layouts, device.units)
         dispatch.prepare(device, problem, call | stand_ins)

@@ -11,7 +11,7 @@ from gemmforge.device import Device
 from gemmforge.errors import RequestError
 from gemmforge.runtime.options import conjugated, scales
 from gemmforge.torch.eager import DEFAULTS, Options
-from gemmforge.torch.op import product
+from gemmforge.torch.op import cast, product
 from gemmforge.torch.tensors import TorchArrays
 
 
@@ -38,7 +38,8 @@ def _exported(tensor: Tensor, like: Any) -> Any:
         return tensor
     standard = hasattr(like, "__array_namespace__")
     library = like.__array_namespace__() if standard else sys.modules[type(like).__module__.partition(".")[0]]
-    return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor
+    with torch.cuda.device_of(tensor):  # torch exports from its current device only
+        return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor
 
 
 def _foreign(a: Any, b: Any, c: Any, bias: Any, alpha: float, beta: float, options: Options, out: Any) -> Any:
@@ -50,7 +51,11 @@ def _foreign(a: Any, b: Any, c: Any, bias: Any, alpha: float, beta: float, optio
             out[None][:0] = 0  # writes nothing; DLPack itself would let us change an immutable array
         except (TypeError, ValueError):
             raise RequestError(f"out is a {type(out).__name__} that cannot be written to") from None
-    result = _exported(product(left, right, addend, row, alpha, beta, options, target), a if out is None else out)
+    computed, like = product(left, right, addend, row, alpha, beta, options, target), a if out is None else out
+    for each in (a, b, c, bias):  # another library must not overwrite or reuse an operand that is still being read
+        if each is not None and not isinstance(each, (Tensor, type(like))):
+            _exported(computed.new_empty(1, dtype=torch.uint8), each)
+    result = _exported(computed, like)
     if out is None:
         return result
     if out is not target and _reversed(out):
@@ -71,6 +76,11 @@ def arrays(array: Any, device: str | Device | None) -> TorchArrays:
     if array is None:
         raise RequestError("a and b are arrays, not None")
     return _Arrays.of(_imported(array), device)
+
+
+def operand(array: Any) -> Any:
+    """A or B as a call without `out` would multiply it: cast, under autocast."""
+    return None if array is None else cast(_imported(array))
 
 
 def matmul(
@@ -94,6 +104,8 @@ def matmul(
     if type(alpha) is float and (beta is None or type(beta) is float):
         alpha, beta = scales(alpha, beta, c is not None)
     else:
+        if any(isinstance(each, Tensor) and each.requires_grad for each in (alpha, beta)) and torch.is_grad_enabled():
+            raise RequestError("alpha and beta are numbers and get no gradient: multiply by a learned scale outside")
         alpha, beta = scales(alpha, beta, c is not None, any("complex" in str(getattr(x, "dtype", "")) for x in (a, b)))
     if conjugate is not None and kernel is None:  # as a view, of which autograd knows
         names = conjugated(conjugate)

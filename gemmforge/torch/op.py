@@ -230,7 +230,8 @@ def product(
         options = Options(out.dtype, *options[1:])
     if isinstance(alpha, complex) or isinstance(beta, complex):
         raise RequestError("under tracing or a transform, alpha and beta are real")
-    call: Any = _Dispatched.apply if transformed else _operator
+    # The bare operator has no autocast, which leaves a call with `out` alone.
+    call: Any = _Dispatched.apply if transformed else _operator if out is None else _bare
     result: Tensor = call(a, b, c, bias, alpha, beta, *_texts(options))
     if out is None:
         return result

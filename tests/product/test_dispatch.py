@@ -99,8 +99,17 @@ def test_nothing_is_built_or_loaded_after_prepare(toy, k, n, view):
         for start in (0, 1, 2, 4):
             a = np.ones(start + m * k, np.float16)[start:].reshape(m, k)
             assert (gemmforge.matmul(a, b, device="toy:0") == k).all()
-            assert (gemmforge.matmul(a[None], b, bias=np.ones(n, np.float16), device="toy:0") == k + 1).all()
+            for bias in (np.ones(n, np.float16), np.ones(n, np.float32)):
+                assert (gemmforge.matmul(a[None], b, bias=bias, device="toy:0") == k + 1).all()
     assert (len(toy.planner.built), toy.chip.loads) == before
+
+
+def test_prepare_covers_a_narrow_bias_under_a_wide_result(toy):
+    b = np.ones((8, 8), np.float16)
+    gemmforge.prepare(b, max_m=8, device="toy:0", out_dtype="f32")
+    before = len(toy.planner.built)
+    assert (gemmforge.matmul(b, b, bias=b[0], device="toy:0", out_dtype="f32") == 9).all()
+    assert len(toy.planner.built) == before
 
 
 def test_prepare_keeps_the_best_strategy_for_each_m(toy):

@@ -131,6 +131,8 @@ def test_bad_input_names_its_cause(chip):
         (integers(3, 2), {}, "do not multiply"),
         (x.bool(), {}, "unknown type"),
         (x.clone().requires_grad_(), {"out": x.clone()}, "no derivative"),
+        (x, {"alpha": torch.ones((), requires_grad=True)}, "no gradient"),
+        (x, {"c": x, "beta": torch.ones((), requires_grad=True)}, "no gradient"),
     ]:
         with pytest.raises(gemmforge.RequestError, match=cause):
             matmul(x, b, **keywords)
@@ -170,6 +172,12 @@ def test_dlpack(chip):
     out.flags.writeable = False
     with pytest.raises(gemmforge.RequestError, match="cannot be written"):
         matmul(Foreign(a), Foreign(b), out=Foreign(out))
+
+
+def test_another_librarys_stream_waits_though_the_result_is_a_tensor(chip, monkeypatch):
+    a, b, waits = integers(3, 3, dtype=torch.float16), integers(3, 3, dtype=torch.float16), []
+    monkeypatch.setattr(Foreign, "from_dlpack", lambda other: waits.append(len(chip.calls)))
+    assert matmul(a, Foreign(b.numpy())).equal(a @ b) and waits == [1]
 
 
 @pytest.mark.parametrize(("hip", "name"), [(None, "cuda:1"), ("7.0", "hip:1")])

@@ -86,6 +86,25 @@ def test_autocast(chip, function, dtype):
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), inputs) for each in (result, theirs(*inputs))))
 
 
+def test_a_layer_under_autocast_builds_nothing_after_prepare(chip, toy):
+    layer = gemmforge.torch.Linear(5, 7)
+    with torch.autocast("cpu", torch.bfloat16):
+        gemmforge.prepare(layer.weight.T, max_m=70)
+        before = len(toy.planner.built), chip.loads
+        for m in (1, 3, 70):
+            assert layer(torch.ones(m, 5)).dtype == torch.bfloat16
+        assert gemmforge.kernel_for(torch.ones(3, 5), layer.weight.T).problem.a.name == "bf16"
+    assert (len(toy.planner.built), chip.loads) == before
+
+
+def test_a_compiled_call_with_out_is_not_cast(chip):
+    a, b, out = torch.full((2, 1), 257.0), torch.ones(1, 3), torch.zeros(2, 3)
+    compiled = torch.compile(lambda: gemmforge.matmul(a, b, out=out), backend="aot_eager", fullgraph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        compiled()
+    assert (out == 257).all()
+
+
 def test_compiles_whole_and_once_for_all_sizes(chip):
     layer = gemmforge.torch.Linear(5, 7, run_on="toy:0")
 
