@@ -38,7 +38,8 @@ def _exported(tensor: Tensor, like: Any) -> Any:
         return tensor
     standard = hasattr(like, "__array_namespace__")
     library = like.__array_namespace__() if standard else sys.modules[type(like).__module__.partition(".")[0]]
-    with torch.cuda.device_of(tensor):  # torch exports from its current device only
+    # torch exports from its current device only.
+    with torch.cuda.device_of(tensor):  # type: ignore[no-untyped-call]
         return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor
 
 
