@@ -1,8 +1,9 @@
 """Tables with columns m, n and k: as typed, as saved by a spreadsheet, and AITER's."""
 
 import csv
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -25,12 +26,12 @@ _NO, _YES = ("", "0", "false", "no", "none"), ("1", "true", "yes")
 
 class Header(NamedTuple):
     separator: str
-    names: list[str]
+    names: tuple[str, ...]
 
 
-def _names(cells: list[str]) -> list[str] | None:
+def _names(cells: Sequence[str]) -> tuple[str, ...] | None:
     names = [re.sub(r"""[\s_"'\ufeff-]""", "", cell).lower() for cell in cells]
-    return [_SYNONYMS.get(name, name) for name in names] if {*"mnk"} <= {*names} else None
+    return tuple(_SYNONYMS.get(name, name) for name in names) if {*"mnk"} <= {*names} else None
 
 
 def header(line: str) -> Header | None:
@@ -66,7 +67,8 @@ def _flag(name: str, text: str) -> bool:
     return text.lower() in _YES
 
 
-def _row(head: Header, cells: list[str], aiter: str | None) -> tuple[Call, int]:
+@functools.lru_cache(maxsize=4096)
+def _row(head: Header, cells: tuple[str, ...], aiter: str | None) -> tuple[Call, int]:
     """`aiter` is the file's name, if the table is AITER's."""
     if any(cells[len(head.names) :]):
         raise RequestError(f"it has more cells than the header; put quotes around a cell with {head.separator!r} in it")
@@ -114,10 +116,10 @@ def read(head: Header, lines: Iterator[tuple[int, str]], place: Place, workload:
         try:
             if (raw := next(reader, None)) is None:
                 return
-            cells = [cell.strip() for cell in raw]
+            cells = tuple(map(str.strip, raw))
             if len(numbers) > 1 and any(map(swallowed.search, raw)):
                 raise RequestError(f"a quote is not closed, and takes in the rows up to line {numbers[-1]}")
-            if not any(cell.isdigit() for cell in cells) and (names := _names(cells)):
+            if not any(map(str.isdigit, cells)) and (names := _names(cells)):
                 head = head._replace(names=names)
             elif not any(cell for column, cell in zip(head.names, cells, strict=False) if column in ("m", "n", "k")):
                 workload.passed.update(["rows without sizes"] * any(cells))

@@ -15,7 +15,7 @@ from gemmforge_conformance import suite
 from gemmforge_conformance.plugin import Selection
 
 BUILD = ["generate", "--arch", "gfx950", "--from", "shapes.csv", "--strategy", "tile=32x32x128", "--json"]
-SWEEP = ["conform", "--device", "emulator:gfx950", "--case", "/routes=*/checkers", "--json"]
+SWEEP = ["conform", "--device", "emulator:gfx950", "--case", "/atom=*i8*/checkers", "--json"]
 SHAPES = "m,n,k,layout\n8,8,8,rcr\n8,8,8,rcc\n8,8,8,ccc\n"
 
 
