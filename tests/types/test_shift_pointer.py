@@ -60,3 +60,10 @@ def test_conform_names_the_row_whose_layout_the_device_does_not_share(monkeypatc
             assert "it should be A[" in str(failure)
             failed.append(each.name.split("/")[1])
     assert failed == ["atom=v_mfma_f64_16x16x4f64", "atom=v_mfma_f64_16x16x4f64.c128"]
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 5), (3, 1)])
+def test_it_can_be_forced_on_a_dense_vector_which_has_either_layout(m, n):
+    a, b = np.arange(9.0 * m).reshape(9, m).T, np.arange(9.0 * n).reshape(9, n)
+    d = gemmforge.matmul(a, b, strategy=f"{SHIFTED},tile=32x32x16", device="emulator:gfx942")
+    np.testing.assert_array_equal(d, a @ b)
