@@ -82,7 +82,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")] = False,
 ) -> None:
     """Time gemmforge beside the installed peers on torch's first GPU, and check every result."""
-    from gemmforge.cli import print_table
+    from gemmforge.command import print_table
     from gemmforge.core import types
     from gemmforge.core.strategy import parse_wishes
 

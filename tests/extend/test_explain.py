@@ -48,6 +48,8 @@ def test_the_parts_add_up(arch):
     atom, (first, last) = registry.target(arch).atom(strategy["atom"]), data["main_loop"]["lines"]
     each_step = math.prod(strategy["tile"]) // math.prod(atom.shape) // math.prod(strategy["waves"])
     assert sum(first <= line <= last for line in data["multiply_lines"]) == each_step * max(strategy["unroll"], 1)
+    if arch.startswith("gfx"):
+        assert {each["instruction"] for each in data["banks"]} < set(data["main_loop"]["instructions"])
     assert "Multiplies are green" in page.render(json.loads(json.dumps(data)))
 
 

@@ -99,8 +99,10 @@ def test_the_tutorials_encoding_is_llvms_for_a_real_instruction(operands):
     )
 
 
-@pytest.mark.parametrize("like", ["h100", "xe2", "gfx1201"])
+@pytest.mark.parametrize("like", ["h100", "xe2", "derived"])
 def test_every_family_can_be_derived_from(scaffolded, like):
+    if like == "derived":
+        scaffolded(like, "gfx1201")
     scaffolded(name := f"like_{like}", like)
     a = (np.arange(19 * 40).reshape(19, 40) % 5).astype(ml_dtypes.bfloat16)
     product = gemmforge.matmul(a, a.T, out_dtype="f32", device=f"emulator:{name}")

@@ -24,7 +24,7 @@ def gemmforge_targets() -> Iterable[Target]:
 
 @hookimpl
 def gemmforge_assembler(target: Target) -> Assembler | None:
-    return assembler() if target is TARGET else None
+    return assembler() if target.name == TARGET.name else None
 
 
 @hookimpl

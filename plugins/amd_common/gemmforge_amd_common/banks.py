@@ -19,6 +19,7 @@ def shared_reads(program: ir.Program) -> list[SharedRead]:
         else:
             width = min(dtype.bytes(storage.reads.run("register", COLUMN)), VECTOR)
             name = f"ds_read_b{8 * width}"
+        name = context.features.dialect.spellings.get(name, name)
         addresses = storage.start + dtype.bytes(storage.layout.offset(*storage.reads.coordinates(lane=lanes)))
         reads.append(
             SharedRead(operand.name, name, addresses.tolist(), width, banks.count, banks.phases(len(lanes), width))

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from gemmforge.core.edges import EdgeStrategy
-from gemmforge.core.kernel import Allocator, Assembler, Selector
+from gemmforge.core.ir import Program
+from gemmforge.core.kernel import Allocator, Assembler, Selector, SharedRead
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.hookspecs import hookimpl
 from gemmforge_nvidia_hopper import assembler, cuda, strategies, wide, wide_strategies
+from gemmforge_nvidia_hopper.banks import shared_reads
 from gemmforge_nvidia_hopper.target import SM90
 
 
@@ -43,6 +45,11 @@ def gemmforge_edge_strategies(target: Target) -> list[EdgeStrategy] | None:
 @hookimpl
 def gemmforge_assembler(target: Target) -> Assembler | None:
     return assembler.Assembler() if target.family == SM90.family else None
+
+
+@hookimpl
+def gemmforge_shared_reads(program: Program) -> list[SharedRead] | None:
+    return list(shared_reads(program)) if program.target.family == SM90.family else None
 
 
 @hookimpl
