@@ -151,6 +151,8 @@ class Reach:
             return code.send(message, into, context.integers.address(self.start + base, False))
         # Messages whose lanes lie alike share one vector of addresses, which saves holding one each round the loop.
         uniform = linear(0, {term: each for term, each in offset.terms()[1].items() if term.level < Level.LANE})
+        if size >= 4 > self.alignment:  # each line has a misalignment of its own, so no two lie alike
+            uniform = wrap(0)
         lanes, constant = (offset - uniform).split()
         address = context.integers.address(self.start + opaque(lanes) + constant * (uniform.op == "const"), True)
         address = address if uniform.op == "const" else context.integers.advance(address, uniform + constant)

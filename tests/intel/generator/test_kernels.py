@@ -119,7 +119,7 @@ def test_what_does_not_fit_is_refused():
         ("xe-hpg", ALIGNED, "tile=32x32x32,waves=2x2,atom=dpas_bf16,routes=registers,remainders=halving", "rcr", F32),
         ("xe2", ODD_D, f"{SMALL},edges=auto/auto/interleave64", "rcr", F32),
         ("xe-hpg", UNALIGNED, "tile=16x16x32,waves=2x1,edges=masks/masks/interleave64", "rcc", F32),
-        ("xe-hpc", UNALIGNED, "tile=96x96x32,waves=2x3,edges=masks,routes=staged,subtile=48x0", "rrr", F32),
+        ("xe-hpc", UNALIGNED, "tile=96x96x16,waves=2x3,edges=masks,routes=staged,subtile=48x0", "rrr", F32),
         ("xe-hpc", ALIGNED, "tile=16x32x8,waves=1x2", "crc", F64),
         ("xe2", UNALIGNED, "tile=32x64x64,waves=2x2,edges=masks,routes=staged", "crr", I32),
     ],
