@@ -70,7 +70,7 @@ RING = "may not have landed|may still read|more arrivals|two phases early|races 
         ("aligned", guard(r"mbarrier\.arrive\.shared"), RING + "|deadlock"),
         ("aligned", line(r"fence\.mbarrier_init"), "initialization"),
         ("aligned", line(r"barrier\.cluster"), "initializ"),
-        ("aligned", r"barrier\.cluster\.arrive\S*\s+barrier\.cluster\.wait\S*(?=\s+ret;)", "exit"),
+        ("aligned", r"// drain the ring[\s\S]*?(?=^end_)", "exit"),
         ("aligned", line(r"wgmma\.fence"), "no wgmma.fence"),
         ("aligned", line(r"wgmma\.commit_group"), "wgmma at line .* may still read"),
         ("aligned", line(r"wgmma\.wait_group\S* 1"), "wgmma at line .* may still read"),

@@ -163,6 +163,7 @@ class Selector:
                 self._roles(op)
             case ir.Acquire():
                 self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)
+                self._ring = op.slot
                 self.expected = wrap(0)  # bytes; each Copy adds its own
             case ir.Commit():
                 with self.when(self.issuer < 1, hoist=True):
@@ -294,12 +295,20 @@ class Selector:
             with writer.values.block(ir.assigned(op.producer), sealed=True) as code:
                 self._follow_previous_launch()
                 self.block(op.producer)
+                if self.members > 1:
+                    self._drain_ring()
             with self.when(self.issuer < 1):  # only now are all the maps known
                 for maps in [each.value for each in writer.arguments.values() if isinstance(each.value, tuple)]:
                     for index in range(len(maps)):
                         writer.emit("prefetch.tensormap", Address(writer.tensor_map(maps, index)))
             writer.values.code.extend(code)
         self._leave()
+
+    def _drain_ring(self) -> None:
+        """Waits for the peers' last releases: a relaxed barrier does not, and one that finds its target gone faults."""
+        self.writer.note("drain the ring")
+        for index in map(wrap, range(self.strategy.stages)):
+            self._wait(self.empty_barrier(ir.Slot(index)), self._ring.lap ^ (index >= self._ring.index))
 
     def _leave(self) -> None:
         if self.members > 1:  # a peer may still signal this workgroup's barriers

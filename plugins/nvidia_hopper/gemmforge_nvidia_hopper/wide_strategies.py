@@ -55,11 +55,10 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
         return
     tiles = TILES[dtype] if facts.ordinary else {GENERAL_TILE: 2}
     ways = [_edges(problem, facts, name) for name in "ab"]
-    # K split, or tiles shared in a cluster: mma runs at the power limit, and multicast spares the cache.
-    spreads = [(1, (1, 1)), *[(0, (1, 1))] * facts.ordinary, *[(1, (2, 1))] * (facts.ordinary and dtype == F64)]
+    splits = (1, 0) if facts.ordinary else (1,)
     swaps = [wishes["swap"]] if "swap" in wishes else [False, True]
-    choices = itertools.product(swaps, tiles.items(), spreads, *ways)
-    for swap, ((rows, width, depth), waves), (split, cluster), a, b in choices:
+    choices = itertools.product(swaps, tiles.items(), splits, *ways)
+    for swap, ((rows, width, depth), waves), split, a, b in choices:
         if "tile" in wishes:
             waves = 1 if wishes["tile"][swap] % (64 if dtype == F64 else 16) else 2
         strategy = Strategy(
@@ -69,7 +68,6 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
             swap=swap,
             lowering=Lowering.ROLES,
             split=split,
-            cluster=cluster,
             remainders=(Mode.GENERAL, Mode.GENERAL, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
             edges=(a, b, "predicate"),
         )

@@ -99,11 +99,11 @@ def _cluster_arrive(relaxed: str) -> Step:
             if warp in cluster.arrivals:
                 raise Fault("a warp arrives twice with no barrier.cluster.wait between")
             barrier = cluster.arrivals[warp] = _arrive(warps, warp, cluster.barriers, 0, None, cluster.workgroups)
-            loads_and_stores = barrier.clock[: clocks.agent(Agent.INITIALIZED, 0)]
-            before = loads_and_stores.copy()
+            before = barrier.clock.copy()
             clocks.release(warp, barrier.clock)
-            if relaxed:
-                loads_and_stores[:] = before
+            if relaxed:  # it orders none of the warp's earlier accesses (PTX ISA, barrier.cluster)
+                for kind in map(clocks.agents, (Agent.THREADS, Agent.FENCED, Agent.SIGNALS)):
+                    barrier.clock[kind] = before[kind]
 
     return step
 
