@@ -117,9 +117,11 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         if self._scheduler:
             try:
                 from distributed import Client
+                from distributed.comm.addressing import get_address_host_port
             except ImportError:
                 raise Unavailable("--scheduler needs Dask: pip install 'gemmforge[dask]'") from None
             try:
+                get_address_host_port(self._scheduler)  # a Client that is given a malformed address hangs as it closes
                 self._pool = Client(self._scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
             except (OSError, ValueError) as error:
                 raise Unavailable(f"no Dask scheduler answers at {self._scheduler!r}: {error}") from None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from gemmforge import Unavailable
 from gemmforge.jobs import Runner, WorkerDied
 from gemmforge_conformance import suite
 from gemmforge_conformance.plugin import Selection
@@ -91,3 +92,9 @@ def test_dask_with_a_worker_killed_midway(start):
         built = report(build)
         assert len(built["problems"]) == 3 and all(Path(each["binary"]).exists() for each in built["kernels"])
         assert report(start("gemmforge", *SWEEP, "--scheduler", address))["passed"] == cases()
+
+
+def test_a_malformed_address_is_explained():
+    pytest.importorskip("distributed")
+    with pytest.raises(Unavailable, match="unknown address scheme"), Runner("nope://x"):
+        pass
