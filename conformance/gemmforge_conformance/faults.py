@@ -114,8 +114,8 @@ def alignment(at: Setting) -> Iterator[Case]:
 
 @_kind(USUAL)
 def beta_zero(at: Setting) -> Iterator[Case]:
-    """D, C if there is one and, in an emulator, the workspace are full of NaN."""
-    yield at.case(beta=0.0)
+    """D, C if there is one and, in an emulator, the workspace are full of NaN. An unrolled loop gets a trip too."""
+    yield at.case(k=at.ring + 1 if at.entry.strategy.unroll else None, beta=0.0)
 
 
 @_kind(SLOW)
