@@ -120,7 +120,8 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
     fragments = strategy.tile[strategy.swap] * depth * problem.a.size * (Route.DIRECT in strategy.routes)
     accumulator, threads = m * n // (waves * WARPGROUP), waves * WARPGROUP
     spare = Threads.of(strategy).consumer - accumulator - fragments // 4 // threads - SPARE_REGISTERS
-    if spare < 0 and "tile" not in wishes:
+    # Shifted reads hold a second word for each, and C comes in many loads at once; ptxas would only refuse later.
+    if spare < 16 * ((Route.DIRECT in strategy.routes) + bool(problem.c)) and "tile" not in wishes:
         return
     # Stores inside the loop need more for their addresses, the more so if lanes make them, or load C as well.
     deferring = accumulator * size // 4 + (40 if strategy.edges[2] == "shift" or problem.c else 16)
