@@ -82,12 +82,14 @@ def test_a_tile_fills_all_four_banks_of_registers():
 
 
 @pytest.mark.parametrize(
-    ("arch", "most"), [("gfx90a", 16), ("gfx942", 10), ("gfx1100", 20), ("gfx1201", 20), ("gfx1250", 29)]
+    ("arch", "alu", "lds"),
+    [("gfx90a", 16, 64), ("gfx942", 10, 64), ("gfx1100", 20, 152), ("gfx1201", 20, 80), ("gfx1250", 29, 48)],
 )
-def test_the_default_main_loop_keeps_its_budget(arch, most):
-    """The budgets are half of what Triton 3.9 needs."""
+def test_the_default_main_loop_keeps_its_budget(arch, alu, lds):
+    """Half the ALU instructions of Triton 3.9's best loop, and its LDS traffic: on gfx1100, with the same tile."""
     kernel = aligned_entry(arch)
-    assert census(kernel.module.assembly, kernel.entries[0].strategy.tile)["all ALU"] <= most
+    counts = census(kernel.module.assembly, kernel.entries[0].strategy.tile)
+    assert counts["all ALU"] <= alu and counts["LDS KiB"] <= lds
 
 
 def test_gfx1250_is_fed_by_tensor_loads_and_prefetches():
