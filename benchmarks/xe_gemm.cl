@@ -155,7 +155,15 @@ GEMM(staged) {
     }
     FETCH(false);
     PUT(slot);
-    ROLLED for (k0 -= TK; k0 >= 0; k0 -= TK, slot ^= 1) {
+    k0 -= TK;
+#if STEPS > 1 // an even number of steps in each trip, whose slots are constants
+    ROLLED for (; k0 >= (STEPS - 1) * TK; k0 -= STEPS * TK) EACH(step, STEPS) {
+        FETCH(true);
+        MULTIPLY(step % 2);
+        PUT(1 - step % 2);
+    }
+#endif
+    ROLLED for (; k0 >= 0; k0 -= TK, slot ^= 1) {
         FETCH(true);
         MULTIPLY(slot);
         PUT(slot ^ 1);

@@ -1,8 +1,8 @@
 """Counts the main loops of the default Xe kernels beside those that Intel's compiler makes of xe_gemm.cl.
 
-Both sides have the same tile, threads and prefetch distance, and both are read by the same decoder. Nothing is timed.
-For odd strides the planner may realign an operand in a launch of its own, which no count shows; the rows with `masks`
-read both operands in place.
+Both sides have the same tile, threads, prefetch distance and unrolling, and are read by the same decoder. Nothing is
+timed. For odd strides the like-for-like rows are those that read both operands in place. The default first copies them
+to aligned workspace and then runs an aligned loop: its count leaves out that pass, so it gets no peer's beside it.
 """
 
 from collections import Counter
@@ -26,6 +26,14 @@ class Loop(NamedTuple):
     moves: int  # of more than a scalar
     conflicts: int
     opcodes: Counter
+
+    def counts(self, strategy: Strategy) -> list[str]:
+        """For one step along k."""
+        return [f"{count / steps(strategy):g}" for count in self[:4]]
+
+
+def steps(strategy: Strategy) -> int:
+    return strategy.unroll or 1
 
 
 def main_loop(kernel: Kernel) -> Loop:
@@ -54,30 +62,43 @@ def peer(arch: str, layout: str, aligned: bool, strategy: Strategy) -> Peer:
     name = "blocks" if aligned and Route.STAGED not in strategy.routes else "staged"
     (m, n, k), (down, across) = strategy.tile, strategy.waves
     tile = (m // down, n // across, k)
-    return Peer(name, arch, tile, (down, across), layout[1] == "c", strategy.lookahead[0], aligned=aligned)
+    columns, ahead = layout[1] == "c", strategy.lookahead[0]
+    return Peer(name, arch, tile, (down, across), columns, ahead, aligned=aligned, steps=steps(strategy))
 
 
 def theirs(arch: str, layout: str, aligned: bool, strategy: Strategy) -> Loop:
     rival = peer(arch, layout, aligned, strategy)
-    rival.multiply(72, 80, 96, odd=not aligned)  # raises unless it is right
+    rival.multiply(72, 80, 32 * (2 + steps(strategy)), odd=not aligned)  # raises unless it is right
     return main_loop(rival.kernel)
 
 
+def modelled(arch: str, layout: str, strategy: Strategy) -> float:
+    """The planner's time for odd strides with these edge strategies, over its time for aligned ones."""
+    backend, problem = registry.backend(arch), Problem(layout=layout)
+    odd = planner.rank(backend, problem, UNALIGNED, {"edges": strategy.edges})
+    return float(odd.seconds.min() / planner.rank(backend, problem, ALIGNED).seconds.min())
+
+
 def main() -> None:
-    table = Table("arch", "layout", "strides", "tile", "A/B edges", "DPAS", "others", "moves", "conflicts", box=None)
-    table.caption = "for one trip of one thread: gemmforge / ocloc"
+    columns = ("arch", "layout", "strides", "tile", "A/B edges", "DPAS", "others", "moves", "conflicts", "modelled")
+    table = Table(*columns, box=None)
+    table.caption = (
+        "For one step of one thread: gemmforge / ocloc. * leaves out the pass that realigns, a launch of its own.\n"
+        f"Modelled: the planner's estimate of the time at {Problem().shape}, with that pass, over the aligned time."
+    )
     for arch in ("xe-hpc", "xe2", "xe-hpg"):
         for layout in ("rcr", "rrr"):
-            for aligned, edges in ((True, "auto"), (False, "auto"), (False, "masks")):
+            for what, edges in (("aligned", "auto"), ("odd, in place", "masks"), ("odd, default", "auto")):
+                aligned = what == "aligned"
                 strategy, loop = ours(arch, layout, aligned, edges)
-                counts = zip(loop[:4], theirs(arch, layout, aligned, strategy), strict=False)
-                what = (
-                    "aligned" if aligned else "odd",
-                    "x".join(map(str, strategy.tile)),
-                    "/".join(strategy.edges[:2]),
-                )
-                table.add_row(arch, layout, *what, *(f"{own} / {other}" for own, other in counts))
-    Console(width=120).print(table)
+                if "realign" in strategy.edges:
+                    counts = [f"{own}*" for own in loop.counts(strategy)]
+                else:
+                    other = theirs(arch, layout, aligned, strategy)
+                    counts = list(map("{} / {}".format, loop.counts(strategy), other.counts(strategy)))
+                tile, time = "x".join(map(str, strategy.tile)), 1 if aligned else modelled(arch, layout, strategy)
+                table.add_row(arch, layout, what, tile, "/".join(strategy.edges[:2]), *counts, f"{time:.2f}")
+    Console(width=130).print(table)
 
 
 if __name__ == "__main__":

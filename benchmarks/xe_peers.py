@@ -65,6 +65,7 @@ class Peer:
     barrier: bool = True
     registers: int = 256
     aligned: bool = False  # lets `staged` load whole dwords
+    steps: int = 1  # in one trip of the main loop of `staged`
 
     @property
     def kernel(self) -> Kernel:
@@ -75,7 +76,7 @@ class Peer:
         chip = chip_named(self.arch)
         macros = dict(zip(("TM", "TN", "TK", "WM", "WN"), (*self.tile, *self.threads), strict=True))
         macros |= {"B_COLUMNS": self.b_columns, "AHEAD": self.ahead, "BARRIER": self.barrier, "ALIGNED": self.aligned}
-        macros |= {"LANES": chip.grf // 4, "OFFSETS": chip.immediate_offsets}
+        macros |= {"LANES": chip.grf // 4, "OFFSETS": chip.immediate_offsets, "STEPS": self.steps}
         options = [f"-D{name}={int(value)}" for name, value in macros.items()]
         options += [f"-DONLY_{self.name.upper()}", f"-cl-intel-{self.registers}-GRF-per-thread"]
         return build(Path(__file__).with_name("xe_gemm.cl").read_text(), self.arch, " ".join(options))

@@ -101,21 +101,21 @@ class Reach:
         code, grf, lanes = context.code, context.chip.grf, context.lanes
         shift = context.integers.register(bits)
 
-        def low_bits() -> Region:
+        def high_bits() -> Region:
             mask = code.registers(2 * grf, "ud")
             ones = context.integers.register(-1).view("ud")
-            return code.emit("shr", mask, ones, twice, lanes=2 * lanes)
+            return code.emit("shl", mask, ones, twice, lanes=2 * lanes)
 
         twice = shift._replace(period=lanes * bool(shift.stride))
-        mask = context.integers.shared((bits, "low bits"), bits.variables, low_bits)
-        turned, into = code.registers((count + 1) * grf, "ud"), into or code.registers(count * grf)
-        for done in range(0, count + 1, 2):
-            width = lanes * min(2, count + 1 - done)
-            source = raw.view("ud", done * grf)
-            code.emit("ror", turned.view(skip=done * grf), source, twice if width > lanes else shift, lanes=width)
-        for done in range(0, count, 2):
-            sources = (mask, turned.view(skip=done * grf), turned.view(skip=(done + 1) * grf))
-            code.group([Op("bfn", lanes * min(2, count - done), into.view("ud", done * grf), sources, function=CHOOSE)])
+        mask = context.integers.shared((bits, "high bits"), bits.variables, high_bits)
+        into = into or code.registers(count * grf)
+        spans = [(done * grf, lanes * min(2, count - done)) for done in range(0, count, 2)]
+        mixed = code.registers(count * grf, "ud")
+        for at, width in spans:
+            sources = (mask, raw.view("ud", at), raw.view("ud", at + grf))
+            code.group([Op("bfn", width, mixed.view(skip=at), sources, function=CHOOSE)])
+        for at, width in spans:
+            code.emit("ror", into.view("ud", at), mixed.view(skip=at), twice if width > lanes else shift, lanes=width)
         return into
 
     def words(self, index: Integer, word: Integer, count: int, into: Region) -> None:
@@ -154,9 +154,14 @@ class Reach:
         if size >= 4 > self.alignment:  # each line has a misalignment of its own, so no two lie alike
             uniform = wrap(0)
         lanes, constant = (offset - uniform).split()
-        address = context.integers.address(self.start + opaque(lanes) + constant * (uniform.op == "const"), True)
+        message, (start, near) = messages.scattered("ugm", messages.LOAD, size, count), self.start.split()
+        if code.chip.immediate_offsets and near % 4 == 0 and 0 < near <= messages.MOST_OFFSET:
+            message = messages.displaced(message, near)  # so the steps of an unrolled loop share their addresses
+        else:
+            start = self.start
+        address = context.integers.address(start + opaque(lanes) + constant * (uniform.op == "const"), True)
         address = address if uniform.op == "const" else context.integers.advance(address, uniform + constant)
-        return code.send(messages.scattered("ugm", messages.LOAD, size, count), into, address)
+        return code.send(message, into, address)
 
     def _issue(self, sends: Sequence[Op]) -> None:
         issue(self.context, sends, self.enabled)

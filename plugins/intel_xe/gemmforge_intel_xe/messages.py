@@ -7,6 +7,7 @@ CACHES = {1: 0x80000, 3: 0x40000}  # keep the lines in L1 and L3, or in L3 alone
 VNNI, TRANSPOSED = 1 << 7, 1 << 15
 VECTORS = (1, 2, 3, 4, 8, 16, 32, 64)
 BLOCK_GRFS = 8  # the most that one block message moves
+MOST_OFFSET = (1 << 19) - 4  # bytes: an immediate offset has 20 bits, with its sign
 
 SIGNAL = Message("gtwy", 0x02000004)
 END = Message("gtwy", 0x02000010)

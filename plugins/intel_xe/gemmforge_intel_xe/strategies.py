@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
+
 from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.strategy import AUTO, Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
@@ -22,6 +24,7 @@ _WIDE = (
 _NARROW = (((4, 4), (8, 8)), ((4, 4), (4, 8)), ((4, 2), (4, 8)), ((2, 2), (4, 4)), ((2, 1), (1, 16)), ((2, 1), (8, 2)))
 _PLAIN = (((4, 2), (4, 8)), ((2, 2), (4, 4)), ((2, 1), (4, 2)))  # for atoms that are 64 instructions each
 _COMPACT = (((1, 1), (4, 2)),)
+_UNROLL = 4  # steps
 
 
 def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
@@ -34,7 +37,18 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         for atom in (atoms or [atom for atom in target.atoms if atom.types == types])[:1]:
             tilings = _COMPACT if not facts.ordinary else _PLAIN if atom.vector else None
             for tiling, routes in itertools.product(tilings or (_WIDE if chip.wide else _NARROW), _routes(chip, facts)):
-                yield from _complete(target, facts, atom, tiling, {"swap": swap, "routes": routes, **wishes})
+                fields = {"swap": swap, "routes": routes, **wishes}
+                for strategy in _complete(target, facts, atom, tiling, fields):
+                    if _unrolls(chip, problem, atom, strategy):
+                        yield attrs.evolve(strategy, unroll=_UNROLL)
+                    yield strategy
+
+
+def _unrolls(chip: Chip, problem: Problem, atom: Atom, strategy: Strategy) -> bool:
+    """Whether the steps of one trip could share every address, and differ only in their messages' offsets."""
+    along_k = all(problem.dimensions(name)[1] == "k" for name in "ab")
+    ring = strategy.routes == (Route.STAGED,) * 2 and strategy.prefetch == strategy.stages == 2
+    return chip.immediate_offsets and along_k and ring and not atom.vector
 
 
 def _routes(chip: Chip, facts: Facts) -> list[tuple[Route, ...]]:

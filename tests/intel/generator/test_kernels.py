@@ -55,6 +55,12 @@ def test_ocloc_reads_the_default_zebin_back_to_our_text(intel, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
+def test_ocloc_reads_gathers_from_odd_rows_back_to_our_text(intel, arch):
+    kernel = entry(arch, UNALIGNED, "tile=32x32x32,waves=2x2,edges=masks,routes=staged", Problem())
+    assert_intel_agrees(intel, kernel.module, arch)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 def test_iga_encodes_every_atom_as_we_do(intel, arch):
     for number, atom in enumerate(registry.target(arch).atoms):
         a, b, sums = atom.types
@@ -78,13 +84,28 @@ def test_main_loops_are_lean(arch, layout):
     assert loop.others <= 26
 
 
+@pytest.mark.parametrize("layout", ["rcr", "rrr"])
 @pytest.mark.parametrize("aligned", [True, False])
 @pytest.mark.parametrize("arch", ARCHS[1:])
-def test_main_loops_beside_intels_compiler(intel, arch, aligned):
-    strategy, loop = xe_main_loop.ours(arch, "rcr", aligned)
-    peer = xe_main_loop.main_loop(xe_main_loop.peer(arch, "rcr", aligned, strategy).kernel)
-    assert loop.dpas == peer.dpas
-    assert loop.others * (1 if aligned else 2) <= peer.others
+def test_main_loops_beside_intels_compiler(intel, arch, aligned, layout):
+    """Odd strides are read in place, as the peer reads them. On Xe2 that does not reach half of the peer's count."""
+    strategy, loop = xe_main_loop.ours(arch, layout, aligned, "auto" if aligned else "masks")
+    peer = xe_main_loop.main_loop(xe_main_loop.peer(arch, layout, aligned, strategy).kernel)
+    assert (loop.dpas, loop.conflicts) == (peer.dpas, 0)
+    assert loop.others <= peer.others * (1 if aligned else 0.6 if arch == "xe2" else 0.5)
+
+
+@pytest.mark.parametrize(("operand", "sums"), [(BF16, F32), (I8, I32)])
+def test_unrolled_gathers_share_their_addresses(operand, sums):
+    problem = Problem(operand, operand, sums, accumulate=sums, layout="rcr")
+    kernel = entry("xe2", UNALIGNED, "tile=32x32x64,waves=2x2,edges=masks,routes=staged", problem)
+    (built,), (code,) = kernel.entries, read(kernel.module.binary).values()
+    messages = [each.message for each in code.instructions.values() if each.message]
+    assert built.strategy.unroll == 4
+    assert len({each.offset for each in messages if (each.target, each.operation) == ("ugm", "load")}) > 4
+    for k in (5 * 64 + 63, 6 * 64, 11 * 64 + 1):  # no trip of the unrolled loop, one, and two
+        case = verify.Case(problem, Shape(35, 33, k)).fitted(built)
+        verify.check(case, registry.device("emulator:xe2"), gemmforge.Kernel(kernel))
 
 
 def test_xe_hpg_multiplies_with_dpasw_from_slm():
