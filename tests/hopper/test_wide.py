@@ -97,3 +97,17 @@ def test_a_whole_step_of_a_large_tile_only_reads_and_multiplies(dtype, tile, opc
     kernel = planner.first_built(backend, large, ALIGNED, parse_wishes(f"tile={tile},split=1"), build)
     step = max(re.split(r"bra\.uni|:\n", kernel.module.assembly), key=lambda block: block.count(f" {opcode}."))
     assert set(re.findall(r"^    (\w+)\.", step, re.MULTILINE)) == {"ld", opcode}
+
+
+def test_shifted_tf32_into_a_transposed_16_bit_result():
+    case = Case(Problem(TF32, TF32, F16, layout="rcc"), (65, 17, 53), Placement.BY_4, Placement.BY_4, ODD)
+    assert run(case, "swap=no,split=1,edges=shift/realign/shift") == 0
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_lanes_finish_reading_a_slot_before_they_release_it(dtype):
+    """On an H100, TMA overwrote a slot ahead of reads that only the barrier's own ordering covered."""
+    text = gemmforge.kernel_for(*np.ones((2, 64, 64), dtype.numpy), device="emulator:sm90").assembly
+    consumers = text[text.index("// consumers") :]
+    release = re.search(r"mbarrier\.arrive\.shared", consumers).start()
+    assert consumers.rindex("ld.", 0, release) < consumers.rindex("fence.proxy.async", 0, release)

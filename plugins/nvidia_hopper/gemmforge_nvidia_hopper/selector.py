@@ -324,6 +324,8 @@ class Selector:
     def _release(self, slot: ir.Slot) -> None:
         writer, peer = self.writer, self.thread % WARP
         guard = writer.predicate(peer < self.members)
+        if not self.atom.asynchronous:  # no Retire has waited for the lanes' reads, and TMA would overtake them
+            writer.emit("fence.proxy.async.shared::cta")
         if self.members == 1:
             writer.emit("mbarrier.arrive.shared::cta.b64", "_", writer.address(self.empty_barrier(slot)), guard=guard)
         else:

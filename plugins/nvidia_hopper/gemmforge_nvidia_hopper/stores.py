@@ -69,7 +69,7 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
         first, second = own[0] + more[0], own[1] + more[1]
         return selector.staging + (staging.offset(second, first) if transposed else staging.offset(first, second))
 
-    if size == 2 and not (transposed and selector.hands > 1):
+    if size == 2 and not (transposed and layout != selector.atom.accumulator):
         # stmatrix: each word is one 8×8 matrix, and lane l gives the address of row l % 8 of matrix l // 8.
         warp, row = lane // WARP * WARP, lane % 8
         for start in range(0, len(words), 4):

@@ -24,13 +24,34 @@ MAX_STAGES = 8
 TILES = {
     (64, 1): (8, 16, 32, 48, 64, 96, 128),
     (128, 2): (16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
-    (192, 3): (128, 144, 160, 176, 192, 208),
+    (192, 3): (128, 144, 160, 176, 192),
     (256, 2): (128, 144, 160, 176, 192),
 }
 SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fill the chip whatever the tile
 
 
-def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
+def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
+    """Those that should fit the registers; failing any, all that were wished for, so that a refusal says why."""
+    offered = list(_offered(problem, facts, wishes))
+    return [each for each in offered if _spare_registers(problem, each) >= _headroom(problem, each)] or offered
+
+
+def _spare_registers(problem: Problem, strategy: Strategy) -> int:
+    """Of a consumer, beside its fragments."""
+    (m, n, depth), threads = strategy.tile, Threads.of(strategy)
+    lanes, width = strategy.waves[strategy.swap] * WARPGROUP, strategy.tile[not strategy.swap]
+    if width * ATOM_ROWS // WARPGROUP + SPARE_REGISTERS >= threads.launch:  # ptxas fits each wgmma into these
+        return -1
+    fragments = strategy.tile[strategy.swap] * depth * problem.a.size // 4 * (Route.DIRECT in strategy.routes)
+    return threads.consumer - (m * n + fragments) // lanes - SPARE_REGISTERS
+
+
+def _headroom(problem: Problem, strategy: Strategy) -> int:
+    """Shifted reads hold a second word for each, and C comes in many loads at once."""
+    return 16 * ((Route.DIRECT in strategy.routes) + bool(problem.c))
+
+
+def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
     if problem.a != problem.b or problem.a not in (BF16, F16, TF32) or problem.accumulate != F32:
         return
     if not {problem.d, problem.c, problem.bias} <= {BF16, F16, F32, None}:
@@ -104,7 +125,7 @@ def _ways(problem: Problem, facts: Facts, wishes: Wishes, order: int) -> Iterato
 
 def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) -> Iterator[Strategy]:
     """Gives the ring the shared memory that staging leaves, and defers stores if the registers allow."""
-    waves, (m, n, depth) = strategy.waves[strategy.swap], strategy.tile
+    waves, (m, n, _) = strategy.waves[strategy.swap], strategy.tile
     size = stored_type(problem, strategy).size
     edges = {
         name: (EDGES[edge], facts.alignment(problem, name)) if isinstance(EDGES.get(edge), Shift) else (Tma(), VECTOR)
@@ -117,12 +138,7 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
 
     chunks = _wished(wishes, "chunk", [0, 256 // size, 128 // size])
     chunk = max(chunks, key=lambda chunk: min(stages(chunk), 4 if m * n > 128 * 128 else 5))
-    fragments = strategy.tile[strategy.swap] * depth * problem.a.size * (Route.DIRECT in strategy.routes)
-    accumulator, threads = m * n // (waves * WARPGROUP), waves * WARPGROUP
-    spare = Threads.of(strategy).consumer - accumulator - fragments // 4 // threads - SPARE_REGISTERS
-    # Shifted reads hold a second word for each, and C comes in many loads at once; ptxas would only refuse later.
-    if spare < 16 * ((Route.DIRECT in strategy.routes) + bool(problem.c)) and "tile" not in wishes:
-        return
+    accumulator, spare = m * n // (waves * WARPGROUP), _spare_registers(problem, strategy)
     # Stores inside the loop need more for their addresses, the more so if lanes make them, or load C as well.
     deferring = accumulator * size // 4 + (40 if strategy.edges[2] == "shift" or problem.c else 16)
     defers = facts.ordinary and strategy.resident and strategy.split == 1 and spare >= deferring
