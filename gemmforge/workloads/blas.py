@@ -19,8 +19,9 @@ _OFF = ("0", "false", "none")
 _PROGRAM = re.compile(r"""(hipblaslt|rocblas)-bench(?:\.exe)?["']?\s+(?=--?[A-Za-z])""")
 _SHELL = re.compile(r"\s\d?[<>]|[|;&>]|\s#")
 _FLAG = re.compile(r"(?:^|\s)--?([A-Za-z][\w-]*)(?:(?:=|\s+(?!--?[A-Za-z]))(\S+))?")
-_RECORD = re.compile(r"""\{(?:.*[\s,])?["']?(?:rocblas_)?function["']?\s*:""")
-_PAIR = re.compile(r"""(\w+)["']?\s*:\s*["']?([^\s,"'{}]*)""")
+_ATTACHED = re.compile(r"(?<!\S)(-[mnk])(?=\d)")
+_FUNCTION = re.compile(r"""(?<![^\s,{"'])(?:rocblas_)?function["']?\s*:\s*["']?(\w*)""")
+_PAIR = re.compile(r"""\b(\w+)["']?\s*:\s*["']?([^\s,"'{}]*)""")
 _GEMM = re.compile(r"matmul|(?:rocblas_)?([hsdcz])?gemm(?:_batched|_strided_batched)?(?:_ex3?)?(?:_64)?")
 
 _TORCH_TYPE = r"Float[48]_[a-z0-9]+(?:_x2)?|[^_]+"
@@ -36,7 +37,7 @@ def _type(spelling: str) -> str:
 
 def _call(fields: Mapping[str, str], sizes: list[str | None], precision: str) -> Call | None:
     """From a command's flags or a profile's keys, in lower case; None for another routine."""
-    if not (routine := _GEMM.fullmatch(fields.get("function", "matmul"))):
+    if not (routine := _GEMM.fullmatch(fields.get("function", "matmul").lower())):
         return None
     precision = fields.get("precision") or routine[1] or precision
     a, b, d = (_type(fields.get(f"{matrix}_type") or precision) for matrix in "abd")
@@ -52,12 +53,14 @@ def _call(fields: Mapping[str, str], sizes: list[str | None], precision: str) ->
     extras = [BLOCK_SCALES if "3" in modes else SCALES] * scaled
     extras += [f"the activation {fields.get('activation_type')!r}"] * on("activation_type")
     extras += ["a gradient"] * on("gradient") + ["an auxiliary output"] * on("use_e")
+    if (c := fields.get("c_type")) and c != fields.get("d_type", c):
+        extras.append(f"a C of the type {c[:40]!r}")
     transposes = fields.get("transa", "N"), fields.get("transb", "N")
     extras += ["a conjugate"] * (a.startswith("c") and "C" in "".join(transposes).upper())
     bias = on("bias_vector") and not on("gradient")
     bias_type = _type(fields["bias_type"]) if bias and fields.get("bias_type", "default") != "default" else ""
     m, n, k = map(whole, "mnk", sizes)
-    batched = fields.get("function") not in ("gemm", "gemm_ex")
+    batched = routine[0] not in ("gemm", "gemm_ex")
     batch = whole("batch_count", fields.get("batch_count", "1")) if batched else 1
     return Call(m, n, k, batch, a, b, d, blas_layout(*transposes), "m" * bias, bias_type, tuple(extras))
 
@@ -71,7 +74,10 @@ def command(text: str) -> Calls:
 
 @functools.lru_cache(maxsize=4096)
 def _command(program: str, flags: str) -> list[tuple[Call, int]]:
-    pairs = [(name.lower(), value.strip("\"'")) for name, value in _FLAG.findall(_SHELL.split(flags)[0])]
+    flags = _ATTACHED.sub(r"\1 ", _SHELL.split(flags)[0])
+    if variable := re.search(r"""(?<!\S)"?(\$\S{1,40})""", _FLAG.sub(" ", flags)):
+        raise RequestError(f"{variable[1]!r} may hold more flags: write them out")
+    pairs = [(name.lower(), value.strip("\"'")) for name, value in _FLAG.findall(flags)]
     pairs = [(_SYNONYMS.get(name, name), value) for name, value in pairs]
     fields = dict(pairs)
     if "yaml" in fields:
@@ -90,11 +96,15 @@ def _command(program: str, flags: str) -> list[tuple[Call, int]]:
 @functools.lru_cache(maxsize=4096)
 def profile(text: str) -> Calls:
     """Some builds write stray colons that no YAML parser takes, so the pairs are read directly."""
-    if not (found := _RECORD.search(text)):
+    found = _FUNCTION.search(text)
+    if not found or (found[1].lower() != "matmul" and "rocblas_" not in text):
         return None
-    fields = {_SYNONYMS.get(key.lower(), key.lower()): value for key, value in _PAIR.findall(text, found.start())}
-    if fields["function"] != "matmul" and "rocblas_" not in text:
-        return None
+    if (start := text.find("{", 0, found.start())) < 0:
+        if text[: found.start()].strip("- ") or not _GEMM.fullmatch(found[1].lower()):
+            return None
+        raise RequestError("the record is spread over lines: write it on one, as - { function: …, M: …, … }")
+    fields = {_SYNONYMS.get(key.lower(), key.lower()): value for key, value in _PAIR.findall(text, start)}
+    fields["function"] = found[1]
     if "}" not in text:
         raise RequestError("the record is cut short: it has no closing brace")
     call = _call(fields, [fields.get(size) for size in "mnk"], "")
@@ -102,8 +112,12 @@ def profile(text: str) -> Calls:
 
 
 def tunable(text: str) -> Calls:
+    """A row may follow a rank or a file's name, as grep leaves it."""
     cells = [cell.strip(" \"'") for cell in re.split(r"[,;\t]", text, maxsplit=2)]
-    return _tunable(cells[0], "".join(cells[1:2])) if re.match(r"\w+TunableOp_", cells[0]) else None
+    found = re.search(r"\b\w+TunableOp_.*", cells[0])
+    if not found or (found.start() and (" " in found[0] or not _PARAMETERS.fullmatch("".join(cells[1:2])))):
+        return None
+    return _tunable(found[0], "".join(cells[1:2]))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -19,7 +19,7 @@ _WORD = re.compile(r'(?:[^\s"]|"[^"]*"|")+')
 _EVENT = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,(?:v\d,)?(?:[\d.]+,)?(?:primitive,)?(exec,[^,]*,([^,]*),?(.*))?")
 _DESCRIPTOR = re.compile(r"[\s,](src|wei|bia|dst)[_:](\w+):[^:]*:[^:]*:([^:]*)([^\s,]*)")
 _ATTRIBUTES = ("attr-fpmath", "attr-scales", "attr-oscale", "attr-zero-points", "attr-post-ops")
-_OPTIONS = ("dt", "stag", "wtag", "dtag", "strides", "bia-dt", "bia-mask", *_ATTRIBUTES)
+_OPTIONS = ("dt", "cfg", "stag", "wtag", "dtag", "strides", "bia-dt", "bia-mask", *_ATTRIBUTES)
 _MOST_COMBINATIONS = 1 << 16
 
 
@@ -106,6 +106,8 @@ class Benchdnn:
             except RequestError as error:
                 if formats:
                     self.workload.reject(place, error)
+                else:
+                    self.workload.passed["words before the first problem"] += 1
         return True
 
     def _word(self, word: str, place: Place, include: Callable[[str], None]) -> None:
@@ -129,6 +131,8 @@ class Benchdnn:
             raise RequestError(f"its options have more than {_MOST_COMBINATIONS} combinations")
         for values in itertools.product(*self.options.values()):
             options = dict(zip(self.options, values, strict=True))
+            if options.get("cfg"):
+                raise RequestError(f"its types are in --cfg={options['cfg'][:40]!r}: give them as --dt=A:B:D")
             dtypes = (options.get("dt") or "f32").split(":")
             if len(dtypes) not in (1, 3):
                 raise RequestError(f"--dt={options['dt'][:40]!r} is not one type or three")

@@ -3,7 +3,7 @@
 import csv
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,8 @@ _AITER_NAMES = {
 }
 _SYNONYMS = {"batchcount": "batch", "batchsize": "batch", "callcount": "count", "calls": "count"}
 _SYNONYMS |= {"atype": "a", "btype": "b", "transposea": "transa", "transposeb": "transb"}
+_SYNONYMS |= {"adtype": "a", "bdtype": "b", "ddtype": "d", "datatype": "dtype"}
+_RESULT = ("d_type", "out_dtype")  # without the underscore, these would be other columns
 _NO, _YES = ("", "0", "false", "no", "none"), ("1", "true", "yes")
 
 
@@ -30,7 +32,8 @@ class Header(NamedTuple):
 
 
 def _names(cells: Sequence[str]) -> tuple[str, ...] | None:
-    names = [re.sub(r"""[\s_"'\ufeff-]""", "", cell).lower() for cell in cells]
+    words = (cell.strip(" \"'\ufeff\r\n").lower() for cell in cells)
+    names = ["d" if word in _RESULT else re.sub(r"[\s_-]", "", word) for word in words]
     return tuple(_SYNONYMS.get(name, name) for name in names) if {*"mnk"} <= {*names} else None
 
 
@@ -55,7 +58,9 @@ def _number(name: str, text: str, separator: str) -> int:
     marks = r",\s'’_" + "." * (separator == ";")
     if grouped := re.fullmatch(rf"([1-9]\d{{0,2}}(?:([{marks}])\d{{3}})(?:\2\d{{3}})*)(?:(?!\2)[.,]0*)?", text):
         text = re.sub(r"\D", "", grouped[1])
-    elif re.fullmatch(r"\d{1,18}([.,]\d{0,18})?([eE]\+?0?\d)?", text):
+    elif found := re.fullmatch(r"\d{1,18}(?:[.,](\d{0,18}))?(?:[eE]\+?0?(\d))?", text):
+        if found[1] and len(found[1]) < int(found[2] or 0):
+            raise RequestError(f"{name} is {text!r}, which a spreadsheet may have rounded: write all its digits")
         value = Decimal(text.replace(",", "."))
         text = str(int(value)) if value == int(value) else text
     return whole(name, text)
@@ -67,9 +72,8 @@ def _flag(name: str, text: str) -> bool:
     return text.lower() in _YES
 
 
-@functools.lru_cache(maxsize=4096)
-def _row(head: Header, cells: tuple[str, ...], aiter: str | None) -> tuple[Call, int]:
-    """`aiter` is the file's name, if the table is AITER's."""
+def fields(head: Header, cells: Sequence[str]) -> tuple[tuple[int, int, int], dict[str, str]]:
+    """A row's m, n and k, and all its cells that are not empty, by column."""
     if any(cells[len(head.names) :]):
         raise RequestError(f"it has more cells than the header; put quotes around a cell with {head.separator!r} in it")
     row: dict[str, str] = {}
@@ -78,54 +82,85 @@ def _row(head: Header, cells: tuple[str, ...], aiter: str | None) -> tuple[Call,
         if cell and row.setdefault(name, cell) != cell and name in (*"mnkabd", "batch", "count", "dtype", "layout"):
             raise RequestError(f"two columns give {name}: {row[name][:40]!r} and {cell[:40]!r}")
     m, n, k = (_number(name, row.get(name, ""), head.separator) for name in "mnk")
+    return (m, n, k), row
+
+
+@functools.lru_cache(maxsize=4096)
+def _row(head: Header, cells: tuple[str, ...], aiter: str | None) -> tuple[Call, int]:
+    """`aiter` is the file's name, if the table is AITER's."""
+    (m, n, k), row = fields(head, cells)
     batch, count = (_number(name, row.get(name, "1"), head.separator) for name in ("batch", "count"))
     call = Call(m, n, k, batch, bias="n" * _flag("bias", row.get("bias", "")))
     if aiter is not None:
         inputs, extras = next((found for word, found in _AITER_NAMES.items() if word in aiter), ("", ()))
         inputs = type_name(row.get("qdtypew") or row.get("dtype") or inputs)
         extras = extras or (SCALES,) * _flag("scaleAB", row.get("scaleab", ""))
-        result = type_name(row.get("outdtype", "bf16"))
+        result = type_name(row.get("outdtype") or row.get("d", "bf16"))
         return call._replace(a=inputs, b=inputs, d=result, layout="rcr", extras=extras), count
     a, b, d = (type_name(row.get(name) or row.get("dtype", "")) for name in "abd")
     layout = row.get("layout", "")
     if re.fullmatch("[nt]{2}", layout, re.IGNORECASE):
         layout = blas_layout(*layout)
-    elif not layout and row.keys() & {"transa", "transb"}:
-        layout = blas_layout(row.get("transa", "N"), row.get("transb", "N"))
+    if row.keys() & {"transa", "transb"}:
+        stated = blas_layout(row.get("transa", "N"), row.get("transb", "N"))
+        if layout and layout.lower()[:2] != stated[:2]:
+            raise RequestError(f"the layout is {layout[:40]!r}, but transA and transB make it {stated}")
+        layout = layout or stated
     return call._replace(a=a, b=b, d=type_name(row.get("outdtype", d)), layout=layout), count
 
 
-def read(head: Header, lines: Iterator[tuple[int, str]], place: Place, workload: Workload) -> None:
-    """Takes the rest of the file. A header may come again, as when files were joined."""
-    name, numbers = Path(place.file).name.lower(), list[int]()
-    marked = ("tuned" in name and "gemm" in name) or _AITER_COLUMNS & {*head.names}
-    aiter = marked and not {"layout", "transa", "a", "count"} & {*head.names}  # columns that AITER never has
-    workload.formats["AITER CSV" if aiter else "CSV"] = None
+def rows(
+    head: Header, lines: Iterator[tuple[int, str]], reject: Callable[[int, object], None]
+) -> Iterator[tuple[int, Header, tuple[str, ...]]]:
+    """The rest of the file, each row with its line and header. A header may come again, as when files were joined."""
+    numbers = list[int]()
 
     def source() -> Iterator[str]:
         for number, line in lines:
             if numbers or head.names[0] == "#" or not line.lstrip().startswith("#"):
                 numbers.append(number)
-                workload.notice(line)
                 yield line
 
     reader = csv.reader(source(), delimiter=head.separator, skipinitialspace=True)
-    swallowed = re.compile(rf"\n.*\d\s*{head.separator}\s*\d+\s*{head.separator}\s*\d")
     while True:
         numbers.clear()
         try:
             if (raw := next(reader, None)) is None:
                 return
-            cells = tuple(map(str.strip, raw))
-            if len(numbers) > 1 and any(map(swallowed.search, raw)):
-                raise RequestError(f"a quote is not closed, and takes in the rows up to line {numbers[-1]}")
-            if not any(map(str.isdigit, cells)) and (names := _names(cells)):
-                head = head._replace(names=names)
-            elif not any(cell for column, cell in zip(head.names, cells, strict=False) if column in ("m", "n", "k")):
-                workload.passed.update(["rows without sizes"] * any(cells))
-            elif not cells[0].startswith("# "):
-                workload.add(*_row(head, cells, name if aiter else None), place._replace(line=numbers[0]))
-        except RequestError as error:
-            workload.reject(place._replace(line=numbers[0]), error)
         except csv.Error as error:
-            workload.reject(place._replace(line=numbers[0]), f"up to line {numbers[-1]}, this is not CSV: {error}")
+            reject(numbers[0], f"up to line {numbers[-1]}, this is not CSV: {error}")
+            continue
+        cells = tuple(map(str.strip, raw))
+        if len(numbers) > 1 and any(_is_row(line, head.separator) for cell in raw for line in cell.splitlines()[1:]):
+            reject(numbers[0], f"a quote is not closed, and takes in the rows up to line {numbers[-1]}")
+        elif not any(map(str.isdigit, cells)) and (names := _names(cells)):
+            head = head._replace(names=names)
+        elif any(cells) and not cells[0].startswith("# "):
+            yield numbers[0], head, cells
+
+
+def _is_row(text: str, separators: str) -> bool:
+    """Whether text that stands in one cell has three numbers of its own."""
+    return sum(cell.strip(' "')[:1].isdigit() for cell in re.split(f"[{separators}]", text)) >= 3
+
+
+def read(head: Header, lines: Iterator[tuple[int, str]], place: Place, workload: Workload) -> None:
+    name = Path(place.file).name.lower()
+    marked = ("tuned" in name and "gemm" in name) or _AITER_COLUMNS & {*head.names}
+    aiter = marked and not {"layout", "transa", "transb", "a", "count"} & {*head.names}  # AITER never has these
+    workload.formats["AITER CSV" if aiter else "CSV"] = None
+
+    def reject(line: int, cause: object) -> None:
+        workload.reject(place._replace(line=line), cause)
+
+    for line, own, cells in rows(head, lines, reject):
+        workload.notice(text := " ".join(cells))
+        try:
+            if any(cell for column, cell in zip(own.names, cells, strict=False) if column in ("m", "n", "k")):
+                workload.add(*_row(own, cells, name if aiter else None), place._replace(line=line))
+            elif _is_row(text, ",;\t "):
+                reject(line, f"it has numbers, but none under m, n and k; the header's separator is {own.separator!r}")
+            else:
+                workload.passed["rows without sizes"] += 1
+        except RequestError as error:
+            reject(line, error)

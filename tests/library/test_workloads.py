@@ -63,6 +63,13 @@ def test_other_separators(sample, separator, read):
             "dst:f16::blocked:ab::f0,attr-scales:src:0:f32+wei:2:f32 attr-zero-points:src:0:s32,,1x2:2x3,1e-05",
             ["1,3,2,1,u8,i8,f16,rcr,1"],
         ),
+        ("m,n,k,d_type\n1,2,3,f32", ["1,2,3,1,bf16,bf16,f32,rcr,1"]),
+        ("m,n,k,A dtype,b_dtype\n1,2,3,u8,i8", ["1,2,3,1,u8,i8,i32,rcr,1"]),
+        ("m,n,k,Data Type\n1,2,4.096E+03,fp16", ["1,2,4096,1,f16,f16,f16,rcr,1"]),
+        ("m,n,k,transB,outdtype\n1,2,3,T,f32", ["1,2,3,1,bf16,bf16,f32,crc,1"]),
+        ("rocblas-bench -f GEMM -m1 -n2 -k3 --device $GPU", ["1,2,3,1,f32,f32,f32,ccc,1"]),
+        ("results0.csv:GemmTunableOp_Half_NN,nn_1_2_3", ["1,2,3,1,f16,f16,f16,ccc,1"]),
+        ('{"function": {"name": "x"}}\n- { M: 1, N: 2, K: 3, function: matmul }', ["1,2,3,1,bf16,bf16,bf16,ccc,1"]),
         ("hipblaslt-bench", None),
         ("[0] /x/hipblaslt-bench --sizem=5 \\\n  -n 6 --alpha -1 2>&1 | tee -k 9", ["5,6,128,1,f16,f16,f16,ccc,1"]),
         (
@@ -88,6 +95,7 @@ def test_forms(text, wanted, read):
 
 def test_options_fill_in_what_is_unsaid(read):
     assert rows(read("m,n,k\n1,2,3", dtype="f16", out_dtype="f32", layout="CCR")) == ["1,2,3,1,f16,f16,f32,ccr,1"]
+    assert rows(read("m,n,k,out_dtype\n1,2,3,f32", layout="ccr")) == ["1,2,3,1,bf16,bf16,f32,ccr,1"]
     for arch, kind in (("gfx942", "e4m3fnuz"), ("gfx950", "e4m3")):
         workload = read("M,N,K\n1,2,3", "a8w8_blockscale_untuned_gemm.csv", arch=arch, layout="ccc")
         assert rows(workload) == [f"1,2,3,1,{kind},{kind},bf16,rcr,1"]
@@ -105,6 +113,12 @@ def test_options_fill_in_what_is_unsaid(read):
         ("m,n,k\n1,2,3", "1,2,9999999999", "out of range"),
         ("m,n,k,dtype,layout\n1,2,3", "1,2,3,f17", "unknown type 'f17'"),
         ("m,n,k,dtype,layout\n1,2,3", "1,2,3,,abc", "layout 'abc'"),
+        ("m,n,k\n1,2,3", "1,2,4.10E+03", "may have rounded"),
+        ("name,m,n,k\nup,1,2,3", "down;1;2;3", "none under m, n and k"),
+        ("m,n,k,layout,transA\n1,2,3", "1,2,3,rcr,N", "make it ccc"),
+        ("\nrocblas-bench -m 1", "rocblas-bench -m 1 $TYPES", "'$TYPES' may hold more flags"),
+        ("\nrocblas-bench -m 1", "- function: matmul", "spread over lines"),
+        ("\n1x2:2x3", "--cfg=u8s8f32 1x2:2x3 --reset", "give them as --dt"),
         ("\nrocblas-bench -m 1", "rocblas-bench -m 1 -n", "n is missing"),
         ("\nrocblas-bench -m 1", "rocblas-bench --yaml all.yaml", "read that file"),
         ("\nrocblas-bench -m 1", "- { function: matmul, M: 1, N: 2, K: 3", "cut short"),
@@ -127,6 +141,13 @@ def test_a_bad_line_is_named_and_the_rest_goes_on(good, bad, cause, read):
 def test_an_open_quote_does_not_swallow_rows_silently(read):
     (remark,) = read('m,n,k,note\n1,2,3,"oops\n4,5,6,\n7,8,9,\n').unread
     assert remark.line == 2 and "up to line 4" in remark.cause
+    (remark,) = read('m,n,note,k\n1,2,"oops,3\n4,5,up,6\n').unread
+    assert remark.line == 2 and "up to line 3" in remark.cause
+
+
+def test_a_c_of_another_type_than_d_is_named(read):
+    same, other = read("rocblas-bench --c_type f32_r --d_type f32_r\nrocblas-bench --c_type f16_r --d_type f32_r").calls
+    assert (same.extras, other.extras) == ((), ("a C of the type 'f16_r'",))
 
 
 def test_an_included_file_shares_the_options(read, tmp_path):
