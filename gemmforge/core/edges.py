@@ -143,11 +143,12 @@ def choices(
     edges: Sequence[EdgeStrategy], target: Target, problem: Problem, facts: Facts, strategy: Strategy
 ) -> list[tuple[Choice, Choice, Choice]]:
     """Every way to reach A, B and D that `strategy.edges` allows. Raises Refusal, with reasons, if there is none."""
-    reasons: list[str] = []
+    reasons: dict[str, str] = {}  # each with its matrix
+    reached: set[str] = set()
 
     def finish(access: Access, edge: EdgeStrategy) -> Iterator[Choice]:
         if reason := "it cannot move a vector back" if access.pulled and not edge.pulls else edge.refusal(access):
-            reasons.append(f"{edge.name} cannot reach {access.name.upper()}: {reason}")
+            reasons[f"{edge.name} cannot reach {access.name.upper()}: {reason}"] = access.name
         elif not isinstance(edge, Adapter):
             yield Choice(access, edge)
         elif adapted := first(edge.adapt(access)):
@@ -170,7 +171,9 @@ def choices(
         if name == "d" and strategy.split != 1:  # the sums' address depends on the tile, as no ordinary matrix's does
             access = attrs.evolve(access, alignment=VECTOR, ordinary=False)
         access = attrs.evolve(access, step=step, moved=moved)
-        return [choice for edge in named for choice in finish(access, edge)]
+        ways = [choice for edge in named for choice in finish(access, edge)]
+        reached.update(choice.access.name for choice in ways)
+        return ways
 
     def operands(d: Access) -> Iterator[tuple[Choice, Choice]]:
         """Only the operand along D's rows can move the origin of k, and the other then follows it."""
@@ -184,5 +187,6 @@ def choices(
 
     found = [(*pair, d) for d in options("d") for pair in operands(d.access)]
     if not found:
-        raise Refusal("; ".join(dict.fromkeys(reasons)) or "only one matrix can move the tiles along each dimension")
+        causes = [reason for reason, name in reasons.items() if name not in reached]
+        raise Refusal("; ".join(causes or reasons) or "only one matrix can move the tiles along each dimension")
     return found

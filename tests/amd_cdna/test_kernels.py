@@ -60,6 +60,11 @@ def test_unaligned_rows_and_epilogues(arch, problem, placement):
     run(arch, SMALL, problem, (67, 75, 149), placement, alpha=2.0, beta=0.5)
 
 
+@pytest.mark.parametrize("edges", ["predicate", "shift-pointer/shift-pointer/auto"])
+def test_a_forced_edge_strategy_brings_the_route_that_it_needs(edges):
+    run("gfx950", f"edges={edges}", Problem(layout="crr"), (35, 41, 70), Placement.PADDED)
+
+
 @pytest.mark.parametrize("arch", ["gfx950", "gfx90a"])
 def test_rows_gigabytes_apart_and_rounding(arch):
     run(arch, None, Problem(c=BF16), (5, 37, 41), Placement.FAR, values=Values.RANDOM)

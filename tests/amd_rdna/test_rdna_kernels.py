@@ -83,13 +83,27 @@ def test_a_tile_fills_all_four_banks_of_registers():
 
 @pytest.mark.parametrize(
     ("arch", "alu", "lds"),
-    [("gfx90a", 16, 64), ("gfx942", 10, 64), ("gfx1100", 20, 152), ("gfx1201", 20, 80), ("gfx1250", 29, 48)],
+    [
+        ("gfx90a", 16, 64),
+        ("gfx942", 10, 64),
+        ("gfx950", 42, 48),
+        ("gfx1100", 20, 152),
+        ("gfx1151", 20, 144),
+        ("gfx1201", 20, 80),
+        ("gfx1250", 29, 48),
+    ],
 )
 def test_the_default_main_loop_keeps_its_budget(arch, alu, lds):
     """Half the ALU instructions of Triton 3.9's best loop, and its LDS traffic: on gfx1100, with the same tile."""
     kernel = aligned_entry(arch)
     counts = census(kernel.module.assembly, kernel.entries[0].strategy.tile)
     assert counts["all ALU"] <= alu and counts["LDS KiB"] <= lds
+
+
+def test_taller_waves_read_less_from_lds():
+    kernel = aligned_entry("gfx1100", "tile=320x128x32,waves=4x2")
+    assert census(kernel.module.assembly, (320, 128, 32))["LDS KiB"] < 144
+    check(Case(Problem(), (328, 40, 165)).placed(Placement.PADDED), AmdEmulator("gfx1100"), gemmforge.Kernel(kernel))
 
 
 def test_gfx1250_is_fed_by_tensor_loads_and_prefetches():
@@ -157,6 +171,8 @@ def test_each_hazard_is_covered_because_it_must_be(arch, dropped, finding):
         ("gfx1102", "tile=256x256x32,resident=2", "of the 128 that a wave has"),
         ("gfx1201", "tile=64x64x32,unroll=3", "does not go round 2 stages"),
         ("gfx1201", "tile=64x64x32,lookahead=0/4", "no instructions for Prefetch"),
+        ("gfx1201", "split=2", "do not split K"),
+        ("gfx1201", "edges=shift-pointer/auto/auto", "gfx1201: shift-pointer cannot reach A: [^;]*along m or n$"),
         ("gfx1201", "routes=direct", "no edge strategy 'tensor'"),
         ("gfx1250", "tile=64x64x96,routes=direct", "by powers of two"),
     ],

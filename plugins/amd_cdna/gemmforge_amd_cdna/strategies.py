@@ -50,7 +50,9 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         yield from vector.strategies(problem, facts, atom, wishes)
         return
     dtype, sums = atom.types[0], atom.types[2]
-    for routes in [wishes["routes"]] if "routes" in wishes else _routes(target, problem, facts, atom):
+    offered = _routes(target, problem, facts, atom)
+    offered += [(Route.STAGED, Route.STAGED)] * ("edges" in wishes)  # which loads into LDS may not serve
+    for routes in [wishes["routes"]] if "routes" in wishes else offered:
         listed = [tile for tile in _TILES if tile[0] * tile[1] * sums.bits <= _MOST_SUMS]
         listed += _LARGE_TILES * (Route.STAGED not in routes and dtype.bits <= 16)
         tiles = [(m, n, dtype.elements(size)) for m, n, size in listed]

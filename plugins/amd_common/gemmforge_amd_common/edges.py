@@ -33,6 +33,8 @@ class AmdEdge(EdgeStrategy):
     def refusal(self, access: Access) -> str | None:
         problem = access.problem
         if access.name == "d":
+            if access.strategy.split != 1:
+                return "AMD kernels do not split K among workgroups"
             known = numbers.types(problem)
             others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in known]
             return f"sums of {problem.accumulate} go with {known}, not with {others[0]}" if others else None
@@ -61,7 +63,7 @@ class Bounds(AmdEdge):
 
     def refusal(self, access: Access) -> str | None:
         if not access.ordinary:
-            return "its offsets have 32 bits"
+            return super().refusal(access) or "its offsets have 32 bits"
         if access.route == Route.DIRECT:
             if access.pulled:
                 return "it moves a vector back only on the staged route"
