@@ -302,5 +302,5 @@ def _open(name: str | None) -> Device:
                 return family.open(name) if name == spelled else _open(spelled)
             siblings += names
     if reasons and not siblings:
-        raise Unavailable(f"device {name} is not available: {'; '.join(reasons)}")
+        raise Unavailable(f"device {name} is not available: {'; '.join(dict.fromkeys(reasons))}")
     raise Unavailable(_unknown("device", name, siblings or devices()[0]))

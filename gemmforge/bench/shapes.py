@@ -1,6 +1,5 @@
 """The shapes to time: listed ones, and fresh ones that nobody has tuned to."""
 
-import csv
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from gemmforge.core.problem import VECTOR, Problem, Shape
 from gemmforge.errors import RequestError
 from gemmforge.runtime.options import parse_shape
+from gemmforge.workloads import numbered_lines, table
 
 DEFAULT = Path(__file__).with_name("shapes.csv")
 _GRAIN = 64
@@ -46,33 +46,21 @@ def case(shape: str, layout: str = "", kind: str = "") -> Case:
 
 
 def read(path: Path) -> list[Case]:
-    """A CSV file with the columns m, n and k, and perhaps layout and class."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = file.readlines()
-            separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise RequestError(f"{path} is not CSV in UTF-8: {error}") from None
-    names = [name.lower() for name in rows[0][1]] if rows else []
-    if any(names.count(name) != 1 for name in "mnk"):
-        raise RequestError(f"{path} needs a first line that names the columns m, n and k")
+    """A CSV file with the columns m, n and k, and perhaps layout and class. A bad row is an error."""
+
+    def reject(line: int, cause: object) -> None:
+        raise RequestError(f"{path}, line {line}: {cause}") from None
+
     cases = []
-    for line, cells in rows[1:]:
-        row = dict(zip(names, cells, strict=False))
-        try:
-            if any(cells[len(names) :]):
-                raise RequestError("it has more cells than the first line")
-            cases.append(
-                case(
-                    "x".join(row.get(name, "").removesuffix(".0") for name in "mnk"),
-                    row.get("layout", ""),
-                    row.get("class", ""),
-                )
-            )
-        except RequestError as error:
-            raise RequestError(f"{path}, line {line}: {error}") from None
+    with numbered_lines(path) as lines:
+        if not (first := next(filter(None, (table.header(text) for _, text in lines)), None)):
+            raise RequestError(f"{path} needs a header that names the columns m, n and k")
+        for line, head, cells in table.rows(first, lines, reject):
+            try:
+                sizes, row = table.fields(head, cells)
+                cases.append(case("x".join(map(str, sizes)), row.get("layout", ""), row.get("class", "")))
+            except RequestError as error:
+                reject(line, error)
     return cases
 
 

@@ -1,5 +1,6 @@
 """Reads the files in which people keep their GEMM problems. Content decides the format, and lines are streamed."""
 
+import contextlib
 import io
 import json
 import re
@@ -11,7 +12,7 @@ from gemmforge.errors import RequestError
 from gemmforge.workloads import blas, onednn, table
 from gemmforge.workloads.record import Call, Defaults, Place, Remark, Workload
 
-__all__ = ["Call", "Defaults", "Place", "Remark", "Workload", "read"]
+__all__ = ["Call", "Defaults", "Place", "Remark", "Workload", "numbered_lines", "read"]
 
 # A line that holds the mark goes to the reader. TunableOp rows may end in a profile line, so they come before those.
 _LOGS = (
@@ -38,6 +39,12 @@ def read(path: Path, workload: Workload) -> Workload:
     return workload
 
 
+@contextlib.contextmanager
+def numbered_lines(path: Path) -> Iterator[Iterator[tuple[int, str]]]:
+    with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
+        yield enumerate(io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace"), 1)
+
+
 def _read(path: Path, workload: Workload, benchdnn: onednn.Benchdnn, including: tuple[Path, ...]) -> None:
     def include(name: str) -> None:
         other = path.parent / name
@@ -48,8 +55,7 @@ def _read(path: Path, workload: Workload, benchdnn: onednn.Benchdnn, including: 
         except OSError as error:
             raise RequestError(f"cannot read {name!r}: {error.strerror}") from None
 
-    with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
-        lines = enumerate(io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace"), 1)
+    with numbered_lines(path) as lines:
         for number, line in lines:
             text, place = _INVISIBLE.sub("", line).strip(), Place(str(path), number)
             workload.notice(text)

@@ -107,10 +107,10 @@ def test_a_list_reads_as_people_save_it(tmp_path):
         ("ragged", "512x512x9 rcr"),
     ]
     for separator in ";\t":
-        path.write_text("m,n,k\n1024.0,8,16\n".replace(",", separator))
+        path.write_text("My shapes\nm,n,k\n1024.0,8,16\n".replace(",", separator))
         assert [each.shape for each in shapes.read(path)] == [(1024, 8, 16)]
     for text, cause in [
-        ("shapes\nm,n,k\n", "first line"),
+        ("m,n\n1,2\n", "needs a header"),
         ("m;n;k\n1.000;8;8\n", "line 2"),
         ("m,n,k\n1,2\n", "line 2"),
         ("m,n,k\n\n4,096,8,8\n", "line 3: it has more"),
