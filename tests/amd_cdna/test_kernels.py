@@ -12,7 +12,7 @@ from gemmforge.core import planner
 from gemmforge.core.expr import evaluate
 from gemmforge.core.problem import ALIGNED, MAX_SIZE, NOTHING, Problem, Shape
 from gemmforge.core.strategy import parse_wishes
-from gemmforge.core.types import BF16, F16, F32
+from gemmforge.core.types import BF16, F16, F32, I8, I32
 from gemmforge.errors import Refusal
 from gemmforge.verify import Case, Placement, Values, check
 from gemmforge_amd_common.emulator import AmdEmulator
@@ -63,6 +63,16 @@ def test_unaligned_rows_and_epilogues(arch, problem, placement):
 @pytest.mark.parametrize("edges", ["predicate", "shift-pointer/shift-pointer/auto"])
 def test_a_forced_edge_strategy_brings_the_route_that_it_needs(edges):
     run("gfx950", f"edges={edges}", Problem(layout="crr"), (35, 41, 70), Placement.PADDED)
+
+
+def test_forced_predicates_bring_a_tile_that_their_registers_hold():
+    run(
+        "gfx942",
+        "atom=v_mfma_i32_32x32x16_i8,edges=predicate",
+        Problem(I8, I8, I32, accumulate=I32),
+        (35, 41, 70),
+        Placement.ODD,
+    )
 
 
 @pytest.mark.parametrize("arch", ["gfx950", "gfx90a"])

@@ -12,7 +12,7 @@ from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.chips import REGISTERS
 from gemmforge_amd_common import vector
 from gemmforge_amd_common.context import direct_load, transposing_read
-from gemmforge_amd_common.edges import staged_edge
+from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
 
 # m, n, and bytes along k.
@@ -57,7 +57,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         listed += _LARGE_TILES * (Route.STAGED not in routes and dtype.bits <= 16)
         tiles = [(m, n, dtype.elements(size)) for m, n, size in listed]
         compact = (2 * atom.shape[0], 2 * atom.shape[1], max(_COMPACT_DEPTH, atom.shape[2] * atom.burst))
-        for tile in [wishes["tile"]] if "tile" in wishes else tiles if facts.ordinary else [compact]:
+        for tile in [wishes["tile"]] if "tile" in wishes else [compact] if by_elements(facts, wishes) else tiles:
             yield _complete(target, problem, facts, atom, {"tile": tile, "routes": routes, **wishes})
 
 
