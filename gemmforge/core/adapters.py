@@ -17,6 +17,7 @@ class Realign(Adapter):
     """Copies the operand into aligned workspace, in a launch before the GEMM."""
 
     name = "realign"
+    expands = True  # it moves the codes, and leaves the rest to the edge strategy after it
 
     def refusal(self, access: Access) -> str | None:
         if access.name == "d":
@@ -62,7 +63,7 @@ class ShiftPointer(Adapter):
 
 
 def _padded(matrix: ir.Matrix, axis: int) -> Expr:
-    return argument(round_up(maximum(matrix.extents[axis], 1), matrix.dtype.elements(LINE)))
+    return argument(round_up(maximum(matrix.extents[axis], 1), matrix.dtype.aligned(LINE)))
 
 
 def _copied(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr, transposed: bool = False) -> ir.Matrix:
@@ -100,6 +101,7 @@ class Transpose(Realign):
     """`realign`, with the copy contiguous along the other dimension: for atoms that read only one way, or faster."""
 
     name = "transpose"
+    expands = False
 
     def refusal(self, access: Access) -> str | None:
         if access.name == "d" or access.dtype.bits != 32:

@@ -12,6 +12,7 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.expr import Integer
 from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.scaling import Scaling, carried
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Route, Strategy
 from gemmforge.core.target import Atom, Target
@@ -53,6 +54,20 @@ class Access:
         return stored_type(self.problem, self.strategy) if self.name == "d" else self.problem.dtype(self.name)
 
     @property
+    def scaling(self) -> Scaling | None:
+        """The scales and zero points that have to travel with this operand, and be applied on its way to the atom."""
+        return None if self.name == "d" else carried(self.problem)["ab".index(self.name)]
+
+    @property
+    def fed(self) -> DType:
+        """The type in which the atom takes this operand."""
+        return self.atom.types["ab".index(self.name) ^ self.strategy.swap]
+
+    @property
+    def expanding(self) -> bool:
+        return self.name != "d" and (self.scaling is not None or self.fed != self.dtype)
+
+    @property
     def k_major(self) -> bool:
         return self.problem.dimensions(self.name)[1] == "k"
 
@@ -86,6 +101,7 @@ class EdgeStrategy:
     name: str
     zero_fills: ClassVar[bool] = False  # whether loads past the matrix's end give zeros, so that K needs no mask
     pulls: ClassVar[bool] = False  # whether its loads obey a matrix's `pull`
+    expands: ClassVar[bool] = False  # whether it is asked about accesses that are `expanding`
 
     def refusal(self, access: Access) -> str | None:
         """Why it cannot handle this access, or None if it can."""
@@ -139,6 +155,14 @@ class Choice:
         return Overhead(*(first + second - neutral for first, second, neutral in more))
 
 
+def _refusal(edge: EdgeStrategy, access: Access) -> str | None:
+    if access.pulled and not edge.pulls:
+        return "it cannot move a vector back"
+    if access.expanding and not edge.expands:
+        return f"it does not expand {'scaled ' * bool(access.scaling)}{access.dtype} to {access.fed}"
+    return edge.refusal(access)
+
+
 def choices(
     edges: Sequence[EdgeStrategy], target: Target, problem: Problem, facts: Facts, strategy: Strategy
 ) -> list[tuple[Choice, Choice, Choice]]:
@@ -147,7 +171,7 @@ def choices(
     reached: set[str] = set()
 
     def finish(access: Access, edge: EdgeStrategy) -> Iterator[Choice]:
-        if reason := "it cannot move a vector back" if access.pulled and not edge.pulls else edge.refusal(access):
+        if reason := _refusal(edge, access):
             reasons[f"{edge.name} cannot reach {access.name.upper()}: {reason}"] = access.name
         elif not isinstance(edge, Adapter):
             yield Choice(access, edge)

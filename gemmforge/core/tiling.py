@@ -2,24 +2,41 @@
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import Problem
+from gemmforge.core.scaling import carried
 from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
+from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 
 MAX_TILE = 1024
 
 
-def best_atom(target: Target, problem: Problem, wishes: Wishes, swap: bool) -> tuple[Atom, bool] | None:
-    """The atom that the wishes name or else the fastest, and whether B is its first operand; `swap` is preferred."""
+def takes(atom: Atom, problem: Problem, swap: bool) -> bool:
+    """Whether the atom multiplies the problem's operands, as they are or after an edge strategy has expanded them."""
+    operands = zip(atom.types[1::-1] if swap else atom.types[:2], (problem.a, problem.b), carried(problem), strict=True)
+    return atom.types[2] == problem.accumulate and all(
+        fed.holds(codes) and (scaling is None or scaling.feeds(codes, fed, atom.scale_block))
+        for fed, codes, scaling in operands
+    )
+
+
+def best_atom(
+    target: Target, problem: Problem, wishes: Wishes, swap: bool, fed: tuple[DType, DType] | None = None
+) -> tuple[Atom, bool] | None:
+    """The atom that the wishes name or else the fastest, and whether B is its first operand; `swap` is preferred.
+
+    It takes A and B in the types `fed`, or else in their own.
+    """
     named = [target.atom(wishes["atom"])] if "atom" in wishes else []
     fitting = [
         (atom, order)
         for order in ([wishes["swap"]] if "swap" in wishes else (swap, not swap))
         for atom in named or target.atoms
-        if atom.types == (*(problem.a, problem.b)[:: -1 if order else 1], problem.accumulate)
+        if atom.types == (*(fed or (problem.a, problem.b))[:: -1 if order else 1], problem.accumulate)
+        and takes(atom, problem, order)
     ]
     unfit = (named[0], swap) if named else None  # for `check` to say why
-    return max(fitting, key=lambda each: (each[0].rate, not each[0].vector), default=unfit)
+    return max(fitting, key=lambda each: (each[0].rate, not each[0].vector, not each[0].scale_block), default=unfit)
 
 
 def atom_shape(atom: Atom, strategy: Strategy) -> tuple[int, int, int]:
@@ -41,7 +58,7 @@ def fragment_rows(strategy: Strategy) -> tuple[int, int]:
 def check(problem: Problem, atom: Atom, strategy: Strategy) -> None:
     """Refuses a strategy whose parts do not fit each other or the problem."""
     order = -1 if strategy.swap else 1
-    if (*(problem.a, problem.b)[::order], problem.accumulate) != atom.types:
+    if not takes(atom, problem, strategy.swap):
         raise Refusal(f"{atom.name} does not multiply {problem.a} by {problem.b} into {problem.accumulate}")
     if max(strategy.tile) > MAX_TILE:
         raise Refusal(f"a tile has at most {MAX_TILE} elements along each dimension")

@@ -1,5 +1,6 @@
 """The element types, under gemmforge's, numpy's and torch's names."""
 
+import math
 from typing import Any, TypeVar
 
 import attrs
@@ -30,16 +31,23 @@ class DType:
 
     @property
     def packing(self) -> int:
-        """Elements in `size` bytes. 4-bit ones lie along k, two to a byte with the low half first."""
-        return max(8 // self.bits, 1)
+        """The fewest elements that fill whole bytes: two of 4 bits in one, four of 6 bits in three.
+
+        They lie along k, the first in the lowest bits, and a row is made of whole such groups.
+        """
+        return self.aligned(1)
+
+    def aligned(self, size: int) -> int:
+        """The fewest elements that fill a multiple of so many bytes."""
+        return math.lcm(8 * size, self.bits) // self.bits
 
     def bytes(self, elements: Count) -> Count:
-        """The bytes that so many elements fill, rounded down."""
-        count: Count = elements * self.size if self.bits >= 8 else elements // self.packing
+        """The bytes that so many elements fill, rounded down to whole groups of `packing`."""
+        count: Count = elements * self.size if self.bits >= 8 else elements // self.packing * (1 + 2 * (self.bits == 6))
         return count
 
     def elements(self, size: int) -> int:
-        return size * 8 // self.bits
+        return size * 8 // self.bits // self.packing * self.packing
 
     @property
     def integer(self) -> bool:
@@ -76,6 +84,10 @@ E4M3 = DType("e4m3", 8, "float8_e4m3fn")
 E5M2 = DType("e5m2", 8, "float8_e5m2")
 E4M3FNUZ = DType("e4m3fnuz", 8, "float8_e4m3fnuz")
 E5M2FNUZ = DType("e5m2fnuz", 8, "float8_e5m2fnuz")
+E2M3 = DType("e2m3", 6, "float6_e2m3fn")
+E3M2 = DType("e3m2", 6, "float6_e3m2fn")
+E2M1 = DType("e2m1", 4, "float4_e2m1fn", ("float4_e2m1fn_x2",))
+E8M0 = DType("e8m0", 8, "float8_e8m0fnu")  # of scales only: 2 ** (code - 127), and NaN for 255
 I32 = DType("i32", 32, "int32")
 I8 = DType("i8", 8, "int8")
 U8 = DType("u8", 8, "uint8")
@@ -84,7 +96,12 @@ U4 = DType("u4", 4, "uint4")
 C64 = DType("c64", 64, "complex64", ("cfloat",))
 C128 = DType("c128", 128, "complex128", ("cdouble",))
 
-TYPES = (F64, F32, TF32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, I32, I8, U8, I4, U4, C64, C128)
+FP8 = (E4M3, E5M2, E4M3FNUZ, E5M2FNUZ)
+TYPES = (F64, F32, TF32, F16, BF16, *FP8, E2M3, E3M2, E2M1, E8M0, I32, I8, U8, I4, U4, C64, C128)
+# The codes of the OCP microscaling formats, which have one e8m0 scale for every 32 along k.
+MX = {"mxfp4": E2M1, "mxfp6": E2M3, "mxfp8": E4M3} | {
+    f"mxfp{each.bits}_{each}": each for each in (E2M3, E3M2, E4M3, E5M2)
+}
 # The subnormals of e5m2 are subnormal in f16 too, and some matrix units flush those.
 _NEXT_WIDER = {
     **dict.fromkeys((I8, U8), (I32, BF16, F16)),
@@ -92,23 +109,27 @@ _NEXT_WIDER = {
     **dict.fromkeys((E5M2, E5M2FNUZ), (BF16,)),
     **dict.fromkeys((BF16, F16, TF32), (F32,)),
     **dict.fromkeys((F64, C64), (C128,)),
+    **dict.fromkeys((E2M3, E3M2), (E4M3, E4M3FNUZ)),
+    E2M1: (E2M3, E3M2),
+    E8M0: (F32,),
     I4: (I8,),
     U4: (I8, U8),
     I32: (F64,),
     F32: (F64, C64),
 }
-_BY_NAME = {name: each for each in reversed(TYPES) for name in (each.name, each.numpy_name, *each.aliases)}
+_BY_NAME = {name: each for each in reversed(TYPES) for name in (each.name, each.numpy_name, *each.aliases)} | MX
 
 
 def dtype(spelling: Any) -> DType:
-    """The type that a name, a numpy type or a torch type stands for."""
+    """The type that a name, a numpy type or a torch type stands for; for an MX format, that of its codes."""
     if isinstance(spelling, DType):
         return spelling
     name = np.dtype(spelling).name if isinstance(spelling, type | np.dtype) else str(spelling)
     try:
         return _BY_NAME[name.strip().lower().rpartition(".")[2]]
     except KeyError:
-        raise RequestError(f"unknown type {name!r}; the types are {', '.join(each.name for each in TYPES)}") from None
+        known = ", ".join([*map(str, TYPES), *MX])
+        raise RequestError(f"unknown type {name!r}; the types are {known}") from None
 
 
 def defaults(a: DType, b: DType) -> tuple[DType, DType]:
