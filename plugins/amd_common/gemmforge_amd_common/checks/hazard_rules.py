@@ -180,8 +180,10 @@ def _wave32(instruction: Instruction, chip: Chip) -> Iterator[Opening | Exposure
     """Here only VALU instructions count as wait states."""
     reads, writes, overlapped = instruction.reads, instruction.writes, chip.family == "cdna5"
     if instruction.unit is Unit.MATRIX:
-        form, factors = form_of(instruction, chip), instruction.inputs[0].bits | instruction.inputs[1].bits
-        states = (8 if form.a == "iu8" else 4) if overlapped and form.a != "f32" else 0
+        form, (a, b, _, *scales) = form_of(instruction, chip), instruction.inputs
+        factors = a.bits | b.bits | sum({each.bits for each in scales})
+        slow = form.a == "iu8" or 8 in (bits(form.a), bits(form.b)) * form.selects
+        states = (8 if slow else 4) if overlapped and form.a != "f32" else 0
         yield MATRIX_FACTOR, writes, states + 1
         yield MATRIX_RESULT, writes, states
         yield MATRIX_SOURCE, factors, states

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from gemmforge.errors import CheckFailed
@@ -106,6 +107,21 @@ def _from_float8(instruction: Instruction, chip: Chip, pair: str | None, kind: s
     return lambda waves: [(word(waves) >> (shift + 8 * n)).astype(u8).view(dtype) for n in (0, 1)], writers
 
 
+def _scaled_pair(instruction: Instruction, chip: Chip, result: str, kind: str) -> Built:
+    """gfx950: two codes, picked by `op_sel`, times the power of two in an f32's exponent, as E8M0 (CDNA4 6.7.1)."""
+    allow(instruction, "op_sel")
+    width, dtype = (4, ml_dtypes.float4_e2m1fn) if kind == "fp4" else (8, float8(kind, chip))
+    word, scale = (reader(source, "u32", chip) for source in instruction.inputs)
+    shift = 2 * width * (instruction.flags("op_sel")[0] + 2 * instruction.flags("op_sel")[1] * (kind == "fp4"))
+
+    def compute(waves: Waves) -> Any:
+        power = (scale(waves) >> 23).astype(u8).view(ml_dtypes.float8_e8m0fnu).astype(f64)
+        codes = ((word(waves) >> (shift + n * width) & (1 << width) - 1).astype(u8).view(dtype) for n in (0, 1))
+        return pack(*((each.astype(f64) * power).astype(TYPES[result]) for each in codes))
+
+    return compute, [writer(instruction.outputs[0], "u32", chip)]
+
+
 def _to_float8(instruction: Instruction, chip: Chip, kind: str) -> Built:
     allow(instruction, "op_sel")
     dtype, readers = float8(kind, chip), [reader(source, "f32", chip) for source in instruction.inputs]
@@ -122,5 +138,6 @@ _BUILDERS: list[tuple[re.Pattern[str], Callable[..., Built]]] = [
     (re.compile(r"v_fma_mix(|lo|hi)_(f32|f16|bf16)(_bf16)?"), _mixed),
     (re.compile(r"v_dot(\d)c?_([a-z]+\d+)_([a-z]+\d+)"), _dot),
     (re.compile(r"v_cvt_(pk_)?f32_(fp8|bf8)"), _from_float8),
+    (re.compile(r"v_cvt_scalef32_pk_(b?f16)_(fp4|fp8|bf8)"), _scaled_pair),
     (re.compile(r"v_cvt_pk_(fp8|bf8)_f32"), _to_float8),
 ]

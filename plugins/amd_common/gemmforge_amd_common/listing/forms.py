@@ -10,11 +10,12 @@ from gemmforge_amd_common.listing.instruction import Instruction
 _NAME = re.compile(
     r"v_(?:mfma|wmma)(?:_scale)?_([a-z]+\d+)_(\d+)x\d+x(\d+)(?:_\d+b)?_?([a-z]+\d+|f8f6f4)(?:_([a-z]+8))?(?:_1k)?"
 )
-_SELECTED = ("fp8", "bf8", "fp6", "bf6", "fp4")  # by cbsz and blgp
-_BITS = {"f64": 64, "f32": 32, "xf32": 32, "i32": 32, "f16": 16, "bf16": 16, "fp4": 4, "iu4": 4}
+_SELECTED = ("fp8", "bf8", "fp6", "bf6", "fp4")  # by cbsz and blgp; WMMA spells them out
+_BITS = {"f64": 64, "f32": 32, "xf32": 32, "i32": 32, "f16": 16, "bf16": 16, "fp6": 6, "bf6": 6, "fp4": 4, "iu4": 4}
 
 # The depths of each kind of operand; on CDNA at 16x16, with half of each at 32x32 and a shallow form in many blocks.
 _CDNA: dict[str, tuple[int, ...]] = {"f32": (4,), "f64": (4,), "f16": (16,), "bf16": (16,)}
+_FP8: dict[str, tuple[int, ...]] = dict.fromkeys(("fp8", "bf8"), (64, 128))
 _RDNA: dict[str, tuple[int, ...]] = {"f16": (16,), "bf16": (16,), "iu8": (16,), "iu4": (16,)}
 _DEPTHS: dict[str, dict[str, tuple[int, ...]]] = {
     "cdna2": {**_CDNA, "bf16": (8, 16), "i8": (16,)},
@@ -22,7 +23,7 @@ _DEPTHS: dict[str, dict[str, tuple[int, ...]]] = {
     "cdna4": {**_CDNA, "f16": (16, 32), "bf16": (16, 32), "i8": (32, 64), "fp8": (32,), "bf8": (32,), "f8f6f4": (128,)},
     "rdna3": _RDNA,
     "rdna4": {**_RDNA, "iu4": (16, 32), "fp8": (16,), "bf8": (16,)},
-    "cdna5": {"f32": (4,), "f16": (32,), "bf16": (32,), "iu8": (64,), "fp8": (64, 128), "bf8": (64, 128)},
+    "cdna5": {"f32": (4,), "f16": (32,), "bf16": (32,), "iu8": (64,), **_FP8, "f8f6f4": (128,)},
 }
 
 
@@ -56,7 +57,8 @@ def form_of(instruction: Instruction, chip: Chip) -> Form:
         raise CheckFailed(f"{chip.name} has no such matrix instruction")
     if a != "f8f6f4":
         return Form(size, depth, blocks, a, match[5] or a, d, False)
-    a, b = (_SELECTED[instruction.number(modifier)] for modifier in ("cbsz", "blgp"))
-    if "6" in a + b:
-        raise CheckFailed("the lane layout of 6-bit operands is not established")
+    if chip.cdna:
+        a, b = (_SELECTED[instruction.number(modifier)] for modifier in ("cbsz", "blgp"))
+    else:
+        a, b = (instruction.modifiers.get(f"matrix_{each}_fmt", "fp8")[-3:].lower() for each in "ab")
     return Form(size, depth, blocks, a, b, d, True)
