@@ -1,0 +1,45 @@
+"""The few things that quantized matrices ask of numpy arrays and torch tensors alike."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gemmforge.core import types
+from gemmforge.core.types import DType
+from gemmforge.errors import RequestError
+
+_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+def is_tensor(array: Any) -> bool:
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+
+def checked(name: str, array: Any) -> Any:
+    if not (isinstance(array, np.ndarray) or is_tensor(array)):
+        raise RequestError(f"{name} is a numpy array or a torch tensor, not {type(array).__name__}")
+    return array
+
+
+def viewed(array: Any, dtype: DType) -> Any:
+    """The same memory, as another type of the same size."""
+    return array.view(getattr(sys.modules["torch"], dtype.numpy_name) if is_tensor(array) else dtype.numpy)
+
+
+def on_host(array: Any) -> np.ndarray:
+    if not is_tensor(array):
+        return np.asarray(array)
+    if not array.is_floating_point():
+        return np.asarray(array.cpu().numpy())
+    # torch itself converts no type that numpy lacks.
+    bits = array.detach().resolve_neg().cpu().view(getattr(sys.modules["torch"], _INTEGERS[array.itemsize]))
+    return np.asarray(bits.numpy().view(types.dtype(array.dtype).numpy))
+
+
+def beside(array: np.ndarray, like: Any) -> Any:
+    """The array in the library, and on the device, of another."""
+    if not is_tensor(like):
+        return array
+    bits = sys.modules["torch"].from_numpy(np.require(array, requirements="W").view(_INTEGERS[array.itemsize]))
+    return viewed(bits, types.dtype(array.dtype)).to(like.device)
