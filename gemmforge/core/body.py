@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from gemmforge.core import ir
+from gemmforge.core import formula, ir
 from gemmforge.core.edges import Choice, EdgeStrategy
 from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, substitute, variable, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
@@ -110,7 +110,7 @@ class Gemm:
 
         self._shift(state, tile)
         if self.partials:
-            self.store(state, tile, ACCUMULATOR, self.accumulator)
+            self.store(state, tile, Formula("accumulator", dtype=self.accumulator.dtype), self.accumulator)
             return
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
@@ -213,7 +213,8 @@ def _reads_c(state: State) -> Integer:
 
 
 def _epilogue(state: State, reads_c: bool) -> Formula:
-    value = Formula("scalar", detail="alpha") * ACCUMULATOR
+    Formula = functools.partial(formula.Formula, dtype=state.problem.scale)
+    value = Formula("scalar", detail="alpha") * Formula("accumulator")
     if reads_c:
         value += Formula("scalar", detail="beta") * Formula("load", detail=_matrix(state, "c", "mn"))
     if bias := state.problem.bias:
@@ -228,7 +229,7 @@ def _matrix(state: State, name: str, axes: str) -> ir.Matrix:
     limit = dtype.elements(NARROW_PITCH - 1 if state.facts.ordinary else MAX_PITCH)
     rows, columns = ({"m": M, "n": N, "k": K}[letter] for letter in axes)
     address = variable(name, hi=MAX_ADDRESS, divisor=alignment)
-    pitch = variable(f"ld{name}", hi=limit, divisor=dtype.elements(alignment))
+    pitch = variable(f"ld{name}", hi=limit, divisor=dtype.aligned(alignment))
     return ir.Matrix(
         name, dtype, address, (rows, columns), axes.index(state.problem.dimensions(name)[1]), pitch, alignment
     )

@@ -1,13 +1,13 @@
 """The tile IR: what one workgroup does, in whole tiles. Which lane does what is left to layouts, at selection.
 
 Operands are rows × k, so A is m × k and B is n × k; the accumulator and D are m × n. Conditions and loop bounds are the
-same in every lane. A host-level variable is a kernel argument.
+same in every lane of a wave. A host-level variable is a kernel argument. `lanes` has the operations on single lanes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
@@ -25,6 +25,27 @@ MAX_TILES = (1 << 30) - 1
 WORKGROUP = variable("workgroup", hi=MAX_TILES, level=Level.WAVE)
 
 
+def team(strategy: Strategy) -> Expr:
+    """Of the waves that share out each step's range of k: a wave's number over `waves[0] × waves[1]`."""
+    return variable("team", hi=strategy.teams - 1, level=Level.WAVE)
+
+
+class Layer(NamedTuple):
+    """One dimension of a stack of matrices."""
+
+    at: Expr  # which of them
+    extent: Expr  # how many; the host knows this,
+    stride: Expr  # and the bytes from one to the next, perhaps 0
+
+
+@attrs.frozen(cache_hash=True)
+class Scales:
+    """An operand's values are (code − zero) × scale. Both matrices are read at the codes' own rows and columns."""
+
+    scale: Matrix | None
+    zero: Matrix | None
+
+
 @attrs.frozen(cache_hash=True)
 class Pull:
     """Rows are loaded in vectors of `width` elements, and a partial last one from `by` elements earlier."""
@@ -35,7 +56,10 @@ class Pull:
 
 @attrs.frozen(cache_hash=True)
 class Matrix:
-    """A matrix in global memory."""
+    """A matrix in global memory.
+
+    In a window its address and extents may be the tile's own, at wave level: in a batch, a group or a part of K.
+    """
 
     name: str
     dtype: DType
@@ -45,11 +69,28 @@ class Matrix:
     pitch: Expr  # the other axis's stride, in elements
     alignment: int  # bytes, of every row's start
     pull: Pull | None = None
+    stack: tuple[Layer, ...] = ()  # for copy engines: what `address` has added to `base`, the innermost last
+    scales: Scales | None = None  # that an edge strategy which `expands` has to apply
+    # Only scales and a formula's loads have these two:
+    block: tuple[int, int] = (1, 1)  # rows and columns that share one element; 0 for all
+    spacing: Expr = attrs.field(factory=lambda: wrap(1))  # the stride along `contiguous`, in elements
+
+    @property
+    def plain(self) -> bool:
+        """Whether neighbours along `contiguous` are neighbours in memory, and rows lie `pitch` apart, perhaps 0."""
+        return self.block == (1, 1) and self.spacing.constant == 1
+
+    @property
+    def base(self) -> Expr:
+        """The start of the stack. The host knows it, unless the address was read from an array of pointers."""
+        return sum((-layer.at * layer.stride for layer in self.stack), self.address)
 
     def locate(self, row: Integer, column: Integer) -> Expr:
         """An element's distance from the first, in bytes."""
+        if self.block != (1, 1):
+            row, column = (wrap(x) // side if side else 0 for x, side in zip((row, column), self.block, strict=True))
         outer, inner = (row, column) if self.contiguous else (column, row)
-        return self.dtype.bytes(self.pitch) * outer + self.dtype.bytes(inner)
+        return self.dtype.bytes(self.pitch) * outer + self.dtype.bytes(self.spacing * inner)
 
     def misalignment(self, row: Integer, grain: int) -> Expr:
         """Bytes from the last multiple of `grain` to the start of one of the rows in memory."""
@@ -105,6 +146,11 @@ class Operand:
     grain: int = 0  # bytes: its range of k starts back at a multiple of this, so perhaps before column 0
 
     @property
+    def scales(self) -> Scales | None:
+        """For their types and blocks: a window's matrix has those of its own tile."""
+        return self.matrix.scales
+
+    @property
     def k_major(self) -> bool:
         return self.matrix.contiguous == 1
 
@@ -126,6 +172,7 @@ class View:
     origin: tuple[int, int]
     shape: tuple[int, int]
     source: Window | None = None  # for edge strategies whose arrangement in the slot depends on the addresses
+    skip: Expr = attrs.field(factory=lambda: wrap(0))  # columns that the wave's team adds to `origin`: whole granules
 
 
 @attrs.frozen(cache_hash=True)
@@ -140,6 +187,12 @@ class Fragment:
 
 class Op:
     """The base of the operations."""
+
+    __slots__ = ()
+
+
+class Computing(Op):
+    """The base of those that hold formulas, which `State.emit` spells in the target's operations."""
 
     __slots__ = ()
 
@@ -222,7 +275,7 @@ class Copy(Op):
     """Starts loading a window through the operand's edge strategy.
 
     What lies outside the matrix arrives as zeros if that strategy `zero_fills`, and as anything at all otherwise; so do
-    the elements before the start of a row, always.
+    the elements before the start of a row, always. An edge strategy that `halves` may be given half the rows of a tile.
     """
 
     operand: Operand
@@ -314,7 +367,7 @@ class Shift(Op):
 
 
 @attrs.frozen
-class Compute(Op):
+class Compute(Computing):
     """destination = formula(source), rounded to its type. `window` places the tile for the formula's loads."""
 
     formula: Formula
@@ -324,8 +377,11 @@ class Compute(Op):
 
 
 @attrs.frozen
-class Store(Op):
-    """Writes formula(source[origin onward]), rounded to the matrix's type, to the valid part of the window."""
+class Store(Computing):
+    """Writes formula(source[origin onward]), rounded to the matrix's type, to the valid part of the window.
+
+    For a type of 8 bits the formula gives the code itself, as an i32.
+    """
 
     formula: Formula
     source: Fragment
@@ -347,10 +403,11 @@ class Transfer(Op):
 
 
 @attrs.frozen
-class Reduce(Op):
+class Reduce(Computing):
     """result = formula(the sum, in order, of `count` matrices like `partials` that lie `size` bytes apart).
 
     It covers this many of their 16-byte vectors, counted from the start of each. Their rows' padding is undefined.
+    Only a target with "reduce" among its `operations` is given this, in place of a pass of lane operations.
     """
 
     formula: Formula
@@ -374,6 +431,8 @@ class Program:
     grid: Expr
     body: Block
     operands: tuple[Operand, ...] = ()
+    threads: int = 0  # of a pass of lane operations, which has no use for the strategy; 0 for any other program
+    scratch: int = 0  # bytes of shared memory for lane operations, aligned to 16
 
     @property
     def atom(self) -> Atom:
@@ -395,4 +454,4 @@ def walk(block: Block) -> Iterator[Any]:
 
 def assigned(block: Block) -> frozenset[str]:
     """The names of the variables that a block changes."""
-    return frozenset(op.variable.detail for op in walk(block) if isinstance(op, Assign | Loop))
+    return frozenset(op.variable.detail for op in walk(block) if hasattr(op, "variable"))

@@ -54,7 +54,9 @@ class SharedRead:
 
 
 class Assembler(Protocol):
-    """It may also have `cautious()`, which gives one that adds full waits and nops, for `gemmforge doctor`."""
+    """It may also have `cautious()`, which gives one that adds full waits and nops, for `gemmforge doctor`; and
+    `loop_cycles(module, bound_launch)`, the main loop in a cycle model, which `gemmforge explain` shows.
+    """
 
     @property
     def version(self) -> str:

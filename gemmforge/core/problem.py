@@ -2,22 +2,28 @@
 
 A call is a mapping of these names to numbers: the sizes `m`, `n`, `k`; the addresses `a`, `b`, `c`, `d`, `bias` and
 `workspace`; the leading dimensions `lda`, `ldb`, `ldc`, `ldd`, in elements; the scales `alpha` and `beta`;
-`reads_c`, which is 1 unless beta is zero; and `units`, the device's compute units.
+`reads_c`, which is 1 unless beta is zero; and `units`, the device's compute units. `Batching`,
+`Epilogue` and `Scaling` each add their own.
 """
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
+from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, all_of, equal, variable
+from gemmforge.core.scaling import Scaling
 from gemmforge.core.types import BF16, F32, DType
 from gemmforge.errors import RequestError
 
 MAX_SIZE = (1 << 31) - (1 << 16)  # of m, n and k: a whole tile past the end still has 32-bit coordinates
 MAX_PITCH = 1 << 36  # bytes from one row to the next
 MAX_ADDRESS = 1 << 57
+MAX_STRIDE = (1 << 40) - 16  # bytes from one matrix of a stack to the next
+MAX_DIMENSIONS = 3  # of a batch in one launch
+MAX_GROUPS = 1 << 16
 NARROW_PITCH = 1 << 21  # below this, 1,024 rows span less than 2 GiB
 VECTOR = 16  # bytes: the alignment that the widest accesses want
 SECTOR, LINE = 32, 128  # bytes: the least that a cache moves, and what it keeps under one tag
@@ -37,6 +43,45 @@ class Shape(NamedTuple):
         return "x".join(map(str, self))
 
 
+@attrs.frozen(cache_hash=True)
+class Batching:
+    """How one launch serves many products.
+
+    `dimensions`: the call has the extents `batch0` and so on, the innermost last, and for each of them and each array X
+    a stride in bytes, `X_stride0` and so on, which is 0 to broadcast.
+
+    `pointers`: a, b, c and d are arrays of `batch0` 64-bit addresses, each aligned as well as the entry's facts say of
+    the matrices. The array's own address stands for theirs in the entry's condition, so it is aligned no better.
+
+    `groups`: `offsets` holds that many i32, each group's end row, and group g takes matrix g of B's stack, with the
+    strides `b_stride0`, `bias_stride0` and so on. m is the most rows there can be. An end that is less than an earlier
+    one, or more than m, counts as that. With `gather` (m i32) row i is row gather[i] of `a_rows`, and with `scatter` it
+    goes to row scatter[i] of `d_rows`, in C too; a number out of range gives zeros, or no result. `row_scale`, of this
+    type, has a last factor for each row.
+    """
+
+    dimensions: int = 0
+    pointers: bool = False
+    groups: bool = False
+    gather: bool = False
+    scatter: bool = False
+    row_scale: DType | None = None
+
+    def __attrs_post_init__(self) -> None:
+        assert 0 <= self.dimensions <= MAX_DIMENSIONS and (self.dimensions == 1 or not self.pointers), self
+        assert not self.dimensions if self.groups else not (self.gather or self.scatter or self.row_scale), self
+
+    def strides(self, array: str) -> list[str]:
+        """The names of that array's strides."""
+        if self.pointers and array in ("a", "b", "c", "d"):
+            return []
+        return [f"{array}_stride{each}" for each in range(self.dimensions + (self.groups and belongs_to_b(array)))]
+
+
+def belongs_to_b(array: str) -> bool:
+    return array.partition("_")[0] in ("b", "bias")
+
+
 def _check_layout(_: Any, __: Any, layout: str) -> None:
     if len(layout) != 3 or set(layout) - set("rc"):
         raise RequestError(f"layout {layout!r} is not three letters r or c, for A, B and D, such as rcr")
@@ -49,9 +94,10 @@ def _check_shape(_: Any, __: Any, shape: Shape) -> None:
 
 @attrs.frozen(cache_hash=True)
 class Problem:
-    """D = alpha · A @ B + beta · C + bias. C has D's layout; None for `c` or `bias` leaves that term out.
+    """D = epilogue(alpha · A @ B + beta · C + bias). C has D's layout; None for `c` or `bias` leaves that term out.
 
-    `conjugate` has the letters of the complex operands that are conjugated first: a, b or ab.
+    `conjugate` has the letters of the complex operands that are conjugated first: a, b or ab. With `triangle`, only
+    the elements of D with row ≥ column (lower) or row ≤ column (upper) are written, or read of C.
     """
 
     a: DType = BF16
@@ -63,12 +109,34 @@ class Problem:
     layout: str = attrs.field(default="rcr", validator=_check_layout)
     shape: Shape = attrs.field(default=Shape(4096, 4096, 4096), validator=_check_shape)  # only steers the plan
     conjugate: str = ""
+    epilogue: Epilogue = Epilogue()
+    batching: Batching = Batching()
+    count: int = 1  # of a batch's products, or of groups; only steers the plan
+    triangle: Literal["", "lower", "upper"] = ""
+    scaling: tuple[Scaling | None, Scaling | None] = (None, None)
+    deterministic: bool = True  # False allows sums in an order that varies from run to run
+    batch_invariant: bool = False  # a row's bits do not depend on m
 
     def __attrs_post_init__(self) -> None:
         if self.conjugate not in ("", "a", "b", "ab"):
             raise RequestError(f"conjugate is a, b or ab, not {self.conjugate!r}")
         if any(self.dtype(name).packing > 1 and self.dimensions(name)[1] != "k" for name in "ab"):
             raise RequestError("4-bit operands are packed along k, so A is row-major and B column-major, as in rcr")
+        if self.triangle not in ("", "lower", "upper"):
+            raise RequestError(f"triangle is lower or upper, not {self.triangle!r}")
+        if self.batching.groups and (self.layout[::2] != "rr" or self.triangle):
+            raise RequestError("groups are ranges of rows, so A and D are row-major, and there is no triangle")
+        if self.epilogue.gated and self.c:
+            raise RequestError("a gated product has no c: pass it in `inputs`, and add it in the epilogue")
+
+    @property
+    def shapeless(self) -> "Problem":
+        """Without what only steers the plan."""
+        return attrs.evolve(self, shape=Shape(1, 1, 1), count=1)
+
+    def distances(self, array: str) -> list[str]:
+        """The names of the bytes between that array's matrices."""
+        return self.batching.strides(array) + [f"{array}_gap"] * (self.epilogue.gated and belongs_to_b(array))
 
     @property
     def scale(self) -> DType:
@@ -95,6 +163,12 @@ class Problem:
         call = {name: max(size, 1) for name, size in self.shape._asdict().items()}
         call |= {f"ld{matrix}": call[self.dimensions(matrix)[1]] for matrix in "abcd"}
         call |= {f"ld{name}": self.dtype(name).elements(self.width(name, call)) for name in "ab"}
+        for name in "abd" + "c" * bool(self.c):
+            size = call[self.dimensions(name)[0]] * self.width(name, call)
+            call |= dict.fromkeys(self.distances(name), size if size <= MAX_STRIDE else 0)
+        call |= {f"batch{each}": 1 if each else self.count for each in range(self.batching.dimensions)}
+        if self.batching.groups:
+            call |= {"groups": self.count, "a_rows": call["m"], "d_rows": call["m"]}
         return call | dict.fromkeys((*"abcd", "bias", "workspace", "reads_c"), 0) | {"k": self.shape.k}
 
 
@@ -127,6 +201,7 @@ class Facts:
             pitch = dtype.bytes(variable(f"ld{matrix}", hi=dtype.elements(MAX_PITCH), divisor=dtype.packing))
             width = problem.width(matrix, sizes)
             starts = [variable(matrix, hi=MAX_ADDRESS, divisor=dtype.size), pitch, *[width] * (matrix == "d")]
+            starts += [variable(name, hi=MAX_STRIDE) for name in problem.distances(matrix)]
             conditions += [equal(start % alignment, 0) for start in starts]
             if self.ordinary:
                 conditions += [pitch < NARROW_PITCH, *[pitch >= width] * (matrix != "c")]
@@ -138,7 +213,8 @@ class Facts:
         alignments, ordinary = {}, call["k"] > 0
         for matrix in _matrices(problem):
             pitch, width = problem.dtype(matrix).bytes(call[f"ld{matrix}"]), problem.width(matrix, call)
-            alignments[matrix] = math.gcd(VECTOR, call[matrix], pitch, width * (matrix == "d"))
+            distances = (call[name] for name in problem.distances(matrix))
+            alignments[matrix] = math.gcd(VECTOR, call[matrix], pitch, width * (matrix == "d"), *distances)
             ordinary = ordinary and width * (matrix != "c") <= pitch < NARROW_PITCH
         if problem.c and alignments["c"] < VECTOR:
             alignments["d"] = min(alignments["d"], alignments["c"] // problem.c.size * problem.d.size)

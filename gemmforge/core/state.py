@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, Level, argument, negate, round_up, variable, wrap
-from gemmforge.core.problem import WORKSPACE, Facts, Problem
+from gemmforge.core.formula import Formula
+from gemmforge.core.problem import VECTOR, WORKSPACE, Facts, Problem
+from gemmforge.core.spelling import spell
 from gemmforge.core.strategy import Strategy
 from gemmforge.core.target import Atom, Target
+from gemmforge.errors import Refusal
+
+
+class Pass(NamedTuple):
+    """A launch of lane operations, on `grid` workgroups of `lanes.PASS_THREADS`."""
+
+    name: str
+    grid: Expr
+    body: ir.Block
 
 
 @attrs.define
@@ -22,6 +35,10 @@ class Ledger:
     decisions: list[str] = attrs.Factory(list)
     workspace: Expr = attrs.Factory(lambda: wrap(0))
     preparations: list[tuple[Expr, Callable[[State, Expr], None]]] = attrs.Factory(list)  # workgroups, and their work
+    before: list[Pass] = attrs.Factory(list)  # in order, ahead of the preparations
+    after: list[Pass] = attrs.Factory(list)
+    scratch: int = 0  # bytes of shared memory for lane operations
+    names: Iterator[int] = attrs.Factory(itertools.count)
 
 
 @attrs.define
@@ -43,7 +60,42 @@ class State:
         return tuple(self.ops)
 
     def emit(self, *ops: ir.Op) -> None:
-        self.ops += ops
+        self.ops += (self._spelled(op) if isinstance(op, ir.Computing) else op for op in ops)
+
+    def _spelled(self, op: Any) -> Any:
+        def spelled(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(spelled, value))
+            return (
+                spell(value, getattr(self.target, "operations", frozenset()), self.target.name)
+                if isinstance(value, Formula)
+                else value
+            )
+
+        return type(op)(*map(spelled, attrs.astuple(op, recurse=False)))
+
+    def unique(self, stem: str) -> str:
+        return f"{stem}{next(self.ledger.names)}"
+
+    def before(self, name: str, grid: Integer) -> AbstractContextManager[State]:
+        """Yields the state of a pass that runs before the GEMM, and after those that were added earlier."""
+        return self._pass(self.ledger.before, name, grid)
+
+    def after(self, name: str, grid: Integer) -> AbstractContextManager[State]:
+        return self._pass(self.ledger.after, name, grid)
+
+    @contextmanager
+    def _pass(self, passes: list[Pass], name: str, grid: Integer) -> Iterator[State]:
+        if "lanes" not in self.target.operations:
+            raise Refusal(f"{self.target.name} has no lane operations, which the pass {name!r} needs")
+        yield (body := attrs.evolve(self, ops=[], known=frozenset()))
+        passes.append(Pass(name, wrap(grid), body.block))
+
+    def scratch(self, size: int) -> int:
+        """The address of `size` bytes of scratch memory. Ask before an Elements is selected, not in its `write`."""
+        start = self.ledger.scratch
+        self.ledger.scratch += size + -size % VECTOR
+        return start
 
     def fork(self, *conditions: Expr) -> State:
         """An empty block in which these conditions hold too."""
@@ -105,7 +157,7 @@ class State:
         """Yields the state of a block that runs only if the condition holds."""
         then = self.fork(wrap(condition))
         yield then
-        self.branch([(condition, lambda state: state.emit(*then.ops))])
+        self.branch([(condition, lambda state: state.ops.extend(then.ops))])
 
     def branch(self, cases: Sequence[tuple[Integer, Callable[[State], None]]]) -> None:
         """Runs the first case whose condition holds. Cases that cannot be reached are not written."""

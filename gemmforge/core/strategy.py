@@ -40,6 +40,15 @@ class Overlap(enum.StrEnum):
     DEFERRED = "deferred"  # a finished tile waits in registers and is stored during the next one's first steps
 
 
+class Order(enum.StrEnum):
+    """In which a workgroup's walk, and the chip as a whole, takes the tiles."""
+
+    LINEAR = "linear"  # row by row
+    GROUPED = "grouped"  # down `group` rows of tiles before each move along n
+    SERPENTINE = "serpentine"  # the same, every other group from right to left
+    HILBERT = "hilbert"  # the same, along a Hilbert curve through each square of `group` × `group` tiles
+
+
 AUTO = "auto"
 MAX_STEPS = 32  # in a ring, a prefetch or an unrolled loop: code is written for each
 
@@ -91,11 +100,16 @@ class Strategy:
     cluster: tuple[int, int] = _field(_count, (1, 1), 2)
     resident: int = _field(lambda text: _count(text, 0), 1)  # workgroups a compute unit; 0: one for each tile
     split: int = _field(lambda text: _count(text, 0), 1)  # parts of K for separate workgroups; 0: to fill the chip
+    stream: bool = _field(_flag, False)  # the tiles of a last, partial round share their steps evenly among workgroups
+    atomic: bool = _field(_flag, False)  # parts of K are added to D as they finish, in any order
+    teams: int = _field(lambda text: _count(text, 1, 16), 1)  # sets of `waves`, which share out each step's range of k
+    walk: Order = _field(Order, Order.SERPENTINE)
     group: int = _field(_count, 8)  # the walk goes down this many tiles along m before it moves along n
     overlap: Overlap = _field(Overlap, Overlap.NONE)
     chunk: int = _field(lambda text: _count(text, 0), 0)  # stored at a time, along the atom's second axis; 0: all
     remainders: tuple[Mode, Mode, Mode] = _field(Mode, (Mode.SPLIT,) * 3, 3, "/")
     edges: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")
+    scales: tuple[str, str] = _field(str, (AUTO,) * 2, 2, "/")  # the way in which each operand's scales are applied
 
     def __str__(self) -> str:
         def spell(field: Any) -> str:
