@@ -6,6 +6,7 @@ from typing import NamedTuple
 import attrs
 
 from gemmforge.core.edges import EdgeStrategy
+from gemmforge.core.expr import Level, variable
 from gemmforge.core.problem import Problem
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import Strategy
@@ -14,6 +15,7 @@ from gemmforge_nvidia_hopper import stores, tma
 from gemmforge_nvidia_hopper.loads import BoxLoads
 from gemmforge_nvidia_hopper.target import SM90, WARPGROUP
 
+SHARED = variable("shared", hi=1 << 28, divisor=tma.SWIZZLE_PERIOD, level=Level.WAVE)
 BARRIER = 8  # bytes
 SPARE_REGISTERS = 24  # that a consumer needs beside its fragments
 PRODUCER_REGISTERS = 32
@@ -57,6 +59,16 @@ class SharedMemory:
     staging: int
     barriers: int
     bytes: int
+
+    @property
+    def issuers(self) -> int:
+        """The producer's warps that copy."""
+        return max(each.issuers for each in self.arrangements)
+
+    @property
+    def arrivals(self) -> int:
+        """That fill a slot."""
+        return 1
 
     @classmethod
     def of(cls, problem: Problem, strategy: Strategy, edges: Mapping[str, tuple[EdgeStrategy, int]]) -> "SharedMemory":

@@ -13,12 +13,11 @@ from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import loads, reduction, tma, vectors
 from gemmforge_nvidia_hopper.assembler import Code
-from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SharedMemory, Threads, shared_limit
+from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SHARED, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.epilogue import Epilogue
-from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register, Scalar, Writer
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
-
-SHARED = variable("shared", hi=1 << 28, divisor=tma.SWIZZLE_PERIOD, level=Level.WAVE)
+from gemmforge_nvidia_hopper.products import Products
+from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register, Writer
+from gemmforge_nvidia_hopper.target import WARP, WARPGROUP
 
 
 def select(program: ir.Program) -> Function:
@@ -37,6 +36,7 @@ class Selector:
         self.consumer_threads = self.waves * WARPGROUP
         self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
         self.stores_in_flight = False
+        self.products = Products(self)
         self._fragments: dict[ir.Fragment, list[Register]] = {}
 
         writer.variables["workgroup"] = writer.make("mov.u32", "%ctaid.x")
@@ -176,14 +176,14 @@ class Selector:
             case ir.Copy():
                 op.operand.edge.select(self, op)
             case ir.Read():
-                loads.read(self, op)
+                self.products.read(op)
             case ir.Clear():
                 loads.clear(self, op)
             case ir.Zero():
                 for word in self.registers(op.fragment):
                     writer.emit(f"mov.{word.kind}", word, 0)
             case ir.Mma():
-                self._multiply(op)
+                self.products.multiply(op)
             case ir.Retire():
                 writer.emit("wgmma.wait_group.sync.aligned", op.pending)
             case ir.Compute():
@@ -255,8 +255,9 @@ class Selector:
         writer.note("ring: a slot is full when its bytes have landed, and empty when each warp of the cluster lets go")
         with self.when(self._warp < 1):
             leader, readers = writer.elect(), self.consumer_threads // WARP * self.members
+            writers = self.memory.arrivals
             for slot in (ir.Slot(wrap(index)) for index in range(self.strategy.stages)):
-                for barrier, count in ((self.full_barrier(slot), 1), (self.empty_barrier(slot), readers)):
+                for barrier, count in ((self.full_barrier(slot), writers), (self.empty_barrier(slot), readers)):
                     writer.emit("mbarrier.init.shared::cta.b64", writer.address(barrier), count, guard=leader)
             writer.emit("fence.mbarrier_init.release.cluster")
         if self.members > 1:
@@ -274,7 +275,7 @@ class Selector:
 
     def _roles(self, op: ir.Roles) -> None:
         writer, threads = self.writer, Threads.of(self.strategy)
-        produce, issuers = writer.label("producer"), max(each.issuers for each in self.memory.arrangements)
+        produce, issuers = writer.label("producer"), self.memory.issuers
         writer.emit("bra.uni", produce, guard=writer.predicate(self._warp >= self.consumer_threads // WARP))
         with writer.values.block(ir.assigned(op.consumer), sealed=True) as code:
             writer.note("consumers")
@@ -332,41 +333,3 @@ class Selector:
             own = writer.integer(self.empty_barrier(slot))
             remote = writer.make("mapa.shared::cluster.u32", own, writer.integer(peer % self.members))
             writer.emit("mbarrier.arrive.shared::cluster.b64", "_", Address(remote), guard=guard)
-
-    def _multiply(self, op: ir.Mma) -> None:
-        writer, atom = self.writer, self.atom
-        first, second = (op.a, op.b)[:: -1 if self.first else 1]
-        assert isinstance(second, ir.View)
-        band, sums, depth = ATOM_ROWS * self.waves, atom.accumulator.size("register"), first.shape[1]
-        opcode = f"wgmma.mma_async.sync.aligned.m64n{atom.shape[1]}k{atom.shape[2]}.f32" + f".{atom.types[0]}" * 2
-        transposable = [view for view in (first, second) if isinstance(view, ir.View) and atom.types[0].bits == 16]
-        instructions = []
-        for k in range(0, depth, atom.shape[2]):
-            for row in range(0, first.shape[0], band):
-                start = (op.origin[self.first] + row) // band * sums
-                if isinstance(first, ir.View):
-                    source: Scalar | list[Register] = self._descriptor(first, self.wave * ATOM_ROWS + row, k)
-                else:
-                    source = self.registers(first)[(row // band * depth + k) // atom.shape[2] * 4 :][:4]
-                majors = [int(not view.operand.k_major) for view in transposable]
-                keep = writer.predicate(op.accumulate | int(k > 0))
-                accumulator = self.registers(op.accumulator)[start : start + sums]
-                instructions.append((accumulator, source, self._descriptor(second, 0, k), keep, 1, 1, *majors))
-        writer.emit("wgmma.fence.sync.aligned")
-        for operands in instructions:
-            writer.emit(opcode, *operands)
-        writer.emit("wgmma.commit_group.sync.aligned")
-
-    def _descriptor(self, view: ir.View, row: Integer, k: int) -> Scalar:
-        """PTX ISA, matrix descriptor: start, stride between panels, stride between groups of 8 rows, swizzle."""
-        panels = self.arrangements[view.operand]
-        assert isinstance(panels, tma.Panels)
-        start = (self.element_address(view, row, k) - SHARED + SHARED % (1 << 18)) // 16
-        low = start + (panels.shape[0] * panels.swizzle // 16 << 16)
-        high = 8 * panels.swizzle // 16 + ({128: 1, 64: 2, 32: 3}[panels.swizzle] << 30)
-        writer = self.writer
-        return writer.values.share(
-            (low, high),
-            low.variables,
-            lambda: writer.make("mov.b64", [writer.register(low), writer.register(high)], kind="b64"),
-        )
