@@ -152,6 +152,6 @@ def quotient(x: Formula | float, y: Formula | float) -> Formula:
 
 
 def shared_exponent(largest: Formula, dtype: DType) -> Formula:
-    """The e8m0 code of an MX block whose largest magnitude has these bits (OCP Microscaling Formats 1.0, section 6.3)."""
+    """The e8m0 code of an MX block whose largest magnitude has these bits (OCP Microscaling 1.0, section 6.3)."""
     code = apply("max", shr(largest, 23) - math.floor(math.log2(FORMATS[dtype].largest)), 0)
     return choose("lt", largest, INFINITY, code, 0xFF)

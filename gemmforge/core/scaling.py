@@ -2,7 +2,8 @@
 
 A call has the addresses `a_scale`, `a_zero`, `b_scale` and `b_zero`, and their leading dimensions `lda_scale` and so
 on, in elements. Each is a matrix of ⌈rows / block[0]⌉ × ⌈k / block[1]⌉ that is aligned only to its element, is not
-padded, and may have any leading dimension, 0 too. `a_order` and `b_order` are k contiguous i32.
+padded, and may have any leading dimension, 0 too. `a_order` and `b_order` are k contiguous i32, and `a_sums`
+and `b_sums` are row-major.
 
 The planner tries several ways to apply the scales, and shows a plugin each as a problem of its own, in which the
 operands have the types that the GEMM reads. Of its `scaling` a plugin needs only `carried` and `promotion`.
@@ -31,7 +32,7 @@ class Scaling:
     zero: DType | None = None
     layout: Literal["r", "c"] = "r"  # of the scales and the zero points; r: a row's blocks are neighbours
     ordered: bool = False  # column j of the codes, scales and zero points belongs at column order[j] of the operand
-    summed: bool = False  # the call brings the sums of each row's codes, as `a_sums` or `b_sums`: contiguous i32
+    summed: bool = False  # the call brings the i32 sums of the codes, `a_sums` or `b_sums`, over each `sum_block`
     # Set by the planner: what the scales multiply. The operand, the sums of each block of k, or the finished sums.
     applied: Literal["operand", "promotion", "epilogue"] = "operand"
 
@@ -75,6 +76,22 @@ class Scaling:
 MX_SCALING = Scaling(MX_BLOCK, E8M0)
 
 
+@attrs.frozen(cache_hash=True)
+class Output:
+    """What happens to the epilogue's values on their way to D, and what else the call gets back.
+
+    D's codes are value / scale + zero point, in the matrices `d_scale` and `d_zero`, whose blocks are m × n.
+    """
+
+    scaling: Scaling | None = None
+    computed: bool = False  # those matrices are written, to suit the values, and not read
+    amax: bool = False  # the f32 at `amax` receives the largest magnitude of the values, or NaN if there is one
+    stochastic: bool = False  # rounding depends on the i32 at `seed`, and on the element's place
+    totals: str = (
+        ""  # a, b or ab: `a_total` and `b_total` receive the sums of the codes along k, as contiguous i32 or f32
+    )
+
+
 def implied(spelling: Any) -> Scaling | None:
     """The scaling that a type's name stands for."""
     return MX_SCALING if isinstance(spelling, str) and spelling.strip().lower() in MX else None
@@ -86,6 +103,9 @@ class Scaled(Protocol):
     @property
     def scaling(self) -> tuple[Scaling | None, Scaling | None]: ...
 
+    @property
+    def accumulate(self) -> DType: ...
+
 
 def carried(problem: Scaled) -> tuple[Scaling | None, Scaling | None]:
     """For A and B, what the edge strategy has to apply: perhaps zero points without their scales."""
@@ -93,10 +113,19 @@ def carried(problem: Scaled) -> tuple[Scaling | None, Scaling | None]:
     def left(scaling: Scaling | None) -> Scaling | None:
         if scaling is None or scaling.applied == "operand":
             return scaling
-        return attrs.evolve(scaling, scale=None, applied="operand") if scaling.zero else None
+        return (
+            attrs.evolve(scaling, scale=None, applied="operand")
+            if scaling.zero and not problem.accumulate.integer
+            else None
+        )
 
-    a, b = getattr(problem, "scaling", (None, None))
+    a, b = problem.scaling
     return left(a), left(b)
+
+
+def sum_block(problem: Scaled) -> int:
+    """How much of k shares all its scales and zero points."""
+    return math.gcd(*(each.block[1] for each in problem.scaling if each))
 
 
 def promotion(problem: Scaled, at_most: int = 0) -> int:
