@@ -10,7 +10,7 @@ import gemmforge
 from gemmforge.errors import CheckFailed
 from gemmforge.runtime import options
 from gemmforge.verify import Case, Placement, check
-from gemmforge_amd_common.emulator import AmdEmulator, matrix
+from gemmforge_amd_common.emulator import AmdEmulator, dispatch, matrix
 from gemmforge_conformance import suite
 from gemmforge_conformance.plugin import Selection
 
@@ -50,6 +50,8 @@ def test_loads_stay_wide_and_the_loop_repairs_none():
 
 
 def test_conform_names_the_row_whose_layout_the_device_does_not_share(monkeypatch):
+    for name in ("_build", "_steps"):  # these keep built instructions, which must not cross to or from other tests
+        monkeypatch.setattr(dispatch, name, functools.cache(getattr(dispatch, name).__wrapped__))
     usual = matrix.sum_places
     monkeypatch.setattr(matrix, "sum_places", lambda form, chip: np.roll(usual(form, chip), form.d == "f64", axis=1))
     failed = []
