@@ -101,11 +101,10 @@ class Transpose(Realign):
     """`realign`, with the copy contiguous along the other dimension: for atoms that read only one way, or faster."""
 
     name = "transpose"
-    expands = False
 
     def refusal(self, access: Access) -> str | None:
-        if access.name == "d" or access.dtype.bits != 32:
-            return "it serves 32-bit operands only"
+        if access.name == "d" or access.dtype.bits not in (8, 32):
+            return "it serves 8-bit and 32-bit operands only"
         return "it serves consecutive rows" if access.step > 1 else None
 
     def adapt(self, access: Access) -> Access:

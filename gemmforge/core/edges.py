@@ -101,6 +101,7 @@ class EdgeStrategy:
     name: str
     zero_fills: ClassVar[bool] = False  # whether loads past the matrix's end give zeros, so that K needs no mask
     pulls: ClassVar[bool] = False  # whether its loads obey a matrix's `pull`
+    halves: ClassVar[bool] = False  # whether a Copy may be given half the rows of a tile
     expands: ClassVar[bool] = False  # whether it is asked about accesses that are `expanding`
 
     def refusal(self, access: Access) -> str | None:

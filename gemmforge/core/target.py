@@ -1,12 +1,14 @@
 """What a chip has: limits, atoms and costs, as data that a plugin supplies."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
 
 from gemmforge.core.layout import Layout
 from gemmforge.core.problem import Problem
+from gemmforge.core.strategy import Strategy
 from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 
@@ -113,6 +115,13 @@ class Target:
     evidence: Literal["assembled", "checked", "emulated", "run"] = "emulated"
     details: Any = None  # whatever else the plugin knows about the chip
     sibling: bool = False  # another target's kernels in other sizes: only the full conformance run emulates it unasked
+    # The names of the formula nodes that its selector has instructions for; "lanes" for lane operations, "reduce" for
+    # ir.Reduce, "stacks" for matrices that vary by tile, and "teams".
+    operations: frozenset[str] = frozenset()
+    untried: Callable[[Problem, Strategy], bool] | None = None  # kernels that were only emulated, despite `evidence`
+    # Its Mma does any `scaling.promotion` itself, from the operands' `scales`, adds to a zeroed accumulator, and is
+    # finished when it returns. The core then keeps no second accumulator.
+    promotes: bool = False
 
     def atom(self, name: str) -> Atom:
         for atom in self.atoms:
