@@ -17,6 +17,7 @@ from gemmforge.doctor import doctor
 from gemmforge.explain.cli import explain
 from gemmforge.library import cli as library
 from gemmforge.scaffold import new_plugin
+from gemmforge.tuning.cli import tune
 
 if TYPE_CHECKING:
     from gemmforge.runtime.api import Kernel
@@ -281,6 +282,7 @@ def devices(as_json: Json = False) -> None:
 app.command()(library.problems)
 app.command()(doctor)
 app.command()(bench)
+app.command()(tune)
 app.command()(explain)
 app.command()(new_plugin)
 

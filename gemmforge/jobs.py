@@ -18,6 +18,7 @@ from gemmforge.errors import Error, RequestError, Unavailable
 from gemmforge.runtime import cache
 
 _CONNECT_SECONDS = 10
+_BAR = 24  # characters
 _one_at_a_time = threading.Lock()  # a Dask worker may have several threads, and jobs share its devices
 
 
@@ -84,7 +85,7 @@ class _Processes:
 
 
 class Progress:
-    """A line on standard error: rewritten on a terminal, and in a log printed every few seconds."""
+    """On standard error: a bar on a terminal, and in a log a line every few seconds."""
 
     def __init__(self, title: str, total: int, done: int) -> None:
         self.title, self.total, self.done, self._earlier = title, total, done, done
@@ -100,6 +101,8 @@ class Progress:
         self._shown = time.monotonic()
         earlier = f", {self._earlier} from an earlier run" * (self._earlier > 0)
         line = f"{self.title}: {self.done} of {self.total}{earlier}, {self._shown - self._start:.0f} s"
+        if self._terminal:
+            line = f"[{'#' * (_BAR * self.done // max(self.total, 1)):.<{_BAR}}] {line}"
         print(line, end="\r" if self._terminal and self.done < self.total else "\n", file=sys.stderr, flush=True)
 
 
@@ -133,6 +136,10 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         if self._pool:
             self._pool.close()
 
+    def call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """One call on a machine that runs jobs. Nothing is kept."""
+        return next(self._finish(function, {"": argument}, alone=True))[1]()
+
     def run(
         self,
         title: str,
@@ -142,18 +149,23 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         keep: bool = True,
         sound: Callable[[Any], bool] = lambda _: True,
         died: Callable[[Any, WorkerDied], Any] | None = None,
+        arrived: Callable[[str, Any], None] = lambda *_: None,
+        alone: bool = False,
     ) -> dict[str, Any]:
         """The function's result for each job. `jobs` maps keys to arguments, and a key holds all that decides a result.
 
         Each `sound` result goes into the cache as it arrives, where a later run finds it. Without `keep` they are
         removed once all are there, so that only an interrupted run is resumed. `died` gives the result of a job that
-        kills its workers, which is otherwise an error.
+        kills its workers, which is otherwise an error. `arrived` gets each key and result at once, an earlier run's
+        too. Jobs that want to be `alone` run one after another, unless there is a cluster.
         """
         prefix = f"{cache.generator()} {function.__module__}.{function.__name__} "
         results = {key: found[0] for key in jobs if (found := cache.read(prefix + key))}
         self.resumed += len(results)
         progress = Progress(title, len(jobs), len(results))
-        for key, fetch in self._finish(function, {key: jobs[key] for key in jobs if key not in results}):
+        for key, result in results.items():
+            arrived(key, result)
+        for key, fetch in self._finish(function, {key: jobs[key] for key in jobs if key not in results}, alone):
             try:
                 results[key] = fetch()
             except WorkerDied as error:
@@ -162,12 +174,15 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
                 results[key] = died(jobs[key], error)
             if sound(results[key]):
                 cache.write(prefix + key, [results[key]])
+            arrived(key, results[key])
             progress.step()
         for key in () if keep else jobs:
             cache.remove(prefix + key)
         return {key: results[key] for key in jobs}
 
-    def _finish(self, function: Callable[[Any], Any], jobs: dict[str, Any]) -> Iterator[tuple[str, Callable[[], Any]]]:
+    def _finish(
+        self, function: Callable[[Any], Any], jobs: dict[str, Any], alone: bool
+    ) -> Iterator[tuple[str, Callable[[], Any]]]:
         """Each job as it ends, with a function that returns its result or raises its error."""
         if self._scheduler:
             from distributed import as_completed
@@ -177,7 +192,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
             for each in as_completed(keys, loop=self._pool.loop):  # type: ignore[no-untyped-call]
                 yield keys.pop(each), functools.partial(self._gather, each)
                 each.release()  # or the cluster would compute it again if its worker died
-        elif self._workers == 1 or (len(jobs) == 1 and not self._pool):
+        elif alone or self._workers == 1 or (len(jobs) == 1 and not self._pool):
             yield from ((key, functools.partial(function, argument)) for key, argument in jobs.items())
         else:
             self._pool = self._pool or _Processes(self._workers)

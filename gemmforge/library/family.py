@@ -13,6 +13,7 @@ from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.problem import ALIGNED, UNALIGNED, VECTOR, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.library.cover import cover
+from gemmforge.runtime import winners
 
 # The dispatcher's cells: a size belongs to the first bound that it does not exceed, or else to the last.
 BOUNDS = (*[tuple(16 << step for step in range(11))] * 2, (128, 512, 2048, 8192))
@@ -54,7 +55,7 @@ class Family:
             raise planner.no_strategy(backend, problem, list(rankings[ALIGNED].refusals.values()))
         self._wishes |= {facts: {} for facts, ranking in rankings.items() if not ranking.strategies}
 
-        self._candidates: list[tuple[Facts, int, Strategy]] = []
+        self._candidates: list[tuple[Facts, int | None, Strategy]] = []  # with its place in the facts' ranking
         blocks = []
         for facts in self._wishes:
             strategies = self._rank(facts, problem.shape).strategies
@@ -66,6 +67,30 @@ class Family:
         self._seconds = np.hstack(blocks)
         self._columns: dict[Build, int] = {}
         self.chosen: list[Build] = []
+        self._winners: dict[int, tuple[int, winners.Winner]] = {}  # by row, with its column
+        for shape in () if wishes else weights:
+            if winner := winners.find(backend.target.name, self._at(shape), backend.target.units, any_chip=True):
+                self._pin(shape, winner)
+
+    def _pin(self, shape: Shape, winner: winners.Winner) -> None:
+        """A winner that is none of the candidates becomes one, for the shapes that it has won."""
+        ranking = planner.rank(self.backend, self._at(shape), winner.facts, winner.wishes)
+        if (best := next(iter(ranking), None)) is None:
+            winner.passed_over(planner.no_strategy(self.backend, self.problem, list(ranking.refusals.values())))
+            return
+        same = (i for i, each in enumerate(self._candidates) if each[::2] == (winner.facts, best.strategy))
+        if (column := next(same, len(self._candidates))) == len(self._candidates):
+            self._candidates.append((winner.facts, None, best.strategy))
+            self._seconds = np.pad(self._seconds, ((0, 0), (0, 1)), constant_values=np.inf)
+        self._seconds[self._rows[shape], column] = best.seconds
+        self._winners[self._rows[shape]] = column, winner
+
+    def _allowed(self, row: int) -> np.ndarray:
+        """A row's times. What was measured outranks the model, so a winner that can be built is its only candidate."""
+        times: np.ndarray = self._seconds[row]
+        if row in self._winners and np.isfinite(times[column := self._winners[row][0]]):
+            return np.where(np.arange(len(times)) == column, times, np.inf)
+        return times
 
     def _at(self, shape: Shape) -> Problem:
         return attrs.evolve(self.problem, shape=shape)
@@ -78,7 +103,7 @@ class Family:
         if only_built:
             self._seconds[:, ~np.isin(range(len(self._candidates)), [self._columns[x] for x in self.built])] = np.inf
         self.chosen = []
-        for column in cover(self._seconds, self._weights, tolerance):
+        for column in cover(np.array([*map(self._allowed, self._rows.values())]), self._weights, tolerance):
             facts, _, strategy = self._candidates[column]
             heaviest = list(self._rows)[(np.isfinite(self._seconds[:, column]) * (self._weights + 1)).argmax()]
             problem = self._at(heaviest) if {Mode.KNOWN, Mode.IGNORE} & {*strategy.remainders} else self.problem
@@ -95,6 +120,9 @@ class Family:
         if isinstance(outcome, str):
             column[:] = np.inf
             self._reasons.append(outcome)
+            for pinned, winner in self._winners.values():
+                if pinned == self._columns[build]:
+                    winner.passed_over(outcome)
             return
         self.built[build] = outcome
         for shape, row in self._rows.items():
@@ -107,7 +135,7 @@ class Family:
 
         There are no times for a call that only the compact entry serves.
         """
-        row = self._seconds[self._rows[shape]]
+        row = self._allowed(self._rows[shape])
         times = row[[self._columns[build] for build in self.chosen]]
         return (
             (int(times.argmin()), float(times.min()), float(row.min())) if np.isfinite(times.min()) else (0, None, None)
@@ -118,9 +146,9 @@ class Family:
         for bounds in itertools.product(*BOUNDS):
             sizes = {name: bound * 3 // 4 for name, bound in zip("mnk", bounds, strict=True)}
             rankings = {}
-            for facts in {build.facts for build in self.chosen}:
+            for facts in {build.facts for build in self.chosen} & self._wishes.keys():
                 odd = {self.problem.dimensions(matrix)[1] for matrix in "abd" if getattr(facts, matrix) < VECTOR}
                 rankings[facts] = self._rank(facts, Shape(*(size - (name in odd) for name, size in sizes.items())))
             places = (self._candidates[self._columns[build]] for build in self.chosen)
-            times = [rankings[facts].seconds[index] for facts, index, _ in places]
+            times = [np.inf if index is None else rankings[facts].seconds[index] for facts, index, _ in places]
             yield tuple(np.argsort(times, kind="stable").tolist())

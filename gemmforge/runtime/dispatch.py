@@ -1,7 +1,7 @@
 """Finds the entry for a call: among those that are prepared, in memory or on disk, or by building it."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,11 +13,11 @@ from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.launch import Entry
 from gemmforge.core.planner import MAX_ATTEMPTS, no_strategy
-from gemmforge.core.problem import NOTHING, Facts, Problem, Shape
+from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.device import Device
 from gemmforge.errors import Refusal, RequestError
-from gemmforge.runtime import cache, first_use, manifest
+from gemmforge.runtime import cache, first_use, invariance, manifest, winners
 
 Call = Mapping[str, int]
 
@@ -54,26 +54,61 @@ def _stored(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel])
 
 
 def _shapeless(problem: Problem) -> Problem:
-    return attrs.evolve(problem, shape=Shape(0, 0, 0))
+    return attrs.evolve(problem, shape=Shape(0, 0, 0), count=1)
+
+
+def entry_key(problem: Problem, facts: Facts, strategy: Strategy) -> tuple[Any, ...]:
+    """The shape is no part of it, but for remainders that the entry holds as constants."""
+    modes = zip(problem.shape, strategy.tile, strategy.remainders, strict=True)
+    known = tuple(size % tile for size, tile, mode in modes if mode == Mode.KNOWN)
+    return _shapeless(problem), facts, strategy, known
 
 
 def entry_kernel(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Kernel:
-    """A kernel of one entry. The shape is no part of its key, but for remainders that it holds as constants."""
-    modes = zip(problem.shape, strategy.tile, strategy.remainders, strict=True)
-    known = tuple(size % tile for size, tile, mode in modes if mode == Mode.KNOWN)
-    key = (_shapeless(problem), facts, strategy, known)
+    """A kernel of one entry."""
+    key = entry_key(problem, facts, strategy)
     return _remembered(backend, key, lambda: planner.build_entry(backend, problem, facts, strategy))
 
 
 def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
     """A kernel for every call, which the assembler's checkers have passed."""
 
-    def build() -> Kernel:
-        kernel = planner.build_kernel(backend, problem, wishes)
-        first_use.require_no_finding(kernel)
-        return kernel
+    def checked(key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel:
+        def built() -> Kernel:
+            first_use.require_no_finding(kernel := build())
+            return kernel
 
-    return _remembered(backend, (problem, tuple(sorted(wishes.items()))), build)
+        return _remembered(backend, (problem, *key), built)
+
+    if not wishes and (winner := winners.find(backend.target.name, problem, backend.target.units, any_chip=True)):
+        try:
+            return checked((winner.facts, winner.strategy), lambda: _round_winner(backend, problem, winner))
+        except Refusal as refusal:
+            winner.passed_over(refusal)
+    return checked((tuple(sorted(wishes.items())),), lambda: planner.build_kernel(backend, problem, wishes))
+
+
+def _round_winner(backend: Backend, problem: Problem, winner: winners.Winner) -> Kernel:
+    """The entry that was timed, in its place among the planner's own."""
+    parts: dict[Facts, Strategy] = {}
+
+    def add(facts: Facts, wishes: Wishes) -> None:
+        def buildable(strategy: Strategy) -> Strategy:
+            taken = (
+                each.tile for other, each in parts.items() if other != ALIGNED and other.ordinary == facts.ordinary
+            )
+            if facts != ALIGNED and strategy.tile in taken:
+                raise Refusal("its functions would have the names of the winner's")
+            return entry_kernel(backend, problem, facts, strategy).entries[0].strategy
+
+        if facts not in parts:
+            parts[facts] = planner.first_built(backend, problem, facts, wishes, buildable)
+
+    add(winner.facts, winner.wishes)
+    for facts in (ALIGNED, UNALIGNED, NOTHING):
+        add(facts, {})
+    order = sorted(parts.items(), key=lambda part: (not part[0].ordinary, part[0] != ALIGNED))
+    return planner.build_entries(backend, problem, order)
 
 
 def _serving(kernel: Kernel, call: Call) -> Entry | None:
@@ -82,7 +117,16 @@ def _serving(kernel: Kernel, call: Call) -> Entry | None:
 
 def _rank(device: Device, problem: Problem, call: Call, wishes: Wishes) -> tuple[Facts, planner.Ranking]:
     facts = Facts.of(problem, call) if call["k"] else NOTHING
-    return facts, planner.rank(registry.backend(device.arch), problem, facts, wishes, device.units)
+    rank = invariance.rank if problem.batch_invariant and call["k"] else planner.rank
+    return facts, rank(registry.backend(device.arch), problem, facts, wishes, device.units)
+
+
+def serving(
+    backend: Backend, problem: Problem, facts: Facts, ranking: planner.Ranking, call: Call
+) -> Iterator[Strategy]:
+    """The ranked strategies whose edge strategies take this call, best first."""
+    shapeless = _shapeless(problem)
+    return (each for each, _ in ranking if evaluate(planner.requirement(backend, shapeless, facts, each), call))
 
 
 def _build_best(
@@ -91,16 +135,27 @@ def _build_best(
     facts, ranking = _rank(device, problem, call, wishes)
     reasons = []
     backend = registry.backend(device.arch)
-
-    def serves(strategy: Strategy) -> bool:
-        return wanted(strategy) and evaluate(planner.requirement(backend, _shapeless(problem), facts, strategy), call)
-
-    for strategy in islice(filter(serves, (candidate.strategy for candidate in ranking)), MAX_ATTEMPTS):
+    for strategy in islice(filter(wanted, serving(backend, problem, facts, ranking, call)), MAX_ATTEMPTS):
         try:
             return entry_kernel(backend, problem, facts, strategy)
         except Refusal as refusal:
             reasons.append(str(refusal))
     raise no_strategy(backend, problem, reasons or list(ranking.refusals.values()))
+
+
+def _winner(device: Device, problem: Problem, call: Call) -> winners.Winner | None:
+    """The tuning file's, if this call is aligned as the timed one was. An emulator stands for any chip of its kind."""
+    winner = winners.find(registry.backend(device.arch).target.name, problem, device.units, device.emulated)
+    return winner if winner and winner.facts == Facts.of(problem, call) else None
+
+
+def _build_winner(device: Device, problem: Problem, call: Call) -> Kernel | None:
+    if winner := _winner(device, problem, call):
+        try:
+            return _build_best(device, problem, call, winner.wishes)
+        except Refusal as refusal:
+            winner.passed_over(refusal)
+    return None
 
 
 def _weights_key(device: Device, problem: Problem, call: Call) -> tuple[Any, ...]:
@@ -111,6 +166,11 @@ def prepare(device: Device, problem: Problem, call: Call) -> None:
     """Builds and loads this call's entry, for `choose` to pick from in calls with such a B and no more rows."""
     kernel = _build_best(device, problem, call, {}, lambda each: each.remainders[0] not in (Mode.IGNORE, Mode.KNOWN))
     handle(device, kernel)
+    for m, n, k in winners.shapes(kernel.arch):
+        if m <= call["m"] and (n, k) == problem.shape[1:]:
+            fewer = attrs.evolve(problem, shape=Shape(m, n, k))
+            if tuned := _build_winner(device, fewer, {**call, "m": m}):
+                handle(device, tuned)
     with _lock:
         key = _weights_key(device, problem, call)
         others = [item for item in _prepared.get(key, []) if item[0] != call["m"] or item[1] is not kernel]
@@ -133,8 +193,10 @@ def _choose_prepared(device: Device, problem: Problem, call: Call) -> Kernel | N
 
 def choose(device: Device, problem: Problem, call: Call, wishes: Wishes, kernel: Kernel | None) -> tuple[Kernel, Entry]:
     """The call's entry, in `kernel` if one is given. Only the alignment of the call's addresses matters."""
-    if kernel is None and not wishes and (ready := _choose_prepared(device, problem, call)):
-        return ready, ready.entries[0]
+    if kernel and problem.batch_invariant and not kernel.problem.batch_invariant:
+        raise RequestError("a generated kernel's entries sum in different orders: for batch_invariant, call matmul")
+    if kernel is None and not wishes:
+        kernel = _build_winner(device, problem, call) or _choose_prepared(device, problem, call)
     kernel = kernel or _build_best(device, problem, call, wishes)
     if entry := _serving(kernel, call):
         return kernel, entry

@@ -1,0 +1,167 @@
+"""The tuning file: a line of JSON for each winner that `gemmforge tune` has found.
+
+Lines are only ever appended, and each states its version. So a damaged line costs no other, processes can write at
+once, and `cat` merges files. Of two lines for one problem and chip, the later counts.
+"""
+
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+
+from gemmforge.core.problem import Facts, Problem, Shape
+from gemmforge.core.strategy import Strategy, Wishes, parse_wishes
+from gemmforge.core.types import dtype
+from gemmforge.errors import RequestError
+from gemmforge.runtime.options import parse_shape
+from gemmforge.runtime.views import View
+
+FORMAT, VERSION = "gemmforge tuning", 1
+VARIABLE = "GEMMFORGE_TUNING_FILE"
+# What a line says of its problem. Every other field has its default, which is what it was before that field existed.
+_FIELDS: dict[str, Any] = {"shape": parse_shape, "layout": str.lower, "conjugate": str.lower}
+_FIELDS |= dict.fromkeys(("a", "b", "d", "accumulate", "bias"), dtype)
+
+
+class Winner(NamedTuple):
+    problem: Problem
+    units: int
+    strategy: str
+    place: str  # file and line
+
+    @property
+    def facts(self) -> Facts:
+        """Of the call that was timed."""
+        return Facts.of(self.problem, timed_call(self.problem))
+
+    @property
+    def wishes(self) -> Wishes:
+        """A field newer than the line has its default. One that is gone, or whose value is, is left to the plugin."""
+        found = {each.name: each.default for each in attrs.fields(Strategy) if each.default is not attrs.NOTHING}
+        for item in self.strategy.split(","):
+            found.pop(item.partition("=")[0].strip(), None)
+            with contextlib.suppress(RequestError):
+                found |= parse_wishes(item)
+        return found
+
+    def passed_over(self, reason: object) -> None:
+        message = f"{self.place}: the winner for {self.problem.shape} is not used, and the planner chooses: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def timed_call(problem: Problem) -> dict[str, int]:
+    """On dense matrices, of which a single row has the aligned stride that `matmul` gives it."""
+    call = problem.dense_call()
+    for name in "abd":
+        (rows, columns), each = problem.dimensions(name), problem.dtype(name)
+        if call[rows] == 1:
+            call[f"ld{name}"] = View(0, (1, call[columns]), (0, each.size), each).readings()["r"]
+    return call
+
+
+def path() -> Path:
+    default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "gemmforge", "tuning.jsonl")
+    return Path(os.environ.get(VARIABLE) or default).expanduser()
+
+
+def line(problem: Problem, arch: str, units: int, strategy: str, notes: Mapping[str, Any]) -> str:
+    """`notes` are for people: no reader depends on them."""
+    stated = {name: str(value) for name in _FIELDS if (value := getattr(problem, name))}
+    assert _problem(stated) == problem, "a line cannot say all of this problem"
+    chip = {"format": FORMAT, "version": VERSION, "arch": arch, "units": units}
+    return json.dumps(chip | {"problem": stated, **notes, "strategy": strategy})
+
+
+def append(file: Path, *lines: str) -> None:
+    """Adds those that are not there yet. With none, it only finds out whether it could."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a+b") as opened:
+        fcntl.flock(opened, fcntl.LOCK_EX)
+        opened.seek(0)
+        data = opened.read()
+        start = json.dumps({"format": FORMAT}).encode()
+        if FORMAT.encode() not in data and not start.startswith(data.strip(b"\xef\xbb\xbf \t\r\n")):
+            raise RequestError(f"{file} is not a tuning file in UTF-8, so nothing is added to it: name another")
+        if new := "".join(f"{each}\n" for each in lines if each.encode() not in data):
+            opened.write(b"\n" * (data[-1:] not in b"\n") + new.encode())
+            opened.flush()
+            os.fsync(opened.fileno())
+    read.cache_clear()
+
+
+def _problem(stated: Mapping[str, str]) -> Problem:
+    if unknown := stated.keys() - _FIELDS.keys():
+        raise RequestError(f"its problem has {min(unknown)!r}, which this gemmforge does not tune")
+    if missing := _FIELDS.keys() - stated.keys() - {"bias", "conjugate"}:
+        raise KeyError(min(missing))
+    return Problem(**{name: _FIELDS[name](value) for name, value in stated.items()})
+
+
+def _winner(text: str, place: str) -> tuple[str, Winner]:
+    data = json.loads(text)
+    if data["format"] != FORMAT:
+        raise RequestError("it is no line of a tuning file")
+    if data["version"] > VERSION:
+        raise RequestError(f"it has version {data['version']}, and this gemmforge reads {VERSION}: upgrade gemmforge")
+    if "=" not in data["strategy"]:
+        raise RequestError("its strategy is empty")
+    return data["arch"].lower(), Winner(_problem(data["problem"]), int(data["units"]), data["strategy"].strip(), place)
+
+
+def _lines(file: Path) -> Iterator[tuple[int, str]]:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError) or os.environ.get(VARIABLE):
+            warnings.warn(f"cannot read the tuning file {file}: {error.strerror}", RuntimeWarning, stacklevel=1)
+        return
+    for number, text in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines(), 1):
+        if (text := text.strip("\ufeff \t")) and text[0] != "#":
+            yield number, text
+
+
+@functools.cache
+def read(file: Path) -> dict[tuple[str, Problem], dict[int, Winner]]:
+    """By architecture and problem, then by compute units. Read once, so that a process's calls keep their bits."""
+    found: dict[tuple[str, Problem], dict[int, Winner]] = {}
+    faults = []
+    for number, text in _lines(file):
+        try:
+            arch, winner = _winner(text, place := f"{file}, line {number}")
+        except KeyError as error:
+            faults.append(f"{place}: it has no {error}")
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            faults.append(f"{place}: {error if isinstance(error, RequestError) else f'it is damaged ({error})'}")
+        else:
+            chips = found.setdefault((arch, winner.problem), {})
+            chips.pop(winner.units, None)
+            chips[winner.units] = winner
+    if faults:
+        more = f" with {len(faults) - 1} more" * (len(faults) > 1)
+        warnings.warn(f"{faults[0]}. It is passed over{more}; other lines are used", RuntimeWarning, stacklevel=1)
+    return found
+
+
+def find(arch: str, problem: Problem, units: int, any_chip: bool = False) -> Winner | None:
+    """The winner on a chip with these compute units or, with `any_chip`, else the architecture's latest.
+
+    It serves with any C, and with a bias that has no winner of its own. No line serves a problem that asks for more,
+    such as a batch, an epilogue or `batch_invariant`.
+    """
+    if found := read(path()):
+        for bias in (problem.bias, None):
+            chips = found.get((arch, attrs.evolve(problem, c=None, bias=bias, deterministic=True)), {})
+            if chips and (units in chips or any_chip):
+                return chips.get(units) or next(reversed(chips.values()))
+    return None
+
+
+def shapes(arch: str) -> set[Shape]:
+    return {problem.shape for each, problem in read(path()) if each == arch}
