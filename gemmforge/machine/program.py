@@ -75,6 +75,8 @@ class Pipe:
     matrix: bool = False  # the other instructions are placed in the shadows of these
     queued: bool = False  # keeps its order among the pipes of its name
     lazy: bool = False  # placed as late as its users allow
+    spread: bool = False  # spaced over the whole block, since only so many can be in flight
+    lead: int = 0  # the start of a matrix instruction's shadow, in which this cannot issue
     counter: Counter | None = None
     in_order: bool = True  # whether it leaves its counter in the order of issue
     early_write: bool = False  # its results may not share registers with its sources

@@ -5,10 +5,11 @@ After each matrix instruction, the ready ones with the earliest deadlines fill i
 rates and the register limit allow; what a matrix instruction still lacks when its turn comes is issued at once.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from gemmforge.machine.liveness import live_out
-from gemmforge.machine.program import File, Instruction, Program
+from gemmforge.machine.program import File, Instruction, Pipe, Program
 
 _STEP = 16  # cycles by which the clock moves on while nothing can issue
 _NOTICE = 64  # cycles before its deadline at which an instruction becomes urgent
@@ -98,8 +99,17 @@ class _Scheduler:
         self.earliest = [0] * len(instructions)
         self.ready = {i for i, count in enumerate(self.missing) if not count and not instructions[i].pipe.matrix}
         self.order: dict[int, None] = {}
-        self.rested: dict[str, int] = {}  # what is not urgent runs at half its pipe's rate, from this cycle on
-        self.clock = 0
+        self.rested: dict[str, int] = {}  # the cycle from which a pipe takes what is not urgent
+        self.spacing = self._spacings()
+        self.clock = self.shadow = 0  # now, and when the last matrix instruction issued
+
+    def _spacings(self) -> dict[Pipe, int]:
+        """What is not urgent runs at half its pipe's rate at most. What is spread ends half its latency early."""
+        span = sum(self.instructions[index].pipe.interval for index in self.spine)
+        return {
+            pipe: max(2 * pipe.interval - pipe.issue, pipe.spread * (span - pipe.latency // 2) // count - pipe.issue)
+            for pipe, count in Counter(each.pipe for each in self.instructions).items()
+        }
 
     def _deadlines(self) -> list[int]:
         fixed, end = {}, 0
@@ -132,16 +142,20 @@ class _Scheduler:
         crowded = False
         for index in sorted(self.ready, key=lambda index: (self.deadline[index], index)):
             pipe = self.instructions[index].pipe
-            if self.earliest[index] > (self.clock if pipe.counter else end - pipe.issue):
+            start = self._start(pipe)
+            if self.earliest[index] > (start if pipe.counter else end - pipe.issue):
                 continue
             urgent = self.deadline[index] <= progress + _NOTICE
-            if not urgent and (pipe.lazy or self.clock < self.rested.get(pipe.name, 0)):
+            if not urgent and (pipe.lazy or start < self.rested.get(pipe.name, 0)):
                 continue
             growth = self.pressure.growth(index)
             if growth <= 0 or (not crowded and self.pressure.live + growth <= self.limit):
                 return index
             crowded = True  # what is less urgent must not take the registers that this one waits for
         return None
+
+    def _start(self, pipe: Pipe) -> int:
+        return max(self.clock, self.shadow + pipe.lead)
 
     def _force(self, index: int) -> None:
         needed, pending = {index}, [index]
@@ -169,11 +183,14 @@ class _Scheduler:
         self.order[index] = None
         self.ready.discard(index)
         self.pressure.issue(index)
+        pipe = self.instructions[index].pipe
+        self.clock = self._start(pipe)
+        if pipe.matrix:
+            self.shadow = self.clock
         for user, delay in self.after[index]:
             self.earliest[user] = max(self.earliest[user], self.clock + delay)
             self.missing[user] -= 1
             if not self.missing[user] and not self.instructions[user].pipe.matrix:
                 self.ready.add(user)
-        pipe = self.instructions[index].pipe
-        self.rested[pipe.name] = self.clock + 2 * pipe.interval - pipe.issue
+        self.rested[pipe.name] = self.clock + self.spacing[pipe]
         self.clock += pipe.issue

@@ -2,6 +2,7 @@
 
 import random
 
+import attrs
 import pytest
 
 from gemmforge.errors import Refusal
@@ -156,3 +157,25 @@ def test_suits_keeps_registers_out_of_each_others_bank():
     add_block(program, op("make", [first]), op("make", [second]), op("use", [], [first, second]))
     allocate(program, suits=lambda register, index: register is first or index % 2 != first.index % 2)
     assert (first.index, second.index) == (0, 3)
+
+
+def shadowed(pipe, count, multiplies):
+    """The schedule of independent instructions, whose results the next trip needs, among multiplies of 16 cycles."""
+    program = Program()
+    block, total = add_block(program), program.register((A,))
+    block.instructions += [op("L", [program.register((V,))], pipe=pipe) for _ in range(count)]
+    matrix = Pipe("matrix", interval=16, matrix=True)
+    block.instructions += [op("M", [total], [total], matrix) for _ in range(multiplies)]
+    schedule(program, V, 64)
+    return "".join(names(block))
+
+
+def test_spread_loads_are_spaced_over_the_block_but_for_half_their_latency():
+    pipe = Pipe("load", latency=128, interval=8, queued=True, counter=LOAD.counter)
+    assert shadowed(pipe, 4, 20) == "ML" * 4 + "M" * 16
+    assert shadowed(attrs.evolve(pipe, spread=True), 4, 20) == "MLMMM" * 4 + "M" * 4
+
+
+def test_a_lead_leaves_less_of_each_shadow():
+    assert shadowed(Pipe("vector"), 6, 4) == "MLLLMLLLMM"
+    assert shadowed(Pipe("vector", lead=8), 6, 4) == "MLLMLLMLLM"
