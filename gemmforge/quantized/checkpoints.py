@@ -86,7 +86,9 @@ def _fields(words: np.ndarray, bits: int, places: tuple[int, ...] | None = None)
 def _group(size: int | None, k: int, groups: int) -> int | None:
     """Checkpoints' groups divide k, or are a power of two."""
     if size is None and groups > 1:
-        sizes = {each for each in (k // groups, 1 << (-(-k // groups) - 1).bit_length()) if each and -(-k // each) == groups}
+        sizes = {
+            each for each in (k // groups, 1 << (-(-k // groups) - 1).bit_length()) if each and -(-k // each) == groups
+        }
         if len(sizes) != 1:
             raise RequestError(f"{groups} groups of {k} inputs do not say how large one is: give group_size")
         (size,) = sizes

@@ -20,7 +20,7 @@ _GROUPS = (1, 16, 32, 64, 128)  # sides of a block that stay what they are, even
 _ARRAYS = ("data", "scale", "zero_point", "order", "sums")
 
 
-@attrs.frozen(init=False, eq=False, repr=False)
+@attrs.frozen(init=False, eq=False, repr=False, slots=False)
 class Quantized:
     """A rows × k matrix, or a stack of them, whose values are (code - zero_point) × scale. It shares its arrays.
 
@@ -33,7 +33,8 @@ class Quantized:
         shape: (rows, k), after a stack's dimensions if you like. Needed where the last byte of a row is not full.
         block: (rows, k) that share a scale; None for all of either. Needed where the blocks do not divide the matrix.
         order: column j of all the above is column `order[j]` of the matrix.
-        sums: of each row's integer codes, which saves computing them when the other operand has zero points.
+        sums: of each row's integer codes, or rows × groups of them where scales or zero points vary along k. They
+            save a pass when the other operand has integers with zero points.
     """
 
     dtype: DType
@@ -73,7 +74,10 @@ class Quantized:
         zero_point = _spread("zero_point", zero_point, extents, f"{rows}×{k} in blocks of {sides}", True)
         if sums is not None and not kind.integer:
             raise RequestError(f"sums are of integer codes, and these are {kind}")
-        order, sums = _indices("order", order, data, (*stack, k)), _indices("sums", sums, data, (*stack, rows))
+        if sums is not None:
+            sums = checked("sums", sums)[..., None] if checked("sums", sums).ndim < data.ndim else sums
+            sums = _indices("sums", sums, data, (*stack, rows, sums.shape[-1]))
+        order = _indices("order", order, data, (*stack, k))
         if order is not None and (np.sort(on_host(order)) != np.arange(k)).any():
             raise RequestError(f"order has each of the {k} columns once")
         self.__attrs_init__(kind, data, scale, zero_point, order, sums, sides, k, False)
@@ -131,7 +135,8 @@ class Quantized:
     def replace(self, **fields: Any) -> Self:
         """With other values for some fields, unchecked."""
         new = object.__new__(type(self))
-        new.__attrs_init__(**attrs.asdict(self, recurse=False) | fields)
+        for name in (*_ARRAYS, "dtype", "block", "k", "transposed"):
+            object.__setattr__(new, name, fields[name] if name in fields else getattr(self, name))
         return new
 
     def map(self, change: Callable[[Any], Any]) -> Self:

@@ -1,0 +1,68 @@
+"""From values to codes: the scale that suits a block, and each element's code. Chips and the host get the same bits."""
+
+import attrs
+
+from gemmforge.core import codes
+from gemmforge.core.codes import INFINITY, MAGNITUDE, NAN, SIGN, times
+from gemmforge.core.formula import Formula, apply, choose, constant, narrow, widen
+from gemmforge.core.scaling import Scaling
+from gemmforge.core.types import E8M0, F32, I32, DType
+
+_FAR = 1 << 30  # from any code, and yet a zero point can be added to it
+
+
+def reaches(value: Formula, scaling: Scaling | None) -> list[Formula]:
+    """How far an f32 lies from zero, or with zero points how far above and below, as bits whose maxima are a block's.
+
+    NaN reaches furthest. The maxima start from 0.
+    """
+    return [value.bits, value.bits ^ SIGN] if scaling and scaling.zero else [value.bits & MAGNITUDE]
+
+
+@attrs.frozen
+class Fit:
+    """code = round(value × factor) + zero. `scale` has the bits of the factor's reciprocal, in the scales' type."""
+
+    scale: Formula
+    factor: Formula
+    zero: Formula | None
+
+
+def fit(furthest: list[Formula], scaling: Scaling, dtype: DType) -> Fit:
+    """For a block with these maxima of `reaches`. One that is not finite gets the scale NaN."""
+    assert scaling.scale
+    if scaling.scale == E8M0:
+        code = codes.shared_exponent(furthest[0], dtype)
+        return Fit(code, choose("eq", code, 0xFF, NAN, 254 - code << 23).bits, None)
+    lowest, highest = codes.limits(dtype)
+    span, steps = furthest[0].bits, highest
+    if scaling.zero:  # halves, whose sum cannot overflow
+        span, steps = apply("add", *(_halved(each) for each in furthest)), (highest - lowest) / 2
+    # The scale and its reciprocal stay normal numbers.
+    scale = codes.quotient(apply("max", span.bits, constant(steps * 2.0**-125, F32).detail).bits, steps)
+    code, nan = scale.bits, NAN
+    if scaling.scale != F32:  # rounded up, so that nothing is clipped
+        code, nan = narrow(scale, scaling.scale), codes.FORMATS[scaling.scale].nan
+        code += widen(code, scaling.scale) < scale
+        scale = widen(code, scaling.scale)
+    worst = apply("max", apply("max", furthest[0], furthest[-1]), scale.bits)
+    factor = choose("lt", worst, INFINITY, codes.quotient(1.0, scale).bits, NAN).bits
+    zero = apply("min", times(furthest[1].bits, factor).to(I32) + lowest, highest) if scaling.zero else None
+    return Fit(choose("lt", worst, INFINITY, code, nan), factor, zero)
+
+
+def _halved(bits: Formula) -> Formula:
+    """Through the exponent, so that no selector fuses it with the sum. Subnormals count as 0."""
+    return apply("max", bits - (1 << 23), 0).bits
+
+
+def rounded(
+    value: Formula, dtype: DType, factor: Formula | None, zero: Formula | None, random: Formula | None
+) -> Formula:
+    """The number that narrowing to `dtype` makes the value's code."""
+    value = value if factor is None else times(value, factor)
+    if random is not None and not value.dtype.integer:
+        value = codes.dithered(value, dtype, random)
+    if zero is None:
+        return value.to(I32) if dtype.integer else value
+    return apply("min", apply("max", value.to(I32), -_FAR), _FAR) + zero
