@@ -28,21 +28,23 @@ def _wait(counts: Mapping[Counter, int]) -> Instruction:
 
 
 # Intervals are each SIMD's share of a unit that all four use. Loads do not reuse their address registers, since a
-# page fault replays them.
+# page fault replays them. Only scalar instructions issue in an MFMA's second slot; a 16-byte store to LDS takes five.
 DIALECT = Dialect(
     wave_size=64,
     scalar_sources=1,
     long_literals=False,
     pipes={
         Kind.SCALAR: Pipe("scalar", latency=8),
-        Kind.VECTOR: Pipe("vector"),
+        Kind.VECTOR: Pipe("vector", lead=8),
         Kind.TRANSCENDENTAL: Pipe("transcendental", latency=16),
         Kind.SCALAR_LOAD: Pipe("scalar load", counter=LGKMCNT, in_order=False, early_write=True),
-        Kind.LOAD: Pipe("load", latency=1024, interval=32, queued=True, counter=VMCNT, early_write=True),
+        Kind.LOAD: Pipe(
+            "load", latency=1024, interval=32, queued=True, counter=VMCNT, early_write=True, spread=True, lead=8
+        ),
         Kind.STORE: Pipe("store", interval=48, queued=True, counter=VMCNT),
-        Kind.LDS_READ: Pipe("LDS read", latency=192, interval=16, queued=True, counter=LGKMCNT),
-        Kind.LDS_NARROW_READ: Pipe("LDS read", latency=192, interval=4, queued=True, counter=LGKMCNT),
-        Kind.LDS_WRITE: Pipe("LDS write", latency=96, interval=32, queued=True, counter=LGKMCNT),
+        Kind.LDS_READ: Pipe("LDS read", latency=192, interval=16, queued=True, counter=LGKMCNT, lead=8),
+        Kind.LDS_NARROW_READ: Pipe("LDS read", latency=192, interval=4, queued=True, counter=LGKMCNT, lead=8),
+        Kind.LDS_WRITE: Pipe("LDS write", 20, latency=96, interval=32, queued=True, counter=LGKMCNT, lead=8),
         Kind.CONTROL: _CONTROL,
         Kind.BARRIER: Pipe("barrier", queued=True),
     },

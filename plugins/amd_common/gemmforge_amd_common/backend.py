@@ -1,11 +1,12 @@
 """From selected instructions to a code object: the machine passes, as both families compose them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import attrs
 
 from gemmforge.core.kernel import Function, Module
+from gemmforge.core.launch import BoundLaunch
 from gemmforge.core.target import Target
 from gemmforge.errors import Refusal
 from gemmforge.machine.allocate import Budget, allocate
@@ -113,6 +114,11 @@ class AmdAssembler:
 
     def encode(self, assembly: str) -> bytes:
         return assembler.assemble(assembly, self.target.name)
+
+    def loop_cycles(self, module: Module, bound: BoundLaunch) -> dict[str, Any] | None:
+        from gemmforge_amd_common.cycles import explained
+
+        return explained(module, self.target, bound)
 
     def check(self, module: Module) -> list[str]:
         from gemmforge_amd_common.checks import check

@@ -10,6 +10,7 @@ from gemmforge.core.values import Values
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.code import Code, Source, is_vector
 from gemmforge_amd_common.isa import Dialect, signed
+from gemmforge_amd_common.kernargs import Kernargs
 
 T = TypeVar("T")
 Words = tuple[Source, ...]  # lowest first
@@ -46,12 +47,12 @@ def word_count(value: Expr) -> int:
 
 
 class Integers:
-    """Owns the code being written. `argument` gives the register of an expression that the host computes."""
+    """Owns the code being written."""
 
-    def __init__(self, name: str, dialect: Dialect, argument: Callable[[Expr], Register]) -> None:
+    def __init__(self, name: str, dialect: Dialect, argument: Any = None) -> None:
         self.values: Values[Source] = Values(self.word)
         self.code = Code(name, dialect, lambda: self.values.code)
-        self.argument = argument
+        self.kernargs = Kernargs(self.code)
         self.variables: dict[str, Register] = {}
         self._masks: dict[Any, Register] = {}  # the most recently used last
         self._masks_in: list[Any] | None = None
@@ -149,7 +150,7 @@ class Integers:
 
     def _compute(self, value: Expr, count: int) -> Words:
         if value.is_argument or value.op == "variable":
-            home = self.argument(value) if value.is_argument else self.variables[value.detail]
+            home = self.kernargs.integer(value) if value.is_argument else self.variables[value.detail]
             if count <= home.size:
                 return tuple(home)[:count]
         if count == 2 and (_unsigned(value) or not value.wide):

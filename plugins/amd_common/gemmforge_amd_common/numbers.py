@@ -30,7 +30,10 @@ class Numbers:
         self.part = self.dtype.part
 
     def scalar(self, name: str) -> Number:
-        return tuple(map(self.context.argument, (name, f"{name}_imag")[: 1 + self.dtype.complex]))
+        return tuple(
+            self.context.integers.kernargs.scale(each, self.part)
+            for each in (name, f"{name}_imag")[: 1 + self.dtype.complex]
+        )
 
     def read(self, element: Element, dtype: DType) -> Number:
         """An element of the accumulator or of a load."""

@@ -12,14 +12,12 @@ from gemmforge.core.launch import Launch
 from gemmforge.core.strategy import Route
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import MARKER, Instruction, Program, Register
-from gemmforge_amd_common import copies, slides
-from gemmforge_amd_common.codeobject import argument_places
+from gemmforge_amd_common import copies, kernargs, slides
 from gemmforge_amd_common.context import COPIES, READS, Context
 from gemmforge_amd_common.fragments import Fragments
 from gemmforge_amd_common.isa import MOVE, SGPR, VGPR, Kind
 
 _MAX_THREADS = 1024
-_KERNARG_POINTER = 0  # its first SGPR, as the kernel descriptor enables it
 
 
 class Selector(Context):
@@ -40,17 +38,17 @@ class Selector(Context):
         variables[ir.WORKGROUP.detail] = self._workgroup_id()
         variables["wave"] = code.scalar("s_lshr_b32", self._first_thread(), self.lanes.bit_length() - 1)
         body = self._nested(self.program.body, frozenset())
-        self._load_arguments()
+        self.integers.kernargs.load_kept()
         code.sink().extend(body)
         code.emit("s_endpgm")
-        launch = Launch(self.program.name, self.program.grid, self.threads, tuple(self.arguments))
+        launch = Launch(self.program.name, self.program.grid, self.threads, tuple(self.integers.kernargs.arguments))
         return launch, code.finish(code.sink())
 
     def _workgroup_id(self) -> Register:
         """Copied out of the way if the arguments will overwrite it."""
         place = self.code.dialect.workgroup_id
         source = place if isinstance(place, str) else self.code.program.pinned(SGPR, place)
-        if isinstance(source, Register) and source.index < self.argument_registers.index:
+        if isinstance(source, Register) and source.index < kernargs.FIRST:
             return source
         self.code.emit("s_mov_b32", copy := self.code.sgpr(), source)
         return copy
@@ -58,15 +56,6 @@ class Selector(Context):
     def _first_thread(self) -> Register:
         self.code.emit("v_readfirstlane_b32", first := self.code.sgpr(), self.integers.variables["thread"])
         return first
-
-    def _load_arguments(self) -> None:
-        pointer = self.code.program.pinned(SGPR, _KERNARG_POINTER, 2)
-        done, end = 0, max(offset + size for offset, size in argument_places(self.arguments)) // 4
-        while done < end:
-            count = min(16, 1 << (end - done).bit_length() - 1)
-            name = "s_load_dword" + f"x{count}" * (count > 1)
-            self.code.emit(name, self.argument_registers[done : done + count], pointer, 4 * done)
-            done += count
 
     def _nested(self, block: ir.Block, changing: frozenset[str], sealed: bool = True) -> list[Any]:
         with self.integers.values.block(ir.assigned(block) | changing, sealed) as items:

@@ -105,7 +105,7 @@ class _Run:
                     raise self.program.finding(min(waves.at, len(self.program.code) - 1), finding) from None
             waiting, blocked = blocked, []
             for waves in waiting:
-                for part, released in _parts(waves, waves.released()):
+                for part, released in parts(waves, waves.released()):
                     if released:
                         part.pass_barrier()
                     (running if released else blocked).append(part)
@@ -132,8 +132,8 @@ class _Run:
                 waves.branches += 1
                 if waves.branches > _MOST_BRANCHES:
                     raise CheckFailed(f"a wave has branched {_MOST_BRANCHES} times and not ended")
-                for part, taken in _parts(waves, _taken(waves, instruction.name)):
-                    part.at = self.program.labels[instruction.target] if taken else at + 1
+                for part, branches in parts(waves, taken(waves, instruction.name)):
+                    part.at = self.program.labels[instruction.target] if branches else at + 1
                     running.appendleft(part)
                 return
             elif flow is _Flow.BARRIER:
@@ -156,14 +156,14 @@ class _Run:
         return built
 
 
-def _parts(waves: Waves, condition: Array) -> list[tuple[Waves, bool]]:
+def parts(waves: Waves, condition: Array) -> list[tuple[Waves, bool]]:
     true = np.count_nonzero(condition)
     if true in (0, condition.size):
         return [(waves, bool(true))]
     return [(waves.select(condition), True), (waves.select(~condition), False)]
 
 
-def _taken(waves: Waves, name: str) -> Array:
+def taken(waves: Waves, name: str) -> Array:
     condition = name.removeprefix("s_cbranch_")
     if name == "s_branch":
         return np.array(True)
@@ -210,6 +210,18 @@ def _start(
         if descriptor["system_sgpr_workgroup_id_y"] or descriptor["system_sgpr_workgroup_id_z"]:
             waves.s[TTMP + 7] = ids[1] | ids[2] << 16
     return waves
+
+
+def first_workgroup(
+    program: Program, descriptor: Descriptor, block: Triple, arguments: int, memory: GlobalMemory
+) -> Waves:
+    """The waves of a grid of one, at their start and with no LDS, for those who step them themselves."""
+    chip = program.chip
+    waves = -(-prod(block) // chip.lanes)
+    agents = waves * len(queues_into_lds(chip))
+    arrivals, published = np.zeros((1, waves), np.int32), np.zeros((2, 1, agents), np.int32)
+    residents = Residents(chip, memory, Owners(), SharedMemory(1, 0, agents), np.arange(1), arrivals, published, None)
+    return _start(program, descriptor, residents, (1, 1, 1), block, arguments)
 
 
 def _refuse_launch(descriptor: Descriptor, grid: Triple, block: Triple, arguments: bytes, lds_bytes: int) -> str | None:

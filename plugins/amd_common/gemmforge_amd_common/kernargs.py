@@ -1,0 +1,58 @@
+"""A function's arguments, as its code asks for them: the first stay in SGPRs, and the rest are loaded at each use."""
+
+from __future__ import annotations
+
+from gemmforge.core.expr import Expr
+from gemmforge.core.launch import Argument
+from gemmforge.core.problem import MAX_ADDRESS
+from gemmforge.core.types import DType
+from gemmforge.machine.program import Register
+from gemmforge_amd_common.code import Code
+from gemmforge_amd_common.codeobject import argument_places
+from gemmforge_amd_common.isa import SGPR
+
+_POINTER = 0  # its first SGPR, as the kernel descriptor enables it
+FIRST, _KEPT = 4, 40  # the first SGPR that holds arguments, and how many do
+
+
+class Kernargs:
+    def __init__(self, code: Code) -> None:
+        self.code = code
+        self.arguments: list[Argument] = []
+        self._pointer = code.program.pinned(SGPR, _POINTER, 2)
+        self._registers = code.program.pinned(SGPR, FIRST, _KEPT)
+        self._places: dict[Expr | str, range] = {}  # words
+        self.passing: set[str] = set()  # the variables of those that are not kept
+
+    def integer(self, value: Expr) -> Register:
+        """One that the host computes."""
+        name = value.detail if value.op == "variable" else f"derived_{len(self.arguments)}"
+        wide = "pointer" if value.hi >= MAX_ADDRESS else "i64"
+        register = self._read(value, Argument(name, wide if value.wide else "i32", value))  # type: ignore[arg-type]
+        if not register.root.pinned:
+            self.passing |= value.variables
+        return register
+
+    def scale(self, name: str, dtype: DType) -> Register:
+        return self._read(name, Argument(name, dtype.name, name))  # type: ignore[arg-type]
+
+    def _read(self, key: Expr | str, argument: Argument) -> Register:
+        if key not in self._places:
+            self.arguments.append(argument)
+            *_, (offset, size) = argument_places(self.arguments)
+            self._places[key] = range(offset // 4, (offset + size) // 4)
+        words = self._places[key]
+        if words.stop <= _KEPT:
+            return self._registers[words.start : words.stop]
+        return self._load(self.code.sgpr(len(words)), words.start)
+
+    def load_kept(self) -> None:
+        done, end = 0, min(max((words.stop for words in self._places.values()), default=0), _KEPT)
+        while done < end:
+            count = min(16, 1 << (end - done).bit_length() - 1)
+            self._load(self._registers[done : done + count], done)
+            done += count
+
+    def _load(self, result: Register, word: int) -> Register:
+        self.code.emit("s_load_dword" + f"x{result.size}" * (result.size > 1), result, self._pointer, 4 * word)
+        return result
