@@ -101,18 +101,20 @@ def _problem(stated: Mapping[str, str]) -> Problem:
         raise RequestError(f"its problem has {min(unknown)!r}, which this gemmforge does not tune")
     if missing := _FIELDS.keys() - stated.keys() - {"bias", "conjugate"}:
         raise KeyError(min(missing))
-    return Problem(**{name: _FIELDS[name](value) for name, value in stated.items()})
+    return Problem(**{name: _FIELDS[name](value.strip()) for name, value in stated.items()})
 
 
 def _winner(text: str, place: str) -> tuple[str, Winner]:
     data = json.loads(text)
     if data["format"] != FORMAT:
         raise RequestError("it is no line of a tuning file")
-    if data["version"] > VERSION:
+    if int(data["version"]) > VERSION:
         raise RequestError(f"it has version {data['version']}, and this gemmforge reads {VERSION}: upgrade gemmforge")
     if "=" not in data["strategy"]:
         raise RequestError("its strategy is empty")
-    return data["arch"].lower(), Winner(_problem(data["problem"]), int(data["units"]), data["strategy"].strip(), place)
+    return data["arch"].strip().lower(), Winner(
+        _problem(data["problem"]), int(data["units"]), data["strategy"].strip(), place
+    )
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
@@ -123,7 +125,7 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
             warnings.warn(f"cannot read the tuning file {file}: {error.strerror}", RuntimeWarning, stacklevel=1)
         return
     for number, text in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines(), 1):
-        if (text := text.strip("\ufeff \t")) and text[0] != "#":
+        if (text := text.strip("\ufeff \t")) and not text.startswith(("#", "//")):
             yield number, text
 
 
