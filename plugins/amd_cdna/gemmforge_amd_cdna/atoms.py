@@ -10,7 +10,7 @@ from gemmforge.core.problem import VECTOR
 from gemmforge.core.target import Atom
 from gemmforge.core.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, F64, I8, I32, TF32, U8, DType
 from gemmforge_amd_common import vector
-from gemmforge_amd_common.products import Biased, Product, complex_form
+from gemmforge_amd_common.products import Biased, Product, Scaled, complex_form, scaled_forms
 
 SIMDS, LANES = 4, 64
 _CALCULATOR = "AMD's matrix instruction calculator"
@@ -64,6 +64,22 @@ def _wide(suffix: str, double_flops: int, evidence: str, optional: str = "") -> 
     yield from vector.atoms(LANES, cycles, cycles, cycles, f"v_pk_fma_f32 v_dot2_f32_f16 {optional}")
 
 
+def _scaled() -> Iterator[Atom]:
+    """A lane has the scale of one block. With 8-bit codes it holds halves of two others. `.x2` is two along k."""
+
+    def factor(dtype: DType) -> Layout:
+        if dtype.bits < 8:
+            return Layout.of(lane=[(16, ROW, 1), (4, COLUMN, 32)], register=[(32, COLUMN, 1)])
+        lanes = [(16, ROW, 1), (2, COLUMN, 16), (2, COLUMN, 32)]
+        return Layout.of(lane=lanes, register=[(16, COLUMN, 1), (2, COLUMN, 64)])
+
+    product = Scaled("v_mfma_scale_f32_16x16x128_f8f6f4", scales=Layout.of(lane=[(16, ROW, 1), (4, COLUMN, 1)]))
+    sums = Layout.of(lane=[(16, COLUMN, 1), (4, ROW, 4)], register=[(4, ROW, 1)])
+    evidence = "CDNA 4 ISA, 7.1.5 and 7.2.1, and Composable Kernel's tests"
+    for atom in scaled_forms(product, "cbsz:{} blgp:{}".format, factor, sums, 16, evidence):
+        yield from (atom, attrs.evolve(atom, name=f"{atom.name}.x2", burst=2))
+
+
 def cdna2() -> Iterator[Atom]:
     for dtype, suffix in ((BF16, "{}_1k"), (F16, "{}")):
         yield from _same(suffix, dtype, 16, 1024)
@@ -89,4 +105,5 @@ def cdna4() -> Iterator[Atom]:
             formats = " ".join(["cbsz:1"] * a + ["blgp:1"] * b)
             yield attrs.evolve(atom, name=f"{atom.name}.{first}_{second}", details=Product(atom.name, formats))
     yield from _eight_bit_floats(E4M3, E5M2, _GUIDE)
+    yield from _scaled()
     yield from _wide("_{}", 128, _GUIDE, "v_dot2_f32_bf16")

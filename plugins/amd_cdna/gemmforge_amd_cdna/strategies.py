@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
-from gemmforge.core.tiling import best_atom
 from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.chips import REGISTERS
-from gemmforge_amd_common import vector
+from gemmforge_amd_common import narrow, vector
 from gemmforge_amd_common.context import direct_load, transposing_read
 from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
@@ -36,29 +36,31 @@ _TILES = (
 _COMPACT_DEPTH = 32
 _COMPACT_RESIDENT = 4  # persistent, since a workgroup for each small tile could pass the 2³² threads of a launch
 _MOST_SUMS = 256 * 256 * 32  # bits of a tile that is not large
+_PROMOTED_SUMS = 128 * 128  # that four waves can promote
 _MOST_STAGES = 4
 _LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
 
 
 def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    # A lane's results are neighbours along the first operand's rows.
-    found = best_atom(target, problem, wishes, swap=problem.dimensions("d")[1] == "n")
+    found = narrow.choose_atom(target, problem, wishes)
     if found is None:
         return
     atom, wishes = found[0], {"swap": found[1], **wishes}
     if atom.vector:
         yield from vector.strategies(problem, facts, atom, wishes)
         return
-    dtype, sums = atom.types[0], atom.types[2]
+    most_sums = _MOST_SUMS // atom.types[2].bits // (2 if promotion(problem) else 1)
     offered = _routes(target, problem, facts, atom)
     offered += [(Route.STAGED, Route.STAGED)] * ("edges" in wishes)  # which loads into LDS may not serve
     for routes in [wishes["routes"]] if "routes" in wishes else offered:
-        listed = [tile for tile in _TILES if tile[0] * tile[1] * sums.bits <= _MOST_SUMS]
-        listed += _LARGE_TILES * (Route.STAGED not in routes and dtype.bits <= 16)
-        tiles = [(m, n, dtype.elements(size)) for m, n, size in listed]
+        listed = [tile for tile in _TILES if tile[0] * tile[1] <= most_sums]
+        plain = not (promotion(problem) or atom.scale_block) and {problem.a, problem.b} == {*atom.types[:2]}
+        listed += _LARGE_TILES * (Route.STAGED not in routes and plain and problem.a.bits <= 16)
+        tiles = narrow.tiles(problem, atom, listed)
         compact = (2 * atom.shape[0], 2 * atom.shape[1], max(_COMPACT_DEPTH, atom.shape[2] * atom.burst))
         for tile in [wishes["tile"]] if "tile" in wishes else [compact] if by_elements(facts, wishes) else tiles:
-            yield _complete(target, problem, facts, atom, {"tile": tile, "routes": routes, **wishes})
+            own = narrow.deepest(target, atom, tile[2], wishes)
+            yield _complete(target, problem, facts, own, {"tile": tile, "routes": routes, **wishes})
 
 
 def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[tuple[Route, ...]]:
@@ -66,7 +68,7 @@ def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[
 
     def route(name: str, alignment: int) -> Route:
         load = direct_load(target, alignment)
-        readable = problem.dimensions(name)[1] == "k" or transposing_read(target, atom)
+        readable = problem.dimensions(name)[1] == "k" or transposing_read(target, atom, problem.dtype(name))
         return Route.DIRECT if facts.ordinary and readable and load and load.width == VECTOR else Route.STAGED
 
     as_they_are = tuple(route(name, facts.alignment(problem, name)) for name in "ab")
@@ -75,9 +77,11 @@ def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[
 
 def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
     """Fills in the fields that are not given."""
-    (m, n, depth), routes = fields["tile"], fields["routes"]
-    threads = atom.lanes * math.prod(fields.setdefault("waves", (2, 2)))
-    sizes = [rows * dtype.bytes(depth) for rows, dtype in ((m, problem.a), (n, problem.b))]
+    (m, n, _), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
+    # Promotion computes on both accumulators, so they stay in VGPRs; and one wave multiplies while another promotes.
+    usual = (2, 2) if accumulators == 1 or m * n <= _PROMOTED_SUMS else (4, 2) if m > n else (2, 4)
+    threads = atom.lanes * math.prod(fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], usual)))
+    sizes = narrow.operand_bytes(problem, fields["tile"], threads)
     wanted = _MOST_STAGES if Route.STAGED not in routes else 2 if facts.ordinary else 1
     stages = fields.setdefault(
         "stages", max(1, fields.get("prefetch", 0), min(wanted, target.shared_bytes // sum(sizes)))
@@ -87,11 +91,12 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     # The loop carries one step's fragments of B, and as many of A's as the registers allow.
     staging = sum(size for size, route in zip(sizes, routes, strict=True) if route == Route.STAGED) // threads // 4
     budget = wave_registers(threads // atom.lanes, fields.get("resident", 1))
-    sums = m * n * atom.types[2].size // 4
-    words = problem.a.bytes(atom.shape[0] * atom.shape[2] * atom.burst) // atom.lanes // 4
+    budget = min(budget, VGPR.count) if accumulators > 1 else budget
+    sums, words = accumulators * m * n * atom.types[2].size // 4, narrow.fragment_words(atom, fields["swap"])
     room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
-    parts = next((p for p in range(1, down) if down % p == 0 and (down // p + across) * words <= room), down)
+    room -= across * words[1]
+    parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), down)
     fields.setdefault("subtile", (m // parts if parts > 1 else 0, 0))
 
     def edge(name: str, route: Route | None) -> str:

@@ -10,23 +10,22 @@ from typing import Any, NamedTuple, TypeVar, cast
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Level, variable
-from gemmforge.core.launch import Argument
+from gemmforge.core.expr import Expr, Level, evaluate, variable
 from gemmforge.core.layout import COLUMN, ROW, Layout
-from gemmforge.core.problem import MAX_ADDRESS, VECTOR
+from gemmforge.core.problem import VECTOR
 from gemmforge.core.target import Atom, CopyAtom, Target
+from gemmforge.core.types import U8, DType
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common import tiling
-from gemmforge_amd_common.codeobject import argument_places
 from gemmforge_amd_common.integers import Integers
-from gemmforge_amd_common.isa import LDS_OFFSETS, SGPR, VGPR, Dialect
+from gemmforge_amd_common.isa import LDS_OFFSETS, VGPR, Dialect
 from gemmforge_amd_common.products import Product
+from gemmforge_amd_common.scales import Patch, parts
 
 T = TypeVar("T")
 
 COPIES, READS = "copies", "reads"  # series of memory operations: into the ring, and out of it
-_ARGUMENTS = (4, 64)  # the first SGPR that holds arguments, and how many may
 _PASS_THREADS = 256  # of a function that multiplies nothing
 
 
@@ -37,6 +36,7 @@ class Features:
     dialect: Dialect
     banks: tiling.Banks
     rounds_to_bf16: bool  # has v_cvt_pk_bf16_f32
+    scales_pairs: bool = attrs.field(default=False, kw_only=True)  # has v_cvt_scalef32_pk_*, from fp4 and fp8
 
     def modifiers(self, atom: Atom) -> str:
         """What follows the operands of an atom's instruction."""
@@ -47,10 +47,10 @@ class Features:
         return atom.types[2].bits
 
 
-def transposing_read(target: Target, atom: Atom) -> CopyAtom | None:
-    """The read that trades elements of the atom's size between lanes, as the matrix unit wants them."""
+def transposing_read(target: Target, atom: Atom, dtype: DType) -> CopyAtom | None:
+    """The read that trades elements of this size between lanes, as the matrix unit wants them."""
     reads = (copy for copy in target.copies if copy.fetched and not atom.vector)
-    return next((each for each in reads if each.fetched.size("register") == atom.types[0].elements(each.width)), None)  # type: ignore[union-attr]
+    return next((each for each in reads if each.fetched.size("register") == dtype.elements(each.width)), None)  # type: ignore[union-attr]
 
 
 def direct_load(target: Target, alignment: int) -> CopyAtom | None:
@@ -71,10 +71,21 @@ class Storage(NamedTuple):
 
     spread: tiling.Spread
     fragments: Layout  # what the atoms take
+    dtype: DType  # in which `reads` and `layout` count: the operand's, or bytes if its elements share them
     reads: Layout  # what lanes address to get that
     transposing: CopyAtom | None
     layout: Layout  # in LDS
     start: int  # bytes into the slot
+    patches: tuple[Patch, ...]  # its scales and zero points, which follow it
+
+    @property
+    def end(self) -> int:
+        return self.patches[-1].end if self.patches else self.start + self.dtype.bytes(self.layout.size("offset"))
+
+    @property
+    def width(self) -> int:
+        """Bytes of one read."""
+        return self.transposing.width if self.transposing else tiling.read_width(self.reads, COLUMN, self.dtype)
 
 
 class Context:
@@ -82,15 +93,13 @@ class Context:
         self.program = program
         self.features: Features = program.target.details
         self.lanes = self.features.dialect.wave_size
-        self.threads = self.lanes * math.prod(program.strategy.waves) if program.operands else _PASS_THREADS
+        waves = math.prod(program.strategy.waves) * program.strategy.teams
+        self.threads = self.lanes * waves if program.operands else program.threads or _PASS_THREADS
         self.thread = variable("thread", hi=self.threads - 1, level=Level.LANE)
         self.wave = variable("wave", hi=self.threads // self.lanes - 1, level=Level.WAVE)
 
-        self.integers = Integers(program.name, self.features.dialect, self.argument)
+        self.integers = Integers(program.name, self.features.dialect)
         self.code = self.integers.code
-        self.arguments: list[Argument] = []
-        self.argument_registers = self.code.program.pinned(SGPR, *_ARGUMENTS)
-        self._arguments: dict[Expr | str, Register] = {}
         self._remembered: dict[Any, Any] = {}
 
         # Tokens. Reads of the ring follow `landed`, writes to it follow `free`; commits and waits keep `order`.
@@ -98,23 +107,8 @@ class Context:
         self.slot_bytes = 0
         self.storage: dict[str, Storage] = {}
         for operand in program.operands:
-            storage = self.storage[operand.name] = self._storage(operand, self.slot_bytes)
-            self.slot_bytes += storage.layout.size("offset") * operand.matrix.dtype.bits // 8
-
-    def argument(self, value: Expr | str) -> Register:
-        """The SGPRs of an integer that the host computes, or of one of the call's scales."""
-        if value not in self._arguments:
-            if isinstance(value, str):
-                self.arguments.append(Argument(value, self.program.problem.scale.part.name, value))  # type: ignore[arg-type]
-            else:
-                name = value.detail if value.op == "variable" else f"derived_{len(self.arguments)}"
-                wide = "pointer" if value.hi >= MAX_ADDRESS else "i64"
-                self.arguments.append(Argument(name, wide if value.wide else "i32", value))  # type: ignore[arg-type]
-            *_, (offset, size) = argument_places(self.arguments)
-            if offset + size > 4 * self.argument_registers.size:
-                raise Refusal("its arguments do not fit the scalar registers")
-            self._arguments[value] = self.argument_registers[offset // 4 : (offset + size) // 4]
-        return self._arguments[value]
+            self.storage[operand.name] = self._storage(operand, self.slot_bytes)
+            self.slot_bytes = self.storage[operand.name].end
 
     def remembered(self, key: Any, make: Callable[[], T]) -> T:
         """For what is costly to derive and emits no code."""
@@ -129,19 +123,27 @@ class Context:
 
     def wave_along(self, thread: Any, axis: int) -> Any:
         """A thread's wave, counted along m or n."""
-        wave, down = thread // self.lanes, self.program.strategy.waves[0]
-        return wave // down if axis else wave % down
+        wave, (down, across) = thread // self.lanes, self.program.strategy.waves
+        return wave // down % across if axis else wave % down
+
+    def copied(self, operand: ir.Operand) -> tuple[int, int]:
+        """What one Copy brings of an operand's tile: all, or half the rows."""
+        copies = (op for op in ir.walk(self.program.body) if isinstance(op, ir.Copy) and op.operand == operand)
+        return next((op.source.shape for op in copies), operand.shape)
 
     def lds_address(self, view: ir.View, offset: Expr, more: int) -> tuple[Register, str]:
         """The address register and offset modifier of the element `offset + more` of an operand's tile."""
-        dtype, start = view.operand.matrix.dtype, self.storage[view.operand.name].start
-        address, constant = (dtype.bytes(offset) + start + view.slot.index * self.slot_bytes).split()
-        constant += dtype.bytes(more)
+        storage = self.storage[view.operand.name]
+        return self.slot_address(view.slot, storage.dtype.bytes(offset + more) + storage.start)
+
+    def slot_address(self, slot: ir.Slot, byte: Expr) -> tuple[Register, str]:
+        """The same for any byte of a slot."""
+        address, constant = (byte + slot.index * self.slot_bytes).split()
         # The register takes what the field cannot; a swizzle may leave either part negative.
         field = constant % LDS_OFFSETS if constant >= 0 else 0
-        if view.slot.index.op == "const":
+        if slot.index.op == "const":
             return self.integers.vector(address + constant - field), f"offset:{field}" * bool(field)
-        moving = view.slot.index * self.slot_bytes
+        moving = slot.index * self.slot_bytes
         still = address - moving + constant - field
         register = self.integers.shared(
             (still, moving),
@@ -149,6 +151,14 @@ class Context:
             lambda: self.code.vector("v_add_u32", self.integers.word(moving), self.integers.vector(still)),
         )
         return register, f"offset:{field}" * bool(field)
+
+    def read_slot(self, name: str, result: Register, address: Register, modifiers: str) -> None:
+        self.code.emit(name, result, address, modifiers=modifiers, reads=[self.landed]).joins = READS
+
+    def skipped(self, view: ir.View, thread: Any) -> Any:
+        """The columns that a view skips, by the thread's number rather than by its team."""
+        team = thread // (self.lanes * math.prod(self.program.strategy.waves))
+        return team * evaluate(view.skip, {"team": 1})
 
     @property
     def first(self) -> int:
@@ -202,19 +212,32 @@ class Context:
         return self.product.sums(atom), self.sum_bits // (1 + atom.types[2].complex)
 
     def _storage(self, operand: ir.Operand, start: int) -> Storage:
-        program, (rows, depth) = self.program, operand.shape
-        transposing = None if operand.k_major else transposing_read(program.target, program.atom)
+        program, (rows, depth), dtype = self.program, operand.shape, operand.matrix.dtype
+        transposing = None if operand.k_major else transposing_read(program.target, program.atom, dtype)
         spread = tiling.Spread(program.atom, rows, program.strategy.waves[operand.axis], side=operand.axis ^ self.first)
         dealt = attrs.evolve(spread, hands=max(2, VECTOR // (spread.run * program.problem.d.size)))
         # Dealing would halve the bytes that a transposing read takes from each vector, and so its banks.
         if operand.axis == self.first and not transposing and self._can_deal(dealt):
             spread = dealt
         fragments = spread.fragments(depth)
-        reads = tiling.fetched_by(transposing, fragments) if transposing else fragments
-        inner = ROW if transposing else COLUMN
-        arrange = operand.edge.arrange  # type: ignore[attr-defined]
-        layout = arrange(reads, inner, operand.matrix.dtype, self.features.banks)
-        return Storage(spread, fragments, reads, transposing, layout, start)
+        copied, unit = attrs.evolve(spread, rows=self.copied(operand)[0]), dtype if dtype.packing == 1 else U8
+
+        def addressed(spread: tiling.Spread) -> Layout:
+            reads = tiling.fetched_by(transposing, spread.fragments(depth)) if transposing else spread.fragments(depth)
+            return reads if unit == dtype else tiling.in_bytes(reads, dtype)
+
+        edge: Any = operand.edge
+        stacked = copied if edge.stacks_halves else spread
+        layout = edge.arrange(addressed(stacked), ROW if transposing else COLUMN, unit, self.features.banks)
+        if stacked.rows < rows:
+            if layout.swizzle and layout.size("offset") % (layout.swizzle.source * layout.swizzle.size):
+                raise Refusal(f"half of a tile of {rows} rows is less than its swizzle's period")
+            layout = layout.repeat("offset", 2, ROW)
+        storage = Storage(spread, fragments, unit, addressed(spread), transposing, layout, start, ())
+        for part, matrix in parts(operand.matrix).items():
+            patch = edge.patch(part, matrix, copied, operand.shape, self.threads, storage.end)
+            storage = storage._replace(patches=(*storage.patches, patch))
+        return storage
 
     def _can_deal(self, spread: tiling.Spread) -> bool:
         """Whether it widens the stores, and every sub-tile that the program names is still whole atoms."""
@@ -225,6 +248,10 @@ class Context:
                 if matrix.contiguous != self.first or spread.run * matrix.dtype.size >= VECTOR:
                     return False
                 sizes.append(op.window.shape[self.first])
+            elif isinstance(op, ir.Compute):
+                sizes.append(op.window.shape[self.first])
+            elif isinstance(op, ir.Copy) and op.operand.axis == self.first:
+                sizes.append(op.source.shape[0])
             elif isinstance(op, ir.Mma):
                 sizes.append((op.a, op.b)[self.first].shape[0])
         return math.gcd(*sizes) % spread.grain == 0

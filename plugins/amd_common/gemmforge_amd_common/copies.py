@@ -5,18 +5,46 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import VECTOR
+from gemmforge.core.target import CopyAtom
+from gemmforge.core.types import U8
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.context import COPIES, Context, direct_load
 from gemmforge_amd_common.isa import BUFFER_OFFSETS, HALVES, M0
 from gemmforge_amd_common.reach import Offsets, Place, Pointers, overhang, shift_down
+from gemmforge_amd_common.scales import WORD, Words
 
 _ZIPS = {1: (0x05010400, 0x07030602), 2: HALVES}  # v_perm_b32 selectors that interleave two words, by element size
+
+
+def in_bytes(window: ir.Window) -> ir.Window:
+    """A window of elements that share their bytes, as one of those bytes; any other as it is."""
+    matrix, dtype = window.matrix, window.matrix.dtype
+    if dtype.packing == 1:
+        return window
+    (row, column), (rows, columns), (valid_rows, valid) = window.origin, window.shape, window.valid
+    return attrs.evolve(
+        window,
+        matrix=attrs.evolve(matrix, dtype=U8, pitch=dtype.bytes(matrix.pitch)),
+        origin=(row, dtype.bytes(column)),
+        shape=(rows, dtype.bytes(columns)),
+        valid=(valid_rows, None if valid is None else dtype.bytes(valid + dtype.packing - 1)),
+    )
+
+
+def _patches(context: Context, operand: ir.Operand) -> tuple[Words, ...]:
+    return cast("tuple[Words, ...]", context.storage[operand.name].patches)
+
+
+def _places(context: Context, patch: Words, window: ir.Window) -> list[Place]:
+    return [Place(lane, (0, 0)) for lane in patch.places(context.thread, window)]
 
 
 def _share(context: Context, shape: tuple[int, int], elements: int) -> int:
@@ -29,22 +57,30 @@ def _share(context: Context, shape: tuple[int, int], elements: int) -> int:
 
 def load_direct(context: Context, op: ir.Copy, view: ir.View) -> None:
     """Each wave fills one stretch of the slot. Lanes land in order, so the swizzle is applied to their sources."""
-    operand, storage = op.operand, context.storage[op.operand.name]
-    load, dtype = direct_load(context.program.target, operand.matrix.alignment), operand.matrix.dtype
+    window, storage, target = in_bytes(op.source), context.storage[op.operand.name], context.program.target
+    load, dtype = direct_load(target, window.matrix.alignment), storage.dtype
     assert load
-    count, stride = _share(context, operand.shape, dtype.elements(load.width)), load.width * context.lanes
+    count, stride = _share(context, window.shape, dtype.elements(load.width)), load.width * context.lanes
 
     def source(thread: Any, index: int) -> Any:
         byte = (thread // context.lanes * count + index) * stride + thread % context.lanes * load.width
-        return storage.layout.coordinates(offset=byte * dtype.packing // dtype.size)
+        return storage.layout.coordinates(offset=byte // dtype.size)
 
-    reach = Offsets(context, op.source)
-    stretch = context.integers.word(view.slot.index * context.slot_bytes + context.wave * count * stride)
-    for index, place in enumerate(context.families(source, range(count))):
-        field = index * stride % BUFFER_OFFSETS
-        if not field:
-            context.code.emit("s_add_u32", context.code.special[M0], stretch, storage.start + index * stride)
-        reach.load_to_lds(load.name, Place(*place), field).joins = COPIES
+    def fill(window: ir.Window, load: CopyAtom, places: list[Place], start: int) -> None:
+        reach, stride = Offsets(context, window), load.width * context.lanes
+        stretch = context.integers.word(view.slot.index * context.slot_bytes + context.wave * len(places) * stride)
+        for index, place in enumerate(places):
+            field = index * stride % BUFFER_OFFSETS
+            if not field:
+                context.code.emit("s_add_u32", context.code.special[M0], stretch, start + index * stride)
+            reach.load_to_lds(load.name, place, field).joins = COPIES
+
+    start = storage.start + dtype.bytes(view.origin[0] * window.shape[1])
+    fill(window, load, [Place(*place) for place in context.families(source, range(count))], start)
+    for patch in _patches(context, op.operand):
+        window, load = patch.window(op.source), direct_load(target, WORD)
+        assert load
+        fill(window, load, _places(context, patch, window), patch.start_at(view.origin[0]))
 
 
 class Staging(NamedTuple):
@@ -62,12 +98,13 @@ class Staging(NamedTuple):
 
     @classmethod
     def of(cls, context: Context, operand: ir.Operand) -> Staging:
-        layout, inner = context.storage[operand.name].layout, operand.matrix.contiguous
-        elements = operand.matrix.dtype.elements(operand.edge.width(operand.matrix))  # type: ignore[attr-defined]
-        loads = _share(context, operand.shape, elements)
+        storage, inner = context.storage[operand.name], operand.matrix.contiguous
+        layout = storage.layout
+        elements = storage.dtype.elements(operand.edge.width(operand.matrix))  # type: ignore[attr-defined]
+        loads = _share(context, shape := (context.copied(operand)[0], layout.shape[COLUMN]), elements)
         if elements == 1 or layout.run("offset", inner) > 1:
             return cls(layout, elements, loads)
-        together, (rows, depth) = math.gcd(loads, elements), operand.shape
+        together, (rows, depth) = math.gcd(loads, elements), shape
         digits = [(elements, ROW, 1), (together, COLUMN, 1), (depth // together, COLUMN, together)]
         return cls(Layout.of(offset=[*digits, (rows // elements, ROW, elements)]), elements, loads, together, True)
 
@@ -80,26 +117,40 @@ class Staging(NamedTuple):
         return (Place(*place) for place in places)
 
     def registers(self, context: Context, fragment: ir.Fragment) -> list[Register]:
-        size = -(-fragment.dtype.bytes(self.elements) // 4)
-        return context.remembered(fragment, lambda: [context.code.vgpr(size) for _ in range(self.loads)])
+        """One for each load: the codes', and then those of the scales and zero points."""
+        assert fragment.operand
+        sizes = [-(-fragment.dtype.size * self.elements // 4)] * self.loads
+        sizes += [1] * sum(patch.loads for patch in _patches(context, fragment.operand))
+        return context.remembered(fragment, lambda: [context.code.vgpr(size) for size in sizes])
 
 
-def load_staged(context: Context, op: ir.Copy, fragment: ir.Fragment, reach: Offsets | Pointers) -> None:
-    staging = Staging.of(context, op.operand)
-    for result, place in zip(staging.registers(context, fragment), staging.places(context), strict=True):
+def load_staged(context: Context, op: ir.Copy, fragment: ir.Fragment, reach_of: type[Offsets | Pointers]) -> None:
+    staging, window = Staging.of(context, op.operand), in_bytes(op.source)
+    reach, results, size = reach_of(context, window), iter(staging.registers(context, fragment)), fragment.dtype.size
+    for place in staging.places(context):
         if isinstance(reach, Offsets):
-            pulled = fragment.dtype.bytes(op.source.pulled(place.along(reach.guards.inner)))
-            reach.load(result, place, VECTOR, overhang(op.source, place) + pulled)
+            pulled = window.pulled(place.along(reach.guards.inner)) * size
+            reach.load(next(results), place, VECTOR, overhang(window, place) + pulled)
         else:
-            reach.load(result, place, fragment.dtype.size)
+            reach.load(next(results), place, size)
+    for patch in _patches(context, op.operand):
+        window = patch.window(op.source)
+        reach = reach_of(context, window)
+        for place in _places(context, patch, window):
+            reach.load(next(results), place, WORD)
 
 
 def write_staged(context: Context, op: ir.Write) -> None:
     view, code = op.destination, context.code
     staging, layout = Staging.of(context, view.operand), context.storage[view.operand.name].layout
-    dtype, together, window = op.source.dtype, staging.together, view.source
-    assert window
-    loads = list(zip(staging.registers(context, op.source), staging.places(context), strict=True))
+    assert view.source
+    dtype, together, window = context.storage[view.operand.name].dtype, staging.together, in_bytes(view.source)
+    registers = iter(staging.registers(context, op.source))
+    loads = [(next(registers), place) for place in staging.places(context)]
+
+    def write(data: Register, width: int, address: Register, modifiers: str) -> None:
+        code.emit(f"ds_write_b{8 * width}", address, data, modifiers=modifiers, reads=[context.free]).joins = COPIES
+
     rows = range(staging.elements if staging.transposes else 1)
 
     def target(thread: Any, index: tuple[int, int]) -> Any:
@@ -126,9 +177,11 @@ def write_staged(context: Context, op: ir.Write) -> None:
                     code.vgpr(width // 4), [word((row * width + byte) // 4) for byte in range(0, width, 4)]
                 )
             (offset,), (more,) = next(targets)
-            address, modifiers = context.lds_address(view, offset, more)
-            write = code.emit(f"ds_write_b{8 * width}", address, data, modifiers=modifiers, reads=[context.free])
-            write.joins = COPIES
+            write(data, width, *context.lds_address(view, offset, more + view.origin[0] * layout.shape[COLUMN]))
+    for patch in _patches(context, view.operand):
+        for load in range(patch.loads):
+            byte = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
+            write(next(registers), WORD, *context.slot_address(view.slot, byte))
 
 
 def _interleaved(context: Context, lines: Sequence[Register], size: int) -> Callable[[int], Register]:
@@ -150,6 +203,7 @@ def _interleaved(context: Context, lines: Sequence[Register], size: int) -> Call
 
 def transfer(context: Context, op: ir.Transfer) -> None:
     """Loads all of a window, then stores it: by vectors if its strides are ordinary, and by elements otherwise."""
+    op = ir.Transfer(in_bytes(op.source), in_bytes(op.destination))
     (rows, columns), dtype, ordinary = op.source.shape, op.source.matrix.dtype, context.program.facts.ordinary
     width = VECTOR if ordinary else dtype.size
     layout, elements = Layout.of(offset=[(columns, COLUMN, 1), (rows, ROW, 1)]), dtype.elements(width)

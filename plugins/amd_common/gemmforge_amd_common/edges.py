@@ -6,21 +6,54 @@ from typing import ClassVar
 from gemmforge.core import ir
 from gemmforge.core.adapters import ShiftPointer
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
+from gemmforge.core.expr import Integer, all_of
 from gemmforge.core.layout import Layout
-from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.problem import NARROW_PITCH, VECTOR, Facts, Problem
 from gemmforge.core.strategy import Route, Wishes
-from gemmforge.core.types import DType
-from gemmforge_amd_common import copies, epilogue, numbers, tiling
+from gemmforge.core.types import BF16, F16, DType
+from gemmforge_amd_common import copies, epilogue, expansion, numbers, scales, tiling
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
+from gemmforge_amd_common.isa import Kind
 from gemmforge_amd_common.reach import Offsets, Pointers
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
+
+
+def expansion_refusal(access: Access) -> str | None:
+    """Why an operand's values cannot be made from its codes, by the atom or in registers."""
+    atom, scaling, depth = access.atom, access.scaling, access.strategy.tile[2]
+    if not access.expanding:
+        return None
+    if atom.scale_block:
+        return None if access.fed == access.dtype and (not scaling or scaling.scale) else "the atom takes other codes"
+    if atom.vector or access.fed not in (F16, BF16) or access.dtype not in expansion.CODES:
+        return f"it expands {', '.join(map(str, expansion.CODES))}, to the f16 or bf16 of a matrix instruction"
+    if scaling:
+        rows, block = scaling.block
+        if rows != 1 or not block or block % (atom.shape[2] * atom.burst) or (block % depth and depth % block):
+            return "it takes blocks of one row, made of whole fragments, that divide the tile's depth or are multiples"
+    return None
+
+
+def expansion_cycles(access: Access) -> float:
+    """That the vector units spend in each step. Every wave expands what it reads."""
+    if not access.expanding or access.atom.scale_block:
+        return 0
+    features, readers = access.target.details, access.strategy.waves[access.name == "a"]
+    each = (
+        expansion.cost(features, access.dtype, access.scaling, access.fed) * features.dialect.pipes[Kind.VECTOR].issue
+    )
+    return float(math.prod(access.shape) * readers * each / access.atom.lanes / access.target.costs.matrix_units)
 
 
 class AmdEdge(EdgeStrategy):
     """Loads and stores through one kind of `Reach`."""
 
     reach: type[Offsets] | type[Pointers]
+    halves: ClassVar[bool] = True
+    stacks_halves: ClassVar[bool] = True  # in LDS each half is a tile of its own
+    expands: ClassVar[bool] = True
+    patch = scales.Words  # how it brings scales and zero points
 
     def width(self, matrix: ir.Matrix) -> int:
         """Bytes of the widest access."""
@@ -33,14 +66,14 @@ class AmdEdge(EdgeStrategy):
     def refusal(self, access: Access) -> str | None:
         problem = access.problem
         if access.name == "d":
-            if access.strategy.split != 1:
-                return "AMD kernels do not split K among workgroups"
             known = numbers.types(problem)
             others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in known]
             return f"sums of {problem.accumulate} go with {known}, not with {others[0]}" if others else None
         if access.shifted or access.step > 1:
             return "it does not serve interleaved rows"
-        return None if access.route in (Route.DIRECT, Route.STAGED) else "its routes are direct and staged"
+        if access.route not in (Route.DIRECT, Route.STAGED):
+            return "its routes are direct and staged"
+        return expansion_refusal(access)
 
     def select(self, selector: Context, op: ir.Copy | ir.Store) -> None:
         if isinstance(op, ir.Store):
@@ -48,7 +81,7 @@ class AmdEdge(EdgeStrategy):
         elif isinstance(op.destination, ir.View):
             copies.load_direct(selector, op, op.destination)
         else:
-            copies.load_staged(selector, op, op.destination, self.reach(selector, op.source))
+            copies.load_staged(selector, op, op.destination, self.reach)
 
 
 class Bounds(AmdEdge):
@@ -71,9 +104,12 @@ class Bounds(AmdEdge):
                 return f"{access.target.name} has no buffer loads into LDS"
             if not direct_load(access.target, access.alignment):
                 return "loads into LDS need rows that start on a dword"
-            if not access.k_major and not transposing_read(access.target, access.atom):
+            if not access.k_major and not transposing_read(access.target, access.atom, access.dtype):
                 return f"{access.target.name} transposes this operand only on the staged route"
         return super().refusal(access)
+
+    def requirement(self, matrix: ir.Matrix) -> Integer:
+        return all_of(each.dtype.bytes(each.pitch) < NARROW_PITCH for each in scales.parts(matrix).values())
 
     def overhead(self, access: Access) -> Overhead:
         """An unaligned line of a tile touches one more cache line; a staged or narrow copy takes more instructions."""
@@ -84,7 +120,8 @@ class Bounds(AmdEdge):
         load = direct_load(access.target, access.alignment)
         factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else 1
         reads = access.atom.lanes**0.5 if access.atom.vector else 1  # a row or column of lanes reads the same elements
-        return Overhead(step=factor * rows * access.dtype.bytes(width) / 1024, traffic=traffic, reads=reads)
+        step = factor * rows * access.dtype.bytes(width) / 1024
+        return Overhead(step=step, traffic=traffic, reads=reads, latency=expansion_cycles(access))
 
 
 class Predicate(AmdEdge):
@@ -97,8 +134,9 @@ class Predicate(AmdEdge):
         return matrix.dtype.size
 
     def refusal(self, access: Access) -> str | None:
-        threads = access.atom.lanes * math.prod(access.strategy.waves)
-        loads = math.prod(access.shape) // access.dtype.packing // threads * (2 if access.strategy.prefetch else 1)
+        threads = access.atom.lanes * math.prod(access.strategy.waves) * access.strategy.teams
+        loads = access.dtype.bytes(math.prod(access.shape)) // access.dtype.size // threads
+        loads = loads * (2 if access.strategy.prefetch else 1)
         if access.name != "d" and loads > _MOST_ELEMENTS:
             return f"a thread would hold {loads} elements, each in a register; a smaller tile needs fewer"
         return "it loads into registers only" if access.route == Route.DIRECT else super().refusal(access)
@@ -117,4 +155,4 @@ def staged_edge(problem: Problem, facts: Facts, name: str) -> str:
     if not facts.ordinary:
         return Predicate.name
     repaired = name != "d" and problem.dimensions(name)[1] != "k" and facts.alignment(problem, name) < VECTOR
-    return ShiftPointer.name if repaired else Bounds.name
+    return ShiftPointer.name if repaired and not (name == "b" and problem.epilogue.gated) else Bounds.name

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, select, wrap
-from gemmforge.core.layout import COLUMN
-from gemmforge.core.problem import VECTOR
+from gemmforge.core.expr import Expr, Integer, ceil_div, select, wrap
+from gemmforge.core.layout import COLUMN, Layout
+from gemmforge.core.types import DType
 from gemmforge.machine.program import File, Instruction, Pipe, Register
-from gemmforge_amd_common.context import READS, Context
+from gemmforge_amd_common.context import Context
+from gemmforge_amd_common.expansion import Expansion
 from gemmforge_amd_common.isa import VGPR, Kind
 from gemmforge_amd_common.products import Factor
+
+_UNSCALED = 0x7F7F7F7F
 
 
 class Fragments:
@@ -26,92 +30,131 @@ class Fragments:
         self.context = context
         self.files: tuple[File, ...] = (VGPR,)  # where they may live
         self._atoms: dict[ir.Fragment, list[Register]] = {}
+        self._scales: dict[Register, Register] = {}  # of each atom's codes, for an atom that applies them
+        self._expansions: dict[Any, Expansion] = {}
         self._carried: set[ir.Fragment] = set()
         self._postponed: dict[Register, list[Callable[[], None]]] = {}
 
     def define(self, fragment: ir.Fragment, carried: bool = False) -> list[Register]:
-        """Registers for a new value of each atom.
+        """Registers for a new value of each atom, and then those of their scales if the atom applies any.
 
         New ones leave the allocator free; a fragment that starts as zeros is `carried` round a loop, and keeps its own.
         """
         assert fragment.operand
+        context, storage = self.context, self.context.storage[fragment.operand.name]
         if fragment not in self._carried:
-            atoms = self.context.storage[fragment.operand.name].spread.atoms(0, fragment.shape[0])
-            self._atoms[fragment] = [self.register(fragment.operand, self._words(fragment)) for _ in atoms]
+            size = storage.fragments.size("register") * self._fed(fragment.operand).bits // 32
+            atoms = storage.spread.atoms(0, fragment.shape[0])
+            self._atoms[fragment] = [self.register(fragment.operand, size) for _ in atoms]
+            if storage.patches and context.program.atom.scale_block:
+                self._scales |= {each: context.code.vgpr() for each in self._atoms[fragment]}
         if carried:
             self._carried.add(fragment)
-        return self._atoms[fragment]
+        registers = self._atoms[fragment]
+        return registers + [self._scales[each] for each in registers if each in self._scales]
 
     def register(self, operand: ir.Operand, size: int) -> Register:
         """For one atom's part of a fragment."""
-        return self.context.code.program.register(self.files, size, size)
+        return self.context.code.program.register(self.files, size, size & -size)
 
-    def _words(self, fragment: ir.Fragment) -> int:
-        """What a lane holds for one atom's burst."""
-        assert fragment.operand
-        return self.context.storage[fragment.operand.name].fragments.size("register") * fragment.dtype.bits // 32
+    def _fed(self, operand: ir.Operand) -> DType:
+        return self.context.program.atom.types[operand.axis ^ self.context.first]
 
     def flush(self, *registers: Register) -> None:
         """Emits what was put off for these registers, or for all."""
         for register in registers or list(self._postponed):
             for emit in self._postponed.pop(register, ()):
                 emit()
+        if not registers:
+            self._expansions.clear()
 
     def read(self, op: ir.Read) -> None:
-        context, view, dtype = self.context, op.source, op.destination.dtype
-        storage = context.storage[view.operand.name]
-        held = 4 * self._words(op.destination)
-        width = storage.transposing.width if storage.transposing else min(held, VECTOR)
-        name = storage.transposing.name if storage.transposing else f"ds_read_b{8 * width}"
-        steps = storage.reads.size("step")
-        parts = range(0, dtype.elements(held), dtype.elements(width))
+        view, storage = op.source, self.context.storage[op.source.operand.name]
+        self.define(op.destination)
+        atoms = storage.spread.atoms(view.origin[0], view.shape[0])
+        for atom, register in zip(atoms, self._atoms[op.destination], strict=True):
+            self._postponed[register] = [functools.partial(self._read_values, view, atom, register)]
+
+    def _read_values(self, view: ir.View, atom: int, result: Register) -> None:
+        context, storage, dtype = self.context, self.context.storage[view.operand.name], view.operand.matrix.dtype
+        if self._fed(view.operand) != dtype:
+            expansion = self._expansion(view, atom)
+            words = context.code.vgpr(dtype.bytes(storage.fragments.size("register")) // 4)
+            self._read_codes(view, atom, words)
+            expansion.expand(result, list(words))
+            return
+        for patch in storage.patches:
+            patch.read(context, view, atom, self._scales[result])
+        self._read_codes(view, atom, result)
+
+    def _read_codes(self, view: ir.View, atom: int, result: Register) -> None:
+        context, storage = self.context, self.context.storage[view.operand.name]
+        name = storage.transposing.name if storage.transposing else f"ds_read_b{8 * storage.width}"
+        steps, words = storage.reads.size("step"), storage.width // 4
 
         def source(thread: Any, index: tuple[int, int, int]) -> Any:
-            step, atom, register = index
+            step, atom, word = index
             lane, wave = thread % context.lanes, context.wave_along(thread, view.operand.axis)
+            step += context.skipped(view, thread) * steps // view.operand.shape[1]
+            register = storage.dtype.elements(4 * word)
             position = storage.reads.coordinates(lane=lane, wave=wave, step=step, atom=atom, register=register)
             return [storage.layout.offset(*position)]
 
-        everything = storage.spread.atoms(0, storage.spread.rows)
-        indices = [(step, atom, part) for step in range(steps) for atom in everything for part in parts]
-        sources = context.remembered(
-            view.operand.name, lambda: dict(zip(indices, context.families(source, indices), strict=True))
-        )
+        def everything() -> dict[tuple[int, int, int], Any]:
+            atoms, parts = storage.spread.atoms(0, storage.spread.rows), range(0, result.size, words)
+            indices = list(itertools.product(range(steps), atoms, parts))
+            return dict(zip(indices, context.families(source, indices), strict=True))
 
-        def emit(result: Register, index: tuple[int, int, int]) -> None:
-            (offset,), (more,) = sources[index]
-            address, modifiers = context.lds_address(view, offset, more)
-            context.code.emit(name, result, address, modifiers=modifiers, reads=[context.landed]).joins = READS
+        sources = context.remembered(view.operand.name, everything)
+        for word in range(0, result.size, words):
+            (offset,), (more,) = sources[view.origin[1] * steps // view.operand.shape[1], atom, word]
+            context.read_slot(name, result[word : word + words], *context.lds_address(view, offset, more))
 
-        step = view.origin[1] * steps // view.operand.shape[1]
-        atoms = storage.spread.atoms(view.origin[0], view.shape[0])
-        for atom, register in zip(atoms, self.define(op.destination), strict=True):
-            self._postponed[register] = [
-                functools.partial(emit, register[word : word + width // 4], (step, atom, part))
-                for word, part in zip(range(0, held // 4, width // 4), parts, strict=True)
-            ]
+    def _expansion(self, view: ir.View, atom: int) -> Expansion:
+        """A block's scale and zero point are read once for all its fragments."""
+        context, operand, storage = self.context, view.operand, self.context.storage[view.operand.name]
+        block = min([operand.shape[1], *(patch.matrix.block[1] for patch in storage.patches)])
+        key = (operand.name, view.slot, view.source, atom, view.origin[1] // block)
+        if key not in self._expansions:
+            given = {patch.part: (context.code.vgpr(), patch.matrix.dtype) for patch in storage.patches}
+            for patch in storage.patches:
+                patch.read(context, view, atom, given[patch.part][0])
+            self._expansions[key] = Expansion(context, operand.matrix.dtype, self._fed(operand), given)
+        return self._expansions[key]
 
     def mask(self, op: ir.Mask) -> None:
-        """The masks depend on the lane alone, so all atoms of both operands share them."""
+        """The masks depend on the lane alone, so all atoms share them. Scales past the end, perhaps NaN, go too."""
         assert op.fragment.operand
-        context, layout = self.context, self.context.storage[op.fragment.operand.name].fragments
-        lane, bits = context.thread % context.lanes, op.fragment.dtype.bits
-
-        def mask_of(word: int) -> Expr:
-            column: Integer = layout.coordinates(lane=lane, register=word * 32 // bits)[COLUMN]
-            mask = wrap(0)
-            for i, end in enumerate(range(min(bits, 32), 33, bits)):
-                mask = select(op.valid > column + i, (1 << end) - 1 if end < 32 else -1, mask)
-            return mask
-
-        masks = [mask_of(word) for word in range(self._words(op.fragment))]
+        context, storage = self.context, self.context.storage[op.fragment.operand.name]
+        registers, block = self._atoms[op.fragment], context.program.atom.scale_block
+        codes = self._masks(storage.fragments, self._fed(op.fragment.operand).bits, op.valid)
+        scales = self._masks(storage.spread.scales(), 8, ceil_div(op.valid, block)) if block else []
 
         def emit(register: Register) -> None:
-            for word, mask in zip(register, masks, strict=True):
+            pairs = [*zip(register, codes, strict=True), *zip(self._scales.get(register, ()), scales, strict=False)]
+            for word, mask in pairs:
                 context.code.emit("v_and_b32", word, context.integers.word(mask), word)
 
-        for register in self._atoms[op.fragment]:
+        for register in registers:
             self._postponed.setdefault(register, []).append(functools.partial(emit, register))
+
+    def _masks(self, layout: Layout, bits: int, valid: Expr) -> list[Expr]:
+        """For each of a lane's words, the bits of its elements that lie before column `valid`."""
+        lane, count = self.context.thread % self.context.lanes, layout.size("register")
+
+        def mask_of(start: int) -> Expr:
+            mask = wrap(0)
+            for element in range(start // bits, min(-(-(start + 32) // bits), count)):
+                column: Integer = layout.coordinates(lane=lane, register=element)[COLUMN]
+                end = (element + 1) * bits - start
+                mask = select(valid > column, (1 << end) - 1 if end < 32 else -1, mask)
+            return mask
+
+        return [mask_of(start) for start in range(0, count * bits, 32)]
+
+    def _scales_of(self, factor: Register) -> Register:
+        """An operand that has none is scaled by one."""
+        return self._scales.get(factor) or self.context.integers.vector(_UNSCALED)
 
     def multiply(self, op: ir.Mma) -> None:
         assert isinstance(op.a, ir.Fragment) and isinstance(op.b, ir.Fragment)
@@ -123,7 +166,8 @@ class Fragments:
         )
         issue, cycles = context.code.dialect.pipes[Kind.VECTOR].issue, int(atom.cycles / len(steps[0]))
         # A vector instruction has no shadow of its own, but another wave's turns at the unit give it one.
-        pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue)
+        # A scaled matrix instruction is two in a row, of which the first loads the scales.
+        pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue * (1 + bool(atom.scale_block)))
         names_addend, zigzag = "fmac" not in product.mnemonic, context.code.dialect.zigzag and not atom.vector
 
         @functools.cache
@@ -139,10 +183,12 @@ class Fragments:
         for i, j, part in _order(list(down), list(across), atom.burst, zigzag):
             factors = (across[j], down[i]) if context.first else (down[i], across[j])
             self.flush(down[i], across[j])
+            scales = tuple(map(self._scales_of, factors)) if atom.scale_block else ()
             for step in steps[part]:
                 x, y = operand(factors[0], step.first), operand(factors[1], step.second)
                 total = context.accumulators[i, j][step.total.start : step.total.stop]
-                operands, reads = (total, x, y, total)[: 3 + names_addend], x.units + y.units + total.units
+                operands = (total, x, y, total)[: 3 + names_addend] + scales
+                reads = [unit for each in (x, y, total, *scales) for unit in each.units]
                 context.code.sink().append(
                     Instruction(product.mnemonic, pipe, operands, reads, total.units, step.modifiers)
                 )

@@ -14,7 +14,7 @@ import attrs
 
 from gemmforge.core.layout import ROW, Layout
 from gemmforge.core.target import Atom
-from gemmforge.core.types import C64, C128, F32
+from gemmforge.core.types import C64, C128, E2M1, E2M3, E3M2, E4M3, E5M2, F32, DType
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.integers import Integers
 from gemmforge_amd_common.isa import HALVES, SIGN
@@ -45,6 +45,7 @@ class Site(NamedTuple):
     second: range
     below: int  # from the first factor's words to those of the lane's next row
     conjugate: tuple[bool, bool]
+    part: int  # of the burst
 
 
 @attrs.frozen
@@ -66,12 +67,12 @@ class Product:
         """For one atom of the burst. Those that add to the same sum lie far apart."""
         assert atom.first and atom.second
         down, across = _rows(atom.first), _rows(atom.second)
-        width = atom.first.size("register") // down * atom.types[0].bits // 32
-        size, pitch = self.sums(atom) * sum_bits // 32, width * atom.burst
+        widths = [atom.first.size("register") // down * each.bits // 32 for each in atom.types[:2]]
+        size, pitch = self.sums(atom) * sum_bits // 32, widths[0] * atom.burst
         sites: list[Site] = []
         for j, i in itertools.product(range(across), range(0, down, self.rows)):
-            first, second = (_span(row * pitch + part * width, width) for row in (i, j))
-            sites.append(Site(_span(size * len(sites), size), first, second, pitch, conjugate))
+            first, second = (_span(row * pitch + part * each, each) for row, each in zip((i, j), widths, strict=True))
+            sites.append(Site(_span(size * len(sites), size), first, second, pitch, conjugate, part))
         return [step for steps in zip(*map(self.at, sites), strict=True) for step in steps]
 
 
@@ -81,6 +82,42 @@ def _rows(factor: Layout) -> int:
 
 def _span(start: int, size: int) -> range:
     return range(start, start + size)
+
+
+@attrs.frozen
+class Scaled(Product):
+    """A matrix instruction that takes a register of scales for each factor. A burst's atoms take its bytes in turn."""
+
+    scales: Layout = attrs.field(kw_only=True)  # of one instruction, over rows and blocks of k
+
+    def at(self, site: Site) -> Iterator[Step]:
+        high, low = divmod(site.part, 2)
+        byte = f"op_sel:[{low},{low},0] op_sel_hi:[{high},{high},0] " * self.mnemonic.startswith("v_mfma")
+        yield Step(site.total, Factor(site.first), Factor(site.second), (byte + self.modifiers).strip())
+
+
+def scaled_forms(
+    product: Scaled,
+    formats: Callable[[int, int], str],
+    factor: Callable[[DType], Layout],
+    sums: Layout,
+    cycles: int,
+    evidence: str,
+) -> Iterator[Atom]:
+    """The 16×16×128 atom of each pair of formats. It takes twice `cycles` if either has 8 bits."""
+    for (a, first), (b, second) in itertools.product(enumerate((E4M3, E5M2, E2M3, E3M2, E2M1)), repeat=2):
+        yield Atom(
+            f"{product.mnemonic}.{first}_{second}",
+            (16, 16, 128),
+            (first, second, F32),
+            factor(first),
+            factor(second),
+            sums,
+            cycles * (2 if 8 in (first.bits, second.bits) else 1),
+            evidence,
+            scale_block=32,
+            details=attrs.evolve(product, modifiers=formats(a, b)),
+        )
 
 
 class Complex(Product):

@@ -91,14 +91,58 @@ class Spread:
         """
         factor = (self.atom.first, self.atom.second)[self.side]
         assert factor
+        if self.atom.scale_block:
+            return self._tiled(self._burst(factor, self.atom.scale_block), depth)
         rows = [digit for digit in factor.digits("register") if digit.axis == ROW]
         held = factor.size("register") // math.prod(digit.size for digit in rows) * self.atom.burst
         run = min(held, self.atom.types[self.side].elements(VECTOR))
         lane = [digit._replace(stride=run) if digit.axis == COLUMN else digit for digit in factor.digits("lane")]
         groups = math.prod(digit.size for digit in lane if digit.axis == COLUMN)
         layout = Layout.of(lane=lane, register=[(run, COLUMN, 1), (held // run, COLUMN, run * groups), *rows])
+        return self._tiled(layout, depth)
+
+    def scales(self) -> Layout:
+        """Over rows and blocks of k: which scales of a fragment each lane holds, for an atom that applies them."""
+        return self.over(self._burst(self.atom.details.scales, 1), ROW, "atom", "wave")
+
+    def lane_rows(self) -> Layout:
+        """The row that each lane holds of a matrix instruction's factor."""
+        factor = (self.atom.first, self.atom.second)[self.side]
+        assert factor
+        lane = [digit if digit.axis == ROW else (digit.size, None, 0) for digit in factor.digits("lane")]
+        return self.over(Layout.of(lane=lane), ROW, "atom", "wave")
+
+    def _burst(self, layout: Layout, block: int) -> Layout:
+        """The atoms of a burst take turns by blocks, so a lane's scales are neighbours and one read fetches them."""
+        burst, inputs = self.atom.burst, {}
+        for name, digits in layout.inputs:
+            inputs[name] = [
+                (size, axis, stride * burst if axis == COLUMN and stride >= block else stride)
+                for size, axis, stride in digits
+            ]
+        inputs["register"] = [*inputs.get("register", ()), (burst, COLUMN, block)]
+        return Layout.of(swizzle=None, **inputs)
+
+    def _tiled(self, layout: Layout, depth: int) -> Layout:
         layout = self.over(layout, ROW, "atom", "wave")
         return layout.repeat("step", depth // layout.shape[COLUMN], COLUMN)
+
+
+def in_bytes(layout: Layout, dtype: DType) -> Layout:
+    """The same with its columns counted in bytes, for elements that share theirs."""
+
+    def converted(digit: Digit) -> Digit:
+        if digit.axis != COLUMN:
+            return digit
+        size, axis, stride = digit
+        return Digit(dtype.bytes(size), axis, 1) if stride == 1 else Digit(size, axis, dtype.bytes(stride))
+
+    return Layout.of(swizzle=None, **{name: map(converted, digits) for name, digits in layout.inputs})
+
+
+def read_width(reads: Layout, inner: int, dtype: DType) -> int:
+    """Bytes that a lane reads at once."""
+    return math.gcd(dtype.bytes(reads.run("register", inner)), VECTOR)
 
 
 def accumulator_layout(first: Spread, second: Spread) -> Layout:
@@ -125,7 +169,8 @@ def lds_layout(reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
     The lines that one read touches lie next to each other, and VECTOR bytes always stay together.
     """
     extent = reads.shape[inner]
-    line = min(extent & -extent, dtype.elements(_LINE))
+    whole = reads.run("register", inner) % 3 == 0  # 6-bit codes fill no power of two, and their rows stay in one piece
+    line = extent if whole else min(extent & -extent, dtype.elements(_LINE))
     across = [digit for digit in reads.digits("lane") if digit.axis == 1 - inner]
     others = (digit for name, digits in reads.inputs if name != "lane" for digit in digits if digit.axis != inner)
     digits = [(line, inner, 1), *across, *sorted(others, key=lambda digit: digit.stride), (extent // line, inner, line)]
@@ -138,15 +183,15 @@ def lds_layout(reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
 def fewest_conflicts(layouts: Iterable[Layout], reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
     """The first of the LDS layouts that serve `reads` best."""
     position = reads.coordinates(lane=np.arange(reads.size("lane")))
-    width = min(dtype.bytes(reads.run("register", inner)), VECTOR)
+    width = read_width(reads, inner, dtype)
     return min(layouts, key=lambda layout: banks.conflicts(dtype.bytes(layout.offset(*position)), width))
 
 
 def _swizzles(line: int, least: int) -> Iterator[Swizzle]:
     for size in (2, 4, 8):
         for target in (least, 2 * least, 4 * least):
-            if size * target <= line:
-                yield from (Swizzle(line << shift, target, size) for shift in range(3))
+            if line % (size * target) == 0:
+                yield from (Swizzle(line << shift, target, size) for shift in range(4))
 
 
 def families(

@@ -9,6 +9,7 @@ from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom
 from gemmforge.core.types import BF16, E4M3, E5M2, F16, F32, I4, I8, I32, U4, U8, DType
 from gemmforge_amd_common import vector
+from gemmforge_amd_common.products import Scaled, scaled_forms
 
 Types = tuple[DType, DType, DType]
 
@@ -60,6 +61,20 @@ def _vector(optional: str) -> Iterator[Atom]:
     return vector.atoms(32, 1, single=0.5, double=32, optional=f"v_dot4_i32_iu8 v_dot8_i32_iu4 {optional}")
 
 
+def _scaled() -> Iterator[Atom]:
+    """A lane of the wave's first half has all four scales of its row."""
+
+    def formats(*numbers: int) -> str:
+        names = (("FP8", "BF8", "FP6", "BF6", "FP4")[number] for number in numbers)
+        return "matrix_a_fmt:MATRIX_FMT_{} matrix_b_fmt:MATRIX_FMT_{}".format(*names)
+
+    def factor(dtype: DType) -> Layout:
+        return _alternating(128, 16 if dtype.bits == 8 else 32)
+
+    product = Scaled("v_wmma_scale_f32_16x16x128_f8f6f4", scales=_duplicated(4))
+    return scaled_forms(product, formats, factor, _STACKED_SUMS, 4, "CDNA 5 ISA, 7.12.6")
+
+
 def rdna3() -> Iterator[Atom]:
     yield from _rows(_HALVES + _BYTES, _duplicated(16), _INTERLEAVED_SUMS, 32)
     yield from _rows(_NIBBLES, _duplicated(16), _INTERLEAVED_SUMS, 16, burst=2)
@@ -81,6 +96,7 @@ def gfx1250() -> Iterator[Atom]:
     yield from _rows(_HALVES, _alternating(32, 8), _STACKED_SUMS, 8, guide)
     yield from _rows(_BYTES, _alternating(64, 8), _STACKED_SUMS, 16, guide)
     yield from _rows(_FP8, _alternating(64, 8), _STACKED_SUMS, 4, guide)
+    yield from _scaled()
     yield from _vector("v_pk_fma_f32 v_fma_mix_f32 v_fma_mix_f32_bf16")
 
 

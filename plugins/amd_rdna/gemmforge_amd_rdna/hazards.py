@@ -134,11 +134,12 @@ class Hazards:
         return self._overlap(first) * (not on_matrix_unit(second) and _is_factor(first, unit))
 
     def _overlap(self, wmma: Instruction) -> int:
-        return self.overlap * (2 if wmma.name.endswith("iu8") else 1)
+        slow = wmma.name.endswith("iu8") or re.search("FMT_[FB][PF]8", wmma.modifiers)
+        return self.overlap * (2 if slow else 1)
 
 
 def _is_factor(wmma: Instruction, unit: int) -> bool:
-    return any(holds(factor, unit) for factor in wmma.operands[1:3])
+    return any(holds(factor, unit) for factor in (*wmma.operands[1:3], *wmma.operands[4:]))
 
 
 def split_waits(program: Program) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
-from gemmforge.core.tiling import best_atom
-from gemmforge_amd_common import vector
+from gemmforge_amd_common import narrow, vector
 from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
 from gemmforge_amd_rdna.banks import FIRST_BANK_SUMS
 from gemmforge_amd_rdna.chips import wave_registers
+from gemmforge_amd_rdna.tensor import Tensor, TensorOfCodes
 
 # m, n, and bytes along k. With 256 registers a wave sums 64×64, so large tiles take many waves.
 _STAGED_TILES = (
@@ -43,6 +44,7 @@ _TENSOR_TILES = (
 )
 _COMPACT_TILE = (32, 32, 64)
 _WAVE_SIDE = 64
+_PROMOTED_SUMS = 256 * 128  # of a tile that has a second accumulator
 _MOST_STAGES = 3
 _GAP = 2 * VECTOR  # bytes, at most, after each row of a tensor load
 _LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
@@ -50,8 +52,7 @@ _PREFETCH_LEAD = 3  # steps by which prefetches into L2 run ahead of the tensor 
 
 
 def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    # A lane's results lie along the first operand's rows.
-    found = best_atom(target, problem, wishes, swap=problem.dimensions("d")[1] == "n")
+    found = narrow.choose_atom(target, problem, wishes)
     if found is None:
         return
     atom, swap = found
@@ -61,39 +62,52 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     offered = [(Route.DIRECT if target.details.moves_tensors and facts.ordinary else Route.STAGED,) * 2]
     offered += [(Route.STAGED, Route.STAGED)] * ("tile" in wishes or "edges" in wishes)  # which the mover may not serve
     for routes in [wishes["routes"]] if "routes" in wishes else offered:
-        tiles = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
-        for m, n, size in (_COMPACT_TILE,) if by_elements(facts, wishes) else tiles:
-            fields = {"tile": (m, n, size * 8 // problem.a.bits), "routes": routes, "swap": swap, **wishes}
+        listed = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
+        tiles = narrow.tiles(problem, atom, [_COMPACT_TILE] if by_elements(facts, wishes) else listed)
+        if promotion(problem):
+            tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS]
+        for tile in tiles[:1] if by_elements(facts, wishes) else tiles:
+            fields = {"tile": tile, "routes": routes, "swap": swap, **wishes}
             yield _complete(target, problem, facts, atom, fields)
 
 
 def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
     """Fills in the fields that are not given."""
-    (m, n, depth), routes = fields["tile"], fields["routes"]
+    (m, n, _), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
     staged = Route.STAGED in routes
-    waves = fields.setdefault("waves", tuple(4 if staged and side % (4 * _WAVE_SIDE) == 0 else 2 for side in (m, n)))
-    threads, row = atom.lanes * math.prod(waves), depth * problem.a.bits // 8
+    down, across = (4 if staged and side % (4 * _WAVE_SIDE) == 0 else 2 for side in (m, n))
+    if accumulators > 1 and m * n >= down * across * _WAVE_SIDE**2:  # each wave sums half as much
+        down, across = (2 * down, across) if down <= across else (down, 2 * across)
+    waves = fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], (down, across)))
+    threads = atom.lanes * math.prod(waves)
+    sizes = narrow.operand_bytes(problem, fields["tile"], threads)
     wanted = _MOST_STAGES if not staged else 2 if facts.ordinary else 1
-    fitting = target.shared_bytes // ((m + n) * (row + _GAP // 2 * (not staged)))
+    fitting = target.shared_bytes // (sum(sizes) + (m + n) * _GAP // 2 * (not staged))
     stages = fields.setdefault("stages", max(1, fields.get("prefetch", 0), min(wanted, fitting)))
     fields.setdefault("prefetch", stages if facts.ordinary else 0)
     # A chip with one bank of registers has room for several workgroups, and so hides one's epilogue behind another.
     resident = fields.setdefault("resident", int(not staged) if facts.ordinary else vector.COMPACT_RESIDENT)
 
     # The loop carries one step's fragments of B, and as many of A's as the registers allow.
-    assert atom.first
-    words = atom.first.size("register") * atom.burst * problem.a.bits // 32
-    staging = sum(side * row for side, route in zip((m, n), routes, strict=True) if route == Route.STAGED)
+    words = narrow.fragment_words(atom, fields["swap"])
+    staging = sum(size for size, route in zip(sizes, routes, strict=True) if route == Route.STAGED)
     registers = wave_registers(target, threads // atom.lanes, resident)
-    sums = m * n // threads * target.details.sum_bits(atom) // 32
+    sums = accumulators * m * n // threads * target.details.sum_bits(atom) // 32
     free = (registers if sums > FIRST_BANK_SUMS else min(registers, VGPR.count)) - sums
     room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD
     down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))
-    parts = next((p for p in range(1, down) if down % p == 0 and (down // p + across) * words <= room), max(down, 1))
+    room -= across * words[1]
+    parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), max(down, 1))
+
+    def edge(name: str, route: Route) -> str:
+        if route == Route.STAGED:
+            return staged_edge(problem, facts, name)
+        dtype, axis = problem.dtype(name), "ab".index(name)
+        plain = dtype in atom.types[:2] and dtype.packing == 1 and not carried(problem)[axis]
+        return (Tensor if plain else TensorOfCodes).name
 
     # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
     edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
-    reaching = zip("abd", (*routes, Route.STAGED), strict=True)
     defaults: dict[str, Any] = {
         "atom": atom.name,
         "subtile": (m // parts if parts > 1 else 0, 0),
@@ -101,8 +115,6 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         "unroll": stages * facts.ordinary,
         "group": 4,
         "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
-        "edges": tuple(
-            staged_edge(problem, facts, name) if route == Route.STAGED else "tensor" for name, route in reaching
-        ),
+        "edges": tuple(map(edge, "abd", (*routes, Route.STAGED))),
     }
     return Strategy(**(defaults | fields))

@@ -1,22 +1,28 @@
 """gfx1250's tensor data mover (CDNA5 ISA, 10.11), which copies a tile into LDS by itself, and its prefetch (10.5)."""
 
-from typing import ClassVar
+import math
+from typing import Any, ClassVar
+
+import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
-from gemmforge.core.expr import Expr, argument, is_power_of_two, maximum, minimum, opaque, wrap
-from gemmforge.core.layout import Layout
+from gemmforge.core.expr import Expr, Level, argument, is_power_of_two, maximum, minimum, opaque, round_up, wrap
+from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Route
 from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.context import COPIES, Context, transposing_read
+from gemmforge_amd_common.copies import in_bytes
+from gemmforge_amd_common.edges import expansion_cycles, expansion_refusal
 from gemmforge_amd_common.reach import Guards
+from gemmforge_amd_common.scales import WORD, Patch
 from gemmforge_amd_common.tiling import Banks, fewest_conflicts
 
 _LINE = 128  # bytes of a cache line
-_LONGEST_ROW = 1024  # bytes after which it can pad
+_LONGEST_ROW, _LONGEST_GAP = 1024, 512  # bytes after which it can pad, and by which
 _IMAGE = 2 << 62  # the descriptor's type, above the address
 
 
@@ -25,18 +31,22 @@ class Tensor(EdgeStrategy):
 
     name = "tensor"
     zero_fills: ClassVar[bool] = True
+    halves: ClassVar[bool] = True
+    stacks_halves: ClassVar[bool] = False
 
     def refusal(self, access: Access) -> str | None:
         if access.route != Route.DIRECT:
             return "it loads operands on the direct route"
         if access.shifted or access.step > 1:
             return "it does not serve interleaved rows"
-        if not access.k_major and not transposing_read(access.target, access.atom):
+        if not access.k_major and not transposing_read(access.target, access.atom, access.dtype):
             return "no read transposes these elements"
         rows, width = access.shape
+        if access.dtype.packing > 1 and self.zero_fills:
+            return "its zeros come in whole bytes"
         if not is_power_of_two(width) or not 2 * VECTOR <= width * access.dtype.bits // 8 <= _LONGEST_ROW:
             return f"it pads only rows of {2 * VECTOR} to {_LONGEST_ROW} bytes, by powers of two"
-        if rows % (access.strategy.waves[0] * access.strategy.waves[1]):
+        if rows % (math.prod(access.strategy.waves) * access.strategy.teams):
             return f"the waves cannot share {rows} rows"
         return None
 
@@ -45,61 +55,104 @@ class Tensor(EdgeStrategy):
         return Overhead(traffic=1 + (access.alignment < VECTOR) * _LINE * 8 / (access.shape[1] * access.dtype.bits))
 
     def arrange(self, reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
-        """It cannot swizzle, but it can leave a gap after each row."""
+        """It cannot swizzle, but it can leave a gap after each row whose length is a power of two."""
+        gaps = (VECTOR, 2 * VECTOR, 4 * VECTOR) if is_power_of_two(reads.shape[inner]) else (0,)
         padded = (
             Layout.of(
                 offset=[(reads.shape[inner] + dtype.elements(gap), inner, 1), (reads.shape[1 - inner], 1 - inner, 1)]
             )
-            for gap in (VECTOR, 2 * VECTOR, 4 * VECTOR)
+            for gap in gaps
         )
         return fewest_conflicts(padded, reads, inner, dtype, banks)
 
     def select(self, selector: Context, op: ir.Copy) -> None:
         assert isinstance(op.destination, ir.View)
-        code, integers, window, storage = selector.code, selector.integers, op.source, selector.storage[op.operand.name]
-        matrix, guards, size = window.matrix, Guards(window), window.matrix.dtype.size
-        width, rows = window.shape[guards.inner], window.shape[guards.outer] * selector.lanes // selector.threads
-        first, lds_pitch = selector.wave * rows, storage.layout.shape[guards.inner] * size
+        window, storage, slot = in_bytes(op.source), selector.storage[op.operand.name], op.destination.slot
+        inner, row = window.matrix.contiguous, op.destination.origin[0]
+        start = storage.start + storage.dtype.bytes(storage.layout.offset(row, 0))
+        _load(selector, window, 1 - inner, slot, start, storage.dtype.bytes(storage.layout.shape[inner]))
+        for patch in storage.patches:
+            _load(selector, patch.window(op.source), ROW, slot, patch.start_at(row))
 
-        valid_width = guards.valid.get(guards.inner, wrap(width))
-        valid_rows = wrap(rows)
-        if guards.outer in guards.valid:
-            valid_rows = maximum(minimum(guards.valid[guards.outer] - first, rows), 0)
-        # The gap and the bytes between gaps, as the fields count them: dwords less one, and a power of two from 8.
-        padding = ((lds_pitch - width * size) // 4 - 1) << 25 | ((width * size).bit_length() - 4) << 22 | 1 << 20
-        shape = tuple(
-            wrap(word)
-            for word in (
-                padding | (size.bit_length() - 1) << 16,
-                valid_width * (1 << 16),
-                valid_rows * (1 << 16),
-                width << 16,
-                rows,
-                matrix.pitch,
-                matrix.pitch // (1 << 32),
-                0,
-            )
+
+@attrs.frozen
+class Shares(Patch):
+    """Each wave's share of the rows, as the mover leaves it: dense, and contiguous as it is in memory."""
+
+    @property
+    def size(self) -> int:
+        return round_up(self.matrix.dtype.bytes(math.prod(self.shape)), VECTOR).lo
+
+    def offset(self, row: Any, block: Any) -> Any:
+        (rows, blocks), waves = self.shape, self.threads // self.lanes
+        along = [(blocks, COLUMN, 1), (rows // waves, ROW, 1)][:: 1 if self.matrix.contiguous else -1]
+        return self.matrix.dtype.bytes(Layout.of(offset=[*along, (waves, ROW, rows // waves)]).offset(row, block))
+
+
+class TensorOfCodes(Tensor):
+    """The same for codes, with their scales. K's tail is masked: its last byte may be shared, and 0 may not mean 0."""
+
+    name = "tensor-codes"
+    zero_fills: ClassVar[bool] = False
+    expands: ClassVar[bool] = True
+    patch = Shares
+
+    def refusal(self, access: Access) -> str | None:
+        if not access.expanding and access.dtype.packing == 1:
+            return "it serves scaled, expanded or packed operands"
+        return super().refusal(access) or expansion_refusal(access)
+
+    def overhead(self, access: Access) -> Overhead:
+        return super().overhead(access)._replace(latency=expansion_cycles(access))
+
+
+def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start: int, lds_pitch: int = 0) -> None:
+    """Each wave copies its share of one axis to a stretch of its own, whose lines are dense or `lds_pitch` apart."""
+    code, integers, matrix, guards = context.code, context.integers, window.matrix, Guards(window)
+    size, shape = matrix.dtype.size, list(window.shape)
+    shape[shared], left = divmod(shape[shared], context.threads // context.lanes)
+    if left or math.prod(shape) * size % WORD or lds_pitch - shape[guards.inner] * size > _LONGEST_GAP:
+        raise Refusal(f"the waves' tensor loads cannot share {window.shape[0]} of a tile's rows in whole words")
+    first, valid = context.wave * shape[shared], [guards.valid.get(axis, wrap(shape[axis])) for axis in (ROW, COLUMN)]
+    if shared in guards.valid:
+        valid[shared] = maximum(minimum(valid[shared] - first, shape[shared]), 0)
+    width, rows = shape[guards.inner], shape[guards.outer]
+    lds_pitch = lds_pitch or width * size
+    # The gap and the bytes between gaps, as the fields count them: dwords less one, and a power of two from 8.
+    gap = lds_pitch - width * size
+    padding = (gap // 4 - 1) << 25 | ((width * size).bit_length() - 4) << 22 | 1 << 20 if gap else 0
+    words = tuple(
+        wrap(word)
+        for word in (
+            padding | (size.bit_length() - 1) << 16,
+            valid[guards.inner] * (1 << 16),
+            valid[guards.outer] * (1 << 16),
+            width << 16,
+            rows,
+            matrix.pitch,
+            matrix.pitch // (1 << 32),
+            0,
         )
-        second_group = integers.shared(
-            (shape, "tensor"),
-            frozenset[str]().union(*(word.variables for word in shape)),
-            lambda: code.copy(code.sgpr(len(shape)), [integers.word(word) for word in shape]),
-        )
+    )
+    second_group = integers.shared(
+        (words, "tensor"),
+        frozenset[str]().union(*(word.variables for word in words)),
+        lambda: code.copy(code.sgpr(len(words)), [integers.word(word) for word in words]),
+    )
 
-        moving, constant = _along_k(matrix, window.origin[1])
-        fixed = matrix.address + matrix.locate(window.origin[0], 0) + matrix.pitch * size * first + _IMAGE
-        place = op.destination.slot.index * selector.slot_bytes + opaque(first * lds_pitch) + storage.start
+    moving, constant = _along_k(matrix, window.origin[1])
+    share = matrix.locate(0, first) if shared else matrix.locate(first, 0)
+    fixed = matrix.address + matrix.locate(window.origin[0], 0) + share + _IMAGE
+    place = slot.index * context.slot_bytes + opaque(context.wave * rows * lds_pitch) + start
 
-        def counted() -> Register:
-            group = code.sgpr(4)
-            integers.choose(group[0], guards.enabled, 1, 0)  # how many tiles to copy
-            return group
+    def counted() -> Register:
+        group = code.sgpr(4)
+        integers.choose(group[0], guards.enabled, 1, 0)  # how many tiles to copy
+        return group
 
-        first_group = integers.shared((matrix.name, guards.enabled), (fixed + guards.enabled).variables, counted)
-        code.copy(
-            first_group[1:], [integers.word(place), *integers.words(opaque(moving + constant) + opaque(fixed), 2)]
-        )
-        code.emit("tensor_load_to_lds", first_group, second_group, reads=[selector.free]).joins = COPIES
+    first_group = integers.shared((matrix.name, guards.enabled), (fixed + guards.enabled).variables, counted)
+    code.copy(first_group[1:], [integers.word(place), *integers.words(opaque(moving + constant) + opaque(fixed), 2)])
+    code.emit("tensor_load_to_lds", first_group, second_group, reads=[context.free]).joins = COPIES
 
 
 def _along_k(matrix: ir.Matrix, depth: Expr) -> tuple[Expr, int]:
@@ -116,7 +169,8 @@ def prefetch(context: Context, op: ir.Prefetch) -> None:
     across = -(-window.shape[inner] // line)
     depth = window.origin[1]
     if window.valid[1] is not None:
-        depth = minimum(depth, argument(maximum(matrix.extents[1] - window.shape[1], 0)))
+        latest = maximum(matrix.extents[1] - window.shape[1], 0)
+        depth = minimum(depth, argument(latest) if latest.level == Level.HOST else latest)
     moving, constant = _along_k(matrix, depth)  # the instruction's offset has room for any lookahead
     start = moving + opaque(matrix.address + matrix.locate(window.origin[0], 0))
     code, integers = context.code, context.integers
