@@ -1,13 +1,14 @@
 """PTX as objects, and integer expressions as PTX."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import attrs
 
 from gemmforge.core.expr import Expr, Integer, Level, wrap
+from gemmforge.core.formula import Formula
 from gemmforge.core.launch import Argument, TensorMap
 from gemmforge.core.values import Values
 
@@ -67,6 +68,7 @@ class Writer:
         self.values: Values[Scalar] = Values(lambda value: self.integer(value, 64 if value.wide else 32))
         self.counts: Counter[Kind] = Counter()
         self.variables: dict[str, Register] = {}
+        self.lane_variables: dict[Formula, Register] = {}
         self.arguments: dict[Any, Argument] = {}
         self._labels: Counter[str] = Counter()
 
@@ -94,9 +96,9 @@ class Writer:
         self.values.code.append(f"{label}:")
 
     @contextmanager
-    def sealed(self) -> Iterator[None]:
+    def sealed(self, changing: frozenset[str] = frozenset()) -> Iterator[None]:
         """Code whose addresses and masks are computed where they are used."""
-        with self.values.block(frozenset(), sealed=True) as code:
+        with self.values.block(changing, sealed=True) as code:
             yield
         self.values.code.extend(code)
 
@@ -111,10 +113,23 @@ class Writer:
             self.arguments[value] = Argument(name or f"derived{len(self.arguments)}", kind, value)
         return f"param_{self.arguments[value].name}"
 
-    def scalar(self, name: str, bits: int = 32) -> Scalar:
-        """One of the call's floats."""
-        source = Address(self.parameter(f"f{bits}", name, name))
-        return self.values.share(name, frozenset(), lambda: self.make(f"ld.param.f{bits}", source, kind=KINDS[bits]))
+    def scalar(self, name: str, dtype: str) -> Register:
+        """One of the call's scales, as an f32, f64 or i32."""
+        source, opcode = Address(self.parameter(dtype, name, name)), f"ld.param.{dtype.replace('i', 's')}"
+        return self._shared(name, lambda: self.make(opcode, source, kind=KINDS[int(dtype[1:])]))
+
+    def constant(self, bits: int, kind: Kind = "b32") -> Register:
+        return self._shared((bits, kind), lambda: self.make(f"mov.{kind}", hex(bits), kind=kind))
+
+    def _shared(self, key: Any, make: Callable[[], Register]) -> Register:
+        found = self.values.share(key, frozenset(), make)
+        assert isinstance(found, Register)
+        return found
+
+    def lane_variable(self, name: Formula) -> Register:
+        if name not in self.lane_variables:
+            self.lane_variables[name] = self.new(KINDS[name.dtype.bits])
+        return self.lane_variables[name]
 
     def tensor_map(self, maps: tuple[TensorMap[Expr], ...], index: Integer) -> Scalar:
         """The generic address of one of these maps."""

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Level, argument, bounded, variable, wrap
+from gemmforge.core.formula import Formula
 from gemmforge.core.problem import VECTOR
-from gemmforge_nvidia_hopper import epilogue, tma, vectors
+from gemmforge_nvidia_hopper import formulas, tma, vectors
 from gemmforge_nvidia_hopper.ptx import KINDS, Register
 
 if TYPE_CHECKING:
-    from gemmforge_nvidia_hopper.selector import Selector
+    from gemmforge_nvidia_hopper.control import Control
 
 IN_FLIGHT = 12  # loads of one lane
 
 
-def reduce(selector: Selector, op: ir.Reduce) -> None:
+def reduce(selector: Control, op: ir.Reduce) -> None:
     writer, partials, result = selector.writer, op.partials, op.result
     assert op.vectors == vectors.TRANSFER_THREADS
     dtype, kind = partials.dtype, KINDS[partials.dtype.bits]
@@ -34,18 +35,24 @@ def reduce(selector: Selector, op: ir.Reduce) -> None:
         ]
         for words in loads:
             for total, word in zip(sums, words, strict=True):
-                writer.emit(f"add.rn.{dtype}", total, total, word)
+                writer.emit("add.s32" if dtype.integer else f"add.rn.{dtype}", total, total, word)
 
-    def load(position: tuple[Expr, Expr], wanted: Expr, matrix: ir.Matrix) -> Register:
-        return epilogue.load(writer, matrix, matrix.address + matrix.locate(*position), wanted, 1, dtype)[0]
+    def leaf(total: Register, position: tuple[Expr, Expr], wanted: Expr, node: Formula) -> Register:
+        if node.op == "load":
+            address = node.detail.address + node.detail.locate(*position)
+            return formulas.load(writer, node.detail, address, wanted, 1, node.dtype)[0]
+        if node.op == "position":
+            return writer.register(position[node.detail])
+        return formulas.convert(writer, total, dtype, node.dtype)
 
     stores = []  # after all the loads, as C may be D
     for place, total in enumerate(sums):
         column = index % across * width + place
         position = tma.in_memory_order(result, (index // across, column))
         wanted = inside & (column < result.extents[result.contiguous])
-        value = epilogue.evaluate(writer, op.formula, total, functools.partial(load, position, wanted))
-        value = epilogue.convert(writer, value, dtype, result.dtype)
+        value = formulas.evaluate(writer, op.formula, functools.partial(leaf, total, position, wanted))
+        if result.dtype.bits > 8:
+            value = formulas.convert(writer, value, op.formula.dtype, result.dtype)
         stores.append((writer.address(result.address + result.locate(*position), 64), value, writer.guard(wanted)))
     for destination, value, guard in stores:
         writer.emit(f"st.global.b{result.dtype.bits}", destination, value, guard=guard)

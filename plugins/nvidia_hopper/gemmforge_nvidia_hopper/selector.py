@@ -1,53 +1,43 @@
 """The tile IR as PTX: a producer warp issues TMA into a ring of mbarriers, and warpgroups issue `wgmma`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, Level, equal, variable, wrap
+from gemmforge.core import ir, lanes
+from gemmforge.core.expr import Expr, Integer, Level, equal, wrap
+from gemmforge.core.formula import Formula
 from gemmforge.core.kernel import Function
-from gemmforge.core.launch import Launch
 from gemmforge.core.layout import Layout
+from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Lowering
 from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
-from gemmforge_nvidia_hopper import loads, reduction, tma, vectors
-from gemmforge_nvidia_hopper.assembler import Code
+from gemmforge_nvidia_hopper import loads, tma
 from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SHARED, SharedMemory, Threads, shared_limit
-from gemmforge_nvidia_hopper.epilogue import Epilogue
+from gemmforge_nvidia_hopper.control import Control
+from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
+from gemmforge_nvidia_hopper.passes import Pass
 from gemmforge_nvidia_hopper.products import Products
-from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register, Writer
+from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register
 from gemmforge_nvidia_hopper.target import WARP, WARPGROUP
 
 
 def select(program: ir.Program) -> Function:
-    selector = Selector(program)
-    return selector.gemm() if program.operands else selector.preparation()
+    return Selector(program).gemm() if program.operands else Pass(program).function()
 
 
-class Selector:
+class Selector(Control):
     """Edge strategies get this object: `writer` emits, and the rest says where things are."""
 
     def __init__(self, program: ir.Program) -> None:
-        self.program, self.strategy, self.atom = program, program.strategy, program.atom
-        self.writer = writer = Writer()
+        super().__init__(program, 1024)
+        self.strategy, self.atom = program.strategy, program.atom
         self.first = int(self.strategy.swap)  # the axis of D along which the atom's 64 rows run
-        self.waves = self.strategy.waves[self.first]
-        self.consumer_threads = self.waves * WARPGROUP
+        self.waves = self.strategy.waves[self.first]  # of one team
+        self.consumer_threads = self.waves * self.strategy.teams * WARPGROUP
         self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
         self.stores_in_flight = False
         self.products = Products(self)
-        self._fragments: dict[ir.Fragment, list[Register]] = {}
-
-        writer.variables["workgroup"] = writer.make("mov.u32", "%ctaid.x")
-        self.thread = self._bind("thread", writer.make("mov.u32", "%tid.x"), 1023, Level.LANE)
         self.lane = self.thread % WARPGROUP
-
-    def preparation(self) -> Function:
-        self._follow_previous_launch()
-        self.thread = self._bind("thread", self.writer.variables["thread"], vectors.TRANSFER_THREADS - 1, Level.LANE)
-        self.block(self.program.body)
-        return self._function(vectors.TRANSFER_THREADS)
+        self._fragments: dict[ir.Fragment, list[Register]] = {}
+        self._places: dict[tuple[int, int], dict[Place, int]] = {}
 
     def gemm(self) -> Function:
         program, strategy, writer = self.program, self.strategy, self.writer
@@ -57,15 +47,17 @@ class Selector:
             raise Refusal("sm90's waves divide the tile along the atom's first axis only")
         if self.atom.asynchronous and strategy.tile[1 - self.first] != self.atom.shape[1]:
             raise Refusal("one wgmma spans the tile along its second axis")
-        if self.waves > MAX_WAVES or strategy.resident > 2 or self.members > 4 or strategy.chunk % 8:
+        if self.waves * strategy.teams > MAX_WAVES or strategy.resident > 4 or self.members > 4 or strategy.chunk % 8:
             raise Refusal(
-                "sm90 takes up to 3 multiplying waves, 2 resident workgroups, clusters of 4, chunks in eights"
+                "sm90 takes up to 3 multiplying waves, 4 resident workgroups, clusters of 4, chunks in eights"
             )
         self.memory = SharedMemory.of(
             program.problem, strategy, {each.name: (each.edge, each.matrix.alignment) for each in program.operands}
         )
-        if self.memory.bytes > shared_limit(strategy):
-            raise Refusal(f"it needs {self.memory.bytes} bytes of shared memory; sm90 has {shared_limit(strategy)}")
+        scratch = self.memory.bytes + -self.memory.bytes % VECTOR
+        self.scratch, size = SHARED + scratch, scratch + program.scratch if program.scratch else self.memory.bytes
+        if size > shared_limit(strategy):
+            raise Refusal(f"it needs {size} bytes of shared memory; sm90 has {shared_limit(strategy)}")
         self.arrangements = {each: self.memory.arrangements[each.axis] for each in program.operands}
         edge = program.operands[self.first].edge
         self.hands = edge.hands(program.operands[self.first]) if isinstance(edge, loads.BoxLoads) else 1
@@ -75,29 +67,23 @@ class Selector:
         # The shuffle tells ptxas that the value is the same in every lane.
         index = writer.make("shfl.sync.idx.b32", writer.integer(self.thread // WARP), 0, 31, "0xffffffff")
         self._warp = self._bind("warp", index, (self.consumer_threads + WARPGROUP) // WARP - 1, Level.WAVE)
-        self.wave = self._bind("wave", writer.register(self._warp // 4), self.waves - 1, Level.WAVE)
+        self.wave = self._warp // 4
+        if strategy.teams > 1:
+            self._bind("team", writer.register(self.wave // self.waves), strategy.teams - 1, Level.WAVE)
+            self.wave %= self.waves
+        self.wave = self._bind("wave", writer.register(self.wave), self.waves - 1, Level.WAVE)
         self.warp = self._warp % 4
-        self.staging = (
-            SHARED + self.memory.staging + self.wave * ((self.memory.barriers - self.memory.staging) // self.waves)
-        )
+        self.staging_bytes = (self.memory.barriers - self.memory.staging) // self.waves
+        self.staging = SHARED + self.memory.staging + self.wave * self.staging_bytes
         self._start_barriers()
+        outside = ir.walk(tuple(op for op in program.body if not isinstance(op, ir.Roles)))
+        if any(isinstance(op, lanes.Fetch | lanes.Put | lanes.Atomic) for op in outside):
+            self._follow_previous_launch()
         self.block(program.body)
-        return self._function(Threads.of(strategy).total, self.memory.bytes, self.members)
-
-    def _function(self, threads: int, shared: int = 0, cluster: int = 1) -> Function:
-        writer, program = self.writer, self.program
-        writer.emit("ret")
-        # Widest first, so that no padding is needed.
-        arguments = sorted(writer.arguments.values(), key=lambda each: (each.kind != "tensor_maps", "32" in each.kind))
-        launch = Launch(program.name, program.grid, threads, tuple(arguments), shared, cluster, overlapped=True)
         held = sum(len(words) for words in self._fragments.values())
-        return Function(launch, Code(program, writer.values.code, writer.counts, held))
+        return self._function(Threads.of(strategy).total, size, self.members, held)
 
     # Where things are
-
-    def _bind(self, name: str, register: Register, hi: int, level: Level, divisor: int = 1) -> Expr:
-        self.writer.variables[name] = register
-        return variable(name, hi=hi, level=level, divisor=divisor)
 
     def pin(self, value: Expr) -> Expr:
         """A variable that holds an address, so that expressions built on it stay small."""
@@ -114,16 +100,38 @@ class Selector:
     def registers(self, fragment: ir.Fragment) -> list[Register]:
         if fragment not in self._fragments:
             bits = max(fragment.dtype.bits, 32)
-            words = fragment.shape[0] * fragment.shape[1] * fragment.dtype.bits // bits // self.consumer_threads
+            words = fragment.shape[0] * fragment.shape[1] * fragment.dtype.bits // bits // (self.waves * WARPGROUP)
             self._fragments[fragment] = [self.writer.new(KINDS[bits]) for _ in range(words)]
         return self._fragments[fragment]
+
+    def layout(self, shape: tuple[int, int]) -> Layout:
+        """Of a fragment that is laid out as the accumulator: it has those of its registers that lie within `shape`."""
+        inputs = dict(self.accumulator_layout.inputs)
+        inputs["register"] = tuple(
+            digit if digit.axis is None else digit._replace(size=min(digit.size, -(-shape[digit.axis] // digit.stride)))
+            for digit in inputs["register"]
+        )
+        try:
+            if (layout := Layout.of(swizzle=None, **inputs)).shape == shape:
+                return layout
+        except ValueError:
+            pass
+        raise Refusal(f"{shape[0]}×{shape[1]} of the tile's sums are not whole registers of every lane")
+
+    def places(self, fragment: ir.Fragment) -> dict[Place, int]:
+        """For each of a lane's elements of such a fragment, in the order of its registers, its number."""
+        if fragment.shape not in self._places:
+            layout = self.layout(fragment.shape)
+            numbers = range(layout.size("register"))
+            self._places[fragment.shape] = {layout.coordinates(register=number): number for number in numbers}
+        return self._places[fragment.shape]
 
     def tile_address(self, operand: ir.Operand, slot: ir.Slot) -> Expr:
         return SHARED + slot.index * self.memory.slot + self.memory.tiles[operand.axis]
 
     def element_address(self, view: ir.View, row: Integer, column: Integer) -> Expr:
         operand = view.operand
-        position = tma.in_memory_order(operand.matrix, (view.origin[0] + row, view.origin[1] + column))
+        position = tma.in_memory_order(operand.matrix, (view.origin[0] + row, view.origin[1] + view.skip + column))
         return self.tile_address(operand, view.slot) + self.arrangements[operand].offset(*position, view.source)
 
     def full_barrier(self, slot: ir.Slot) -> Expr:
@@ -142,23 +150,9 @@ class Selector:
 
     # Operations
 
-    def block(self, block: ir.Block) -> None:
-        for op in block:
-            self.operation(op)
-
     def operation(self, op: ir.Op) -> None:
         writer = self.writer
         match op:
-            case ir.Note():
-                writer.note(op.text)
-            case ir.Assign():
-                self._assign(op.variable, op.value)
-            case ir.Loop():
-                with self.loop(op):
-                    self.block(op.body)
-            case ir.If():
-                with self.when(op.condition, ir.assigned(op.then + op.otherwise), op.otherwise):
-                    self.block(op.then)
             case ir.Roles():
                 self._roles(op)
             case ir.Acquire():
@@ -189,66 +183,30 @@ class Selector:
             case ir.Compute():
                 with writer.sealed():
                     epilogue = Epilogue(self, op.formula, op.source, op.window, op.destination.dtype)
-                    words = epilogue.words(range(self.accumulator_layout.size("register")))
-                    for kept, word in zip(self.registers(op.destination), words, strict=True):
-                        writer.emit("mov.b32", kept, word)
+                    epilogue.start(places := list(self.places(op.destination)))
+                    for kept, word in zip(self.registers(op.destination), epilogue.words(places), strict=True):
+                        writer.emit(f"mov.{kept.kind}", kept, word)
             case ir.Store():
                 op.edge.select(self, op)
-            case ir.Reduce():
-                reduction.reduce(self, op)
-            case ir.Transfer():
-                vectors.transfer(writer, op, self.thread)
+            case lanes.Elements():
+                self._elements(op)
             case _:
-                raise Refusal(f"sm90 has no instructions for {type(op).__name__}")
+                super().operation(op)
 
-    def _assign(self, name: Expr, value: Expr) -> None:
-        writer, bits = self.writer, 64 if name.wide else 32
-        source = writer.integer(value, bits)
-        if name.detail not in writer.variables or writer.variables[name.detail].kind != f"b{bits}":
-            writer.variables[name.detail] = writer.new("b64" if name.wide else "b32")
-        writer.emit(f"mov.b{bits}", writer.variables[name.detail], source)
-        writer.values.forget(name.variables)
+    def meet(self) -> None:
+        self.writer.emit("bar.sync", 1, self.consumer_threads)
 
-    @contextmanager
-    def loop(self, op: ir.Loop) -> Iterator[None]:
-        """What is emitted inside is the loop's body."""
-        writer, name = self.writer, op.variable.detail
-        top, end = writer.label(f"each_{name}"), writer.label(f"after_{name}")
-        self._assign(op.variable, op.start)
-        counter, stop, step = writer.variables[name], writer.integer(op.stop), writer.integer(op.step)
-        entered = None if (op.start < op.stop).lo else writer.predicate(op.start < op.stop)
-        with writer.values.block(ir.assigned((op,))) as code:
-            if entered:  # after what is hoisted out of the loop, which later code may use too
-                writer.emit("bra.uni", end, guard=entered, negated=True)
-            writer.place(top)
-            writer.values.code.append('    .pragma "nounroll";')
-            yield
-            writer.emit("add.s32", counter, counter, step)
-            writer.emit("bra.uni", top, guard=writer.make("setp.lt.s32", counter, stop, kind="pred"))
-        writer.values.code.extend(code)
-        writer.place(end)
-
-    @contextmanager
-    def when(
-        self, condition: Expr, changing: frozenset[str] = frozenset(), otherwise: ir.Block = (), hoist: bool = False
-    ) -> Iterator[None]:
-        """What is emitted inside runs if a condition holds that is the same in all lanes of a warp."""
-        writer = self.writer
-        if condition.constant == 1:
-            yield
-            return
-        skip, end, taken = writer.label("else"), writer.label("end"), writer.predicate(condition)
-        with writer.values.block(changing, sealed=not hoist) as code:
-            writer.emit("bra.uni", skip if otherwise else end, guard=taken, negated=True)
-            yield
-        writer.values.code.extend(code)
-        if otherwise:
-            writer.emit("bra.uni", end)
-            writer.place(skip)
-            with writer.values.block(changing, sealed=True) as code:
-                self.block(otherwise)
-            writer.values.code.extend(code)
-        writer.place(end)
+    def _elements(self, op: lanes.Elements) -> None:
+        fragment, layout = op.fragment, self.layout(op.fragment.shape)
+        if fragment.dtype.bits < 32:
+            raise Refusal(f"lanes cannot name the elements of {fragment.name}, which share their registers")
+        registers, dtype = self.registers(fragment), lanes.number_type(fragment.dtype)
+        sums = [Formula("lane", (), f"{fragment.name}_{register.number}", dtype) for register in registers]
+        self.writer.lane_variables |= zip(sums, registers, strict=True)
+        threads = (*layout.digits("lane"), *layout.digits("wave"), (self.strategy.teams, None, 0))
+        block = op.write(Layout.of(thread=threads, register=layout.digits("register")), sums)
+        with self.writer.sealed(ir.assigned(block)):
+            self.block(block)
 
     def _start_barriers(self) -> None:
         writer = self.writer
@@ -268,10 +226,6 @@ class Selector:
     def _meet_cluster(self) -> None:
         self.writer.emit("barrier.cluster.arrive.relaxed.aligned")
         self.writer.emit("barrier.cluster.wait.aligned")
-
-    def _follow_previous_launch(self) -> None:
-        self.writer.emit("griddepcontrol.launch_dependents")
-        self.writer.emit("griddepcontrol.wait")
 
     def _roles(self, op: ir.Roles) -> None:
         writer, threads = self.writer, Threads.of(self.strategy)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, bounded, maximum, minimum, round_up, select, wrap
+from gemmforge.core.expr import Expr, Integer, Level, bounded, maximum, minimum, round_up, select, wrap
 from gemmforge.core.layout import ROW
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Strategy
+from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import tma, vectors
-from gemmforge_nvidia_hopper.epilogue import Epilogue
+from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.ptx import HALVES, Register
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, SM90, WARP, WARPGROUP
 
@@ -28,31 +30,43 @@ def chunk_width(strategy: Strategy) -> int:
 
 
 def staging_bytes(strategy: Strategy, size: int) -> int:
-    """Of one warpgroup. The lanes store the results of other atoms than `wgmma` themselves."""
-    return ATOM_ROWS * chunk_width(strategy) * size * SM90.atom(strategy.atom).asynchronous
+    """Of one warpgroup. With `predicate`, the lanes store their results themselves."""
+    staged = SM90.atom(strategy.atom).asynchronous and strategy.edges[2] != "predicate"
+    return ATOM_ROWS * chunk_width(strategy) * size * staged
 
 
 def store(selector: Selector, op: ir.Store, drain: Drain) -> None:
     writer, strategy, matrix = selector.writer, selector.strategy, op.window.matrix
     order = -1 if strategy.swap else 1  # from (m, n) to the atom's (first, second), and back
     (top, left), (height, width) = op.origin[::order], op.window.shape[::order]
-    whole = op.window.part((-op.origin[0], -op.origin[1]), op.source.shape)
-    band, per_atom = ATOM_ROWS * selector.waves, selector.atom.accumulator.size("register")
-    for first in range(top, top + height, band):
-        for second in range(left, left + width, chunk_width(strategy)):
-            columns = min(chunk_width(strategy), left + width - second)
-            start = first // band * per_atom + second * ATOM_ROWS // WARPGROUP
-            elements = range(start, start + columns * ATOM_ROWS // WARPGROUP)
-            origin, extent = (selector.wave * ATOM_ROWS + first, second)[::order], (ATOM_ROWS, columns)[::order]
-            piece = whole.part((origin[0], origin[1]), (extent[0], extent[1]))
-            shape = tma.in_memory_order(matrix, piece.shape)
-            staging = tma.Panels(shape, matrix.dtype.size, tma.panel_width(shape[1], matrix.dtype.size))
-            with writer.sealed():
-                words = Epilogue(selector, op.formula, op.source, whole, matrix.dtype).words(elements)
-                writer.emit("cp.async.bulk.wait_group.read", 0)
-                _synchronize(selector)
-                _stage(selector, words, matrix, staging)
-                drain(selector, piece, staging)
+    whole = op.window.part(
+        (-op.origin[0], -op.origin[1]), (op.origin[0] + op.window.shape[0], op.origin[1] + op.window.shape[1])
+    )
+    chunk = min(chunk_width(strategy), selector.staging_bytes // (ATOM_ROWS * matrix.dtype.size) // 8 * 8)
+    grain = 8 if matrix.contiguous == strategy.swap else max(matrix.dtype.elements(VECTOR), 8)
+    if not chunk or chunk % grain or width % grain:
+        raise Refusal(f"results of {matrix.dtype} are staged in multiples of {grain} columns, not {width} by {chunk}")
+
+    def places(firsts: range, seconds: range) -> list[Place]:
+        everywhere = selector.places(op.source)
+        return [each for each in everywhere if each[selector.first] in firsts and each[1 - selector.first] in seconds]
+
+    band, epilogue = ATOM_ROWS * selector.waves, Epilogue(selector, op.formula, op.source, whole, matrix.dtype)
+    with writer.sealed():
+        epilogue.start(places(range(top, top + height), range(left, left + width)))
+    for first, second in itertools.product(range(top, top + height, band), range(left, left + width, chunk)):
+        columns = min(chunk, left + width - second)
+        origin, extent = (selector.wave * ATOM_ROWS + first, second)[::order], (ATOM_ROWS, columns)[::order]
+        piece = whole.part((origin[0], origin[1]), (extent[0], extent[1]))
+        shape = tma.in_memory_order(matrix, piece.shape)
+        staging = tma.Panels(shape, matrix.dtype.size, tma.panel_width(shape[1], matrix.dtype.size))
+        with writer.sealed():
+            epilogue.forget()
+            words = epilogue.words(places(range(first, first + band), range(second, second + columns)))
+            writer.emit("cp.async.bulk.wait_group.read", 0)
+            _synchronize(selector)
+            _stage(selector, words, matrix, staging)
+            drain(selector, piece, staging)
 
 
 def _synchronize(selector: Selector) -> None:
@@ -83,6 +97,12 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
             for half, selection in enumerate(HALVES):
                 pair = writer.make("prmt.b32", words[index], words[index + 1], selection)
                 writer.emit("st.shared.b32", writer.address(address(lane, 0, 2 * index + half)), pair)
+    elif size == 1:
+        count = 1 if transposed else 2
+        for element in range(0, 4 * len(words), count):
+            word, bit = words[element // 4], element % 4 * 8
+            data = writer.make("shr.u32", word, bit) if bit else word
+            writer.emit(f"st.shared.b{8 * count}", writer.address(address(lane, 0, element)), data)
     else:
         count = 1 if transposed else 2
         for index in range(0, len(words), count):
@@ -91,6 +111,20 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
 
 
 def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
+    """The copy engine knows where the matrix ends, but not where a group does: those last rows are for the lanes."""
+    matrix, valid = piece.matrix, piece.valid[0]
+    if any(each.level > Level.HOST for each in (matrix.base, *matrix.extents)):
+        drain_vectors(selector, piece, staging)
+    elif selector.program.problem.batching.groups and valid is not None:
+        with selector.when(valid >= piece.shape[0]):
+            _copy_boxes(selector, piece, staging)
+        with selector.when((valid > 0) & (valid < piece.shape[0])):
+            drain_vectors(selector, piece, staging)
+    else:
+        _copy_boxes(selector, piece, staging)
+
+
+def _copy_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
     writer = selector.writer
     writer.emit("fence.proxy.async.shared::cta")
     _synchronize(selector)
@@ -100,8 +134,9 @@ def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> No
             for box in staging.boxes(0)
         ]
         leader = writer.elect()
-        for copy in copies:
-            writer.emit("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group", *copy, guard=leader)
+        for tensor, staged in copies:
+            opcode = f"cp.async.bulk.tensor.{len(tensor.coordinates)}d.global.shared::cta.bulk_group"
+            writer.emit(opcode, tensor, staged, guard=leader)
         writer.emit("cp.async.bulk.commit_group")
     selector.stores_in_flight = True
 

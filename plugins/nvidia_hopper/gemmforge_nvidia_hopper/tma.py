@@ -5,19 +5,38 @@ start, on 16 bytes. So an unaligned matrix gets one map for each class of rows t
 share their misalignment and have a legal stride, and their map starts at the 16-byte boundary before the first.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, round_up, select, wrap
+from gemmforge.core.edges import Access
+from gemmforge.core.expr import (
+    Expr,
+    Integer,
+    Level,
+    argument,
+    bounded,
+    ceil_div,
+    maximum,
+    minimum,
+    round_up,
+    select,
+    wrap,
+)
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
 from gemmforge.core.problem import LINE, VECTOR
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Address, Writer
 
-MAX_BOX = 256
+if TYPE_CHECKING:
+    from gemmforge_nvidia_hopper.selector import Selector
+
+MAX_BOX, MAX_RANK = 256, 5
 MAX_ISSUERS = 4  # warps of the producer that divide a tile's boxes among them
 SWIZZLE_PERIOD = 1024
 
@@ -46,6 +65,7 @@ class Panels:
     size: int  # of an element
     width: int
     share: int = 1  # workgroups that each copy a part of it for all
+    pieces: tuple[int, int] = (1, 1)  # along each axis, that are copied one by one
     issuers = 1
 
     @property
@@ -58,10 +78,10 @@ class Panels:
 
     @property
     def box(self) -> tuple[int, int]:
-        rows = self.shape[0] // self.share
-        fitting = [n for n in range(8, min(rows, MAX_BOX) + 1, 8) if self.shape[0] % (n * self.share) == 0]
+        rows = self.shape[0] // self.pieces[0]
+        fitting = [n for n in range(8, min(rows, MAX_BOX) + 1, 8) if rows % (n * self.share) == 0]
         if not fitting:
-            raise Refusal(f"{self.shape[0]} rows do not split into {self.share} parts of whole 8-row groups")
+            raise Refusal(f"{rows} rows do not split into {self.share} parts of whole 8-row groups")
         return fitting[-1], self.width
 
     def offset(self, row: Integer, column: Integer, window: ir.Window | None = None) -> Expr:
@@ -72,11 +92,11 @@ class Panels:
         return wrap((inside + wrap(column) // self.width * (rows * self.width)) * self.size)
 
     def boxes(self, member: Integer) -> list[Box]:
-        """The boxes that this one of the sharing workgroups copies."""
-        part = self.shape[0] // self.share
+        """The boxes of the first piece that this one of the sharing workgroups copies."""
+        part = self.shape[0] // self.pieces[0] // self.share
         starts = [
             (member * part + row, column)
-            for column in range(0, self.shape[1], self.width)
+            for column in range(0, self.shape[1] // self.pieces[1], self.width)
             for row in range(0, part, self.box[0])
         ]
         return [Box(row, column, (row * self.width + column * self.shape[0]) * self.size) for row, column in starts]
@@ -92,6 +112,7 @@ class Classes:
     grain: int  # bytes: boxes start on a multiple of this
     padding: int  # bytes by which they are wider than the tile: a grain or more
     share: int = 1
+    pieces = (1, 1)
     swizzle = 0
 
     @property
@@ -138,6 +159,31 @@ class Classes:
 Arrangement = Panels | Classes
 
 
+def halved(arrangement: Arrangement, k_major: bool) -> Arrangement:
+    """For a tile of B whose two halves along n come from two matrices."""
+    if isinstance(arrangement, Classes):
+        return arrangement
+    if k_major:
+        return attrs.evolve(arrangement, pieces=(2, 1))
+    return attrs.evolve(arrangement, pieces=(1, 2), width=math.gcd(arrangement.width, arrangement.shape[1] // 2))
+
+
+def objection(access: Access, classes: bool = False) -> str | None:
+    """Why tensor maps cannot reach a matrix that varies by tile. With `classes`, each class of rows would have one."""
+    batching, gated = access.problem.batching, access.problem.epilogue.gated and access.name == "b"
+    if batching.pointers and not access.scratch:
+        return "a tensor map needs an address that the host knows"
+    if (access.step > 1 or access.grain) and (batching.groups or batching.dimensions or gated):
+        return "interleaved tiles serve single matrices"
+    if classes and (batching.strides(access.name) or gated):
+        return "the matrices of a stack differ in their misalignment"
+    if gated and not access.k_major and access.shape[1] * access.dtype.size % 64:
+        return "each half of a tile's rows must be a multiple of 32 bytes"
+    if gated and access.k_major and access.shape[0] % (16 * access.strategy.cluster[0]):
+        return "each workgroup's share of a tile's half must be whole groups of 8 rows"
+    return None
+
+
 def source(
     writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box, grain: int = VECTOR, short: Integer = 0
 ) -> Address:
@@ -145,22 +191,61 @@ def source(
 
     Where `short` is 1, the box is the matrix's last and has only the rows that are left.
     """
-    matrix, size = window.matrix, window.matrix.dtype.size
+    # A layer that stays put moves the base. One whose stride is 0 has one matrix, as the driver documents no such map.
+    layers = [layer for layer in window.matrix.stack[::-1] if layer.at.level > Level.HOST and layer.stride.hi]
+    base = sum((-layer.at * layer.stride for layer in layers), window.matrix.address)
+    matrix, size = attrs.evolve(window.matrix, address=base), window.matrix.dtype.size
     period = arrangement.period if isinstance(arrangement, Classes) else in_memory_order(matrix, window.step)[0]
     rows, width = (maximum(extent, 1) for extent in in_memory_order(matrix, matrix.extents))
+    if max(base.level, rows.level, width.level) > Level.HOST or 2 + len(layers) > MAX_RANK:
+        raise Refusal(f"no tensor map describes {matrix.name.upper()}: the host must know it, in {MAX_RANK} dimensions")
+    counts = [select(layer.stride > 0, maximum(layer.extent, 1), 1) for layer in layers]
+    distances = [maximum(layer.stride, VECTOR) for layer in layers]
 
     def class_map(first: int, short: int) -> TensorMap[Expr]:
         start = matrix.address + minimum(first, rows - 1) * matrix.pitch * size
         own_rows, (box_rows, box_width) = maximum(ceil_div(rows - first, period), 1), arrangement.box
-        shape = (wrap(box_width), (own_rows - 1) % box_rows + 1 if short else wrap(box_rows))
-        extents, strides = (width + start % grain // size, own_rows), (matrix.pitch * size * period,)
-        return TensorMap(size, start - start % grain, extents, strides, shape, arrangement.swizzle)
+        shape = (box_width, (own_rows - 1) % box_rows + 1 if short else box_rows, *[1] * len(layers))
+        extents, strides = (
+            (width + start % grain // size, own_rows, *counts),
+            (matrix.pitch * size * period, *distances),
+        )
+        return TensorMap(size, start - start % grain, extents, strides, tuple(map(wrap, shape)), arrangement.swizzle)
 
     row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
     x = (column + matrix.misalignment(row, grain) // size) // (grain // size) * (grain // size)
     y = select(row % period < rows, row // period, 1)  # a class without rows has a map of one, which is then missed
     maps = tuple(class_map(first, each) for each in range(wrap(short).hi + 1) for first in range(period))
-    return Address(writer.tensor_map(maps, row % period + short * period), 0, (writer.register(x), writer.register(y)))
+    which = writer.tensor_map(maps, row % period + short * period)
+    places = (minimum(layer.at, argument(count - 1)) for layer, count in zip(layers, counts, strict=True))
+    return Address(which, 0, tuple(map(writer.register, (x, y, *places))))
+
+
+def load(selector: Selector, op: ir.Copy, grain: int) -> None:
+    """Issues this warp's boxes of a Copy, and counts the bytes that the slot's barrier is to expect."""
+    operand, writer, view = op.operand, selector.writer, op.destination
+    assert isinstance(view, ir.View)
+    arrangement, (place, mask) = selector.arrangements[operand], selector.sharers(operand)
+    if view.shape[0] * math.prod(arrangement.pieces) != operand.shape[0]:
+        raise Refusal(f"{operand.edge.name} cannot copy {view.shape[0]} of a tile's {operand.shape[0]} rows")
+    row, column = in_memory_order(operand.matrix, view.origin)
+    start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
+    trim = Trim(op.source, arrangement, anywhere=selector.program.problem.batching.groups and operand.axis == 0)
+    selector.expected += trim.bytes
+    for box in arrangement.boxes(place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share):
+        with selector.when((selector.issuer < arrangement.issuers) & trim.wanted(box), hoist=True):
+            multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
+            destination = writer.address(start + box.offset)
+            tensor = source(writer, op.source, arrangement, box, max(grain, operand.grain), trim.short(box))
+            writer.emit(
+                f"cp.async.bulk.tensor.{len(tensor.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                + ".multicast::cluster" * len(multicast),
+                destination,
+                tensor,
+                writer.address(selector.full_barrier(view.slot)),
+                *multicast,
+                guard=writer.elect(),
+            )
 
 
 class Trim(NamedTuple):
@@ -171,6 +256,7 @@ class Trim(NamedTuple):
 
     window: ir.Window
     arrangement: Arrangement
+    anywhere: bool = False  # the tile starts and ends at any row, so the host cannot know how short a box would be
 
     @property
     def valid(self) -> Expr | None:
@@ -183,14 +269,16 @@ class Trim(NamedTuple):
         )
 
     def short(self, box: Box) -> Expr:
-        if self.valid is None or not self.window.matrix.contiguous:
+        if self.valid is None or self.anywhere or not self.window.matrix.contiguous:
             return wrap(0)
         return self.valid < self.arrangement.box[0] + box.row
 
     @property
     def bytes(self) -> Expr:
         """That all the boxes bring."""
+        size, rows = self.arrangement.bytes // math.prod(self.arrangement.pieces), self.window.shape[0]
         if self.valid is None:
-            return wrap(self.arrangement.bytes)
-        rows, grain = self.window.shape[0], 1 if self.window.matrix.contiguous else self.arrangement.box[1]
-        return round_up(maximum(minimum(self.valid, rows), 0), grain) * (self.arrangement.bytes // rows)
+            return wrap(size)
+        height, width = self.arrangement.box
+        grain = (height if self.anywhere else 1) if self.window.matrix.contiguous else width
+        return round_up(maximum(minimum(self.valid, rows), 0), grain) * (size // rows)

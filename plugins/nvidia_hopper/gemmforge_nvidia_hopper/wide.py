@@ -74,6 +74,8 @@ class WideSelector(selector.Selector):
         """Orders the rows of A (side 0) or B so that a lane's are neighbours in memory, and reads meet in no bank."""
         operand, granule = self.program.operands[side], granules(self.atom, self.strategy)[side]
         atoms = fragment_rows(self.strategy)[side] // granule
+        if side and self.program.problem.epilogue.gated:  # each half is dealt by itself
+            atoms = max(atoms // 2, 1)
         if self.atom.asynchronous:  # the swizzle moves a read's four k within 64 bytes, so put its rows in both halves
             return layout if operand.k_major else layout.dealt(axis, 2, 16).dealt(axis, 4, 32, low=4)
         if not self.atom.vector:

@@ -11,11 +11,12 @@ from gemmforge.core.expr import Expr, Integer, wrap
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Overlap
 from gemmforge_nvidia_hopper import tma
-from gemmforge_nvidia_hopper.epilogue import Epilogue
+from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.loads import Tma, fma_factors
-from gemmforge_nvidia_hopper.ptx import access_type
+from gemmforge_nvidia_hopper.ptx import Register, access_type
+from gemmforge_nvidia_hopper.selector import Selector
 from gemmforge_nvidia_hopper.target import FMA_CONFLICTS, FMA_READS, WARPGROUP
-from gemmforge_nvidia_hopper.wide import WideSelector, neighbours, reads_singly
+from gemmforge_nvidia_hopper.wide import neighbours, reads_singly
 
 BATCH = 64  # bytes of results that a lane computes before it stores any, so that their loads of C overlap
 
@@ -68,27 +69,34 @@ class Predicate(EdgeStrategy):
     name = "predicate"
 
     def refusal(self, access: Access) -> str | None:
-        if access.name != "d" or access.target.atom(access.strategy.atom).asynchronous:
-            return "it serves the results of fma and mma only"
-        return "it stores straight from the accumulator" if access.strategy.overlap == Overlap.DEFERRED else None
+        if access.name != "d":
+            return "it serves results only"
+        if access.target.atom(access.strategy.atom).asynchronous and access.strategy.edges[2] != self.name:
+            return "it stores the results of wgmma only if it is named"
+        return None if access.strategy.overlap == Overlap.NONE else "it stores straight from the accumulator"
 
     def overhead(self, access: Access) -> Overhead:
         return Overhead(traffic=3)
 
-    def select(self, selector: WideSelector, op: Any) -> None:
+    def select(self, selector: Selector, op: Any) -> None:
         writer, window, layout = selector.writer, op.window, selector.accumulator_layout
         matrix, size = window.matrix, window.matrix.dtype.size
-        runs = neighbours(layout, matrix.contiguous, min(matrix.alignment // size, VECTOR // 4))
-        places = {layout.coordinates(register=run[0]): run for run in runs}
-        wanted = [place for place in places if place[0] < window.shape[0] and place[1] < window.shape[1]]
+        runs = neighbours(layout, matrix.contiguous, min(matrix.alignment // size, VECTOR // 4 if size > 1 else 2))
+        vectors = {each[0]: each for each in ([layout.coordinates(register=x) for x in run] for run in runs)}
+        wanted = [place for place in vectors if place[0] < window.shape[0] and place[1] < window.shape[1]]
         wanted.sort(key=lambda place: tma.in_memory_order(matrix, place))
         count = max(BATCH // (len(runs[0]) * op.source.dtype.size), 1)
+
+        def packed(places: list[Place]) -> list[Register]:
+            return [epilogue.pair(*places)] if size == 1 and len(places) > 1 else list(map(epilogue.element, places))
+
         with writer.sealed():
             epilogue = Epilogue(selector, op.formula, op.source, window, matrix.dtype)
+            epilogue.start([each for place in wanted for each in vectors[place]])
             for start in range(0, len(wanted), count):
-                batch = {place: list(map(epilogue.element, places[place])) for place in wanted[start : start + count]}
+                batch = {place: packed(vectors[place]) for place in wanted[start : start + count]}
                 for place, vector in batch.items():
                     row, column = (own + more for own, more in zip(epilogue.own, place, strict=True))
                     address = writer.address(matrix.address + matrix.locate(*window.position(row, column)), 64)
-                    guard = writer.guard(window.inside(row, column))
-                    writer.emit(f"st.global.{access_type(vector)}", address, vector, guard=guard)
+                    kind = f"b{8 * len(runs[0])}" if size == 1 else access_type(vector)
+                    writer.emit(f"st.global.{kind}", address, vector, guard=writer.guard(window.inside(row, column)))

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from .decode import Scope, instruction, names
-from .parse import Address
+from .parse import Address, Name
 from .state import Step, Warps
-from .values import LANES, WARP, Array, Fault, ones
+from .values import LANES, POISON_WORD, WARP, Array, Fault, extend, flushed, ones, to_float
 
 _SHAPE = r"(?:\.v([24]))?\.(?:[buf]|s(?!16))(16|32|64)"
 _CACHE = r"(?:\.(?:ca|cg|cs|lu|cv|wb|wt|nc|L[12]::(?:evict_\w+|no_allocate|cache_hint|\d+B)))*"
@@ -70,7 +70,27 @@ def _store_global(count: str, bits: str, address: Address, operand: Any, _policy
     def step(warps: Warps) -> None:
         cells = _cells(warps, sources, int(bits))
         owners = warps.warp_of(warps.lanes) - warps.workgroup.warps.start
-        warps.store_global(_global_addresses(warps, address, 2 * cells.shape[1]), cells, int(bits) // 16, owners)
+        warps.store_global(_global_addresses(warps, address, 2 * cells.shape[1]), cells, int(bits) // 8, owners)
+
+    return step
+
+
+@instruction(r"red(?:\.relaxed)?(?:\.gpu)?\.global\.(add\.f32|max\.s32)")
+def _update_global(kind: str, address: Address, source: Name) -> Step:
+    """The addition flushes subnormal inputs and results (PTX ISA, red)."""
+
+    def step(warps: Warps) -> None:
+        memory, addresses, values = warps.global_memory(), _global_addresses(warps, address, 4), warps.each(source)
+        if warps.grid.poisoned_at and (values == POISON_WORD).any():
+            raise Fault(f"adds poison: line {warps.grid.poisoned_at} is the last to use what was never written")
+        while len(addresses):  # lanes that share an address take turns
+            places, first = np.unique(addresses, return_index=True)
+            old, new = memory.gather(places, 4).view("<u4")[:, 0], values[first].astype("<u4")
+            if kind == "max.s32":
+                memory.scatter(places, np.maximum(old.view("<i4"), new.view("<i4")))
+            else:
+                memory.scatter(places, flushed(flushed(to_float(old)) + flushed(to_float(new))))
+            addresses, values = np.delete(addresses, first), np.delete(values, first)
 
     return step
 
@@ -91,8 +111,12 @@ def _read_shared(warps: Warps, lanes: Array, addresses: Array, width: int) -> Ar
 def _write_shared(warps: Warps, lanes: Array, addresses: Array, data: Array) -> None:
     cells = _locate(warps, addresses, 2 * data.shape[1])
     warps.workgroup.shadow.write(warps.warp_of(lanes)[:, None], cells, warps.line)
-    warps.workgroup.cells[cells] = data
-    if (warps.workgroup.cells[cells] != data).any():
+    _deposit(warps.workgroup.cells, cells, data)
+
+
+def _deposit(memory: Array, places: Array, data: Array) -> None:
+    memory[places] = data
+    if (memory[places] != data).any():
         raise Fault("two lanes race to write different values to the same shared memory")
 
 
@@ -113,6 +137,46 @@ def _store_shared(count: str, bits: str, address: Address, operand: Any) -> Step
     return lambda warps: _write_shared(
         warps, warps.lanes, _addresses(warps, address), _cells(warps, sources, int(bits))
     )
+
+
+@instruction(rf"ld(?:\.volatile)?(?:(\.global){_CACHE}|{_SHARED})\.(?:[bu]8|s(8|16))", writes=True)
+def _load_narrow(in_global: str, signed: str, result: Any, address: Address) -> Step:
+    """A signed number fills a register of 32 bits."""
+    results, size = _vector(result, ""), int(signed or 8) // 8
+
+    def step(warps: Warps) -> None:
+        if in_global:
+            values = warps.global_memory().gather(_global_addresses(warps, address, size), size).view(f"<u{size}")
+        elif size == 2:
+            values = _read_shared(warps, warps.lanes, _addresses(warps, address), size)
+        else:
+            at = _bytes(warps, address)
+            if not warps.workgroup.shadow.read(warps.warp_of(warps.lanes)[:, None], at >> 1, warps.line, at & 1):
+                warps.grid.poisoned_at = warps.line
+            values = warps.workgroup.cells.view(np.uint8)[at]
+        warps.assign(results, (extend(values.astype(np.uint64), 8 * size) & ones(32) if signed else values).T)
+
+    return step
+
+
+@instruction(rf"st(?:(\.global){_CACHE}|{_SHARED})\.[bsu]8")
+def _store_byte(in_global: str, address: Address, operand: Any) -> Step:
+    (source,) = names(operand)
+
+    def step(warps: Warps) -> None:
+        workgroup, owners = warps.workgroup, warps.warp_of(warps.lanes)
+        data = warps.each(source).astype(np.uint8)[:, None]
+        if in_global:
+            return warps.store_global(_addresses(warps, address), data, 1, owners - workgroup.warps.start)
+        at = _bytes(warps, address)
+        workgroup.shadow.write(owners[:, None], at >> 1, warps.line, at & 1)
+        return _deposit(workgroup.cells.view(np.uint8), at, data)
+
+    return step
+
+
+def _bytes(warps: Warps, address: Address) -> Array:
+    return warps.workgroup.offsets(_addresses(warps, address), 1, 1).astype(np.intp)[:, None]
 
 
 # Lanes 8i to 8i + 7 give the addresses of the rows of matrix i. Register i of lane l holds columns 2(l % 4) and

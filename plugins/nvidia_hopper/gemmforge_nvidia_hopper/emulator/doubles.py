@@ -1,11 +1,13 @@
 """f64: arithmetic, conversions, and the warp's matrix multiply."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from .arithmetic import compute
 from .decode import Scope, instruction
+from .functions import nearest_integer
 from .parse import Name
 from .state import Step, Warps
 from .values import POISON_WORD, Array, Value, from_float, narrow, spread, to_float, widened
@@ -21,11 +23,32 @@ def _from_double(numbers: Array) -> Value:
     return bits if bits.ndim else int(bits)
 
 
-@instruction(r"(add|mul|fma)\.rn\.f64", writes=True)
+@instruction(r"(add|sub|mul|fma)\.rn\.f64", writes=True)
 def _arithmetic(name: str, *operands: Name) -> Step:
     """Unlike the chip's, this fma rounds its product too, to the host's long double."""
-    functions: dict[str, Any] = {"add": np.add, "mul": np.multiply, "fma": lambda a, b, c: np.longdouble(1) * a * b + c}
+    functions: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+    functions["fma"] = lambda a, b, c: np.longdouble(1) * a * b + c
     return compute(lambda *values: _from_double(functions[name](*map(_to_double, values))), 64, *operands)
+
+
+@instruction(r"setp\.(eq|lt|le)\.f64", writes=True)
+def _compare(name: str, *operands: Name) -> Step:
+    def compare(a: Value, b: Value) -> Value:
+        result = getattr(operator, name)(_to_double(a), _to_double(b))
+        return result if result.ndim else bool(result)
+
+    return compute(compare, 64, *operands)
+
+
+@instruction(r"cvt\.rn\.f64\.s32", writes=True)
+def _from_integer(*operands: Name) -> Step:
+    return compute(lambda a: _from_double(to_float(a).view(np.int32)), 32, *operands)
+
+
+@instruction(r"cvt\.rni\.s32\.f64", writes=True)
+def _to_integer(*operands: Name) -> Step:
+    """Unlike an f32's, its NaN becomes the least integer (PTX ISA, cvt)."""
+    return compute(lambda a: nearest_integer(_to_double(a), -(2**31)), 64, *operands)
 
 
 @instruction(r"cvt\.f64\.(bf16|f16|f32)", writes=True)

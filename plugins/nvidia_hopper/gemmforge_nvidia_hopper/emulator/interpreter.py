@@ -10,7 +10,7 @@ from gemmforge.core.launch import BoundLaunch, Launch
 from gemmforge.emulation import GlobalMemory, at_line
 from gemmforge.errors import CheckFailed
 
-from . import access, arithmetic, doubles, synchronization, wgmma  # noqa: F401  (they fill the table of instructions)
+from . import access, arithmetic, copies, doubles, halves, synchronization, wgmma  # noqa: F401  (they fill the table)
 from .decode import decode
 from .parse import Name, parse
 from .state import RANK_SHIFT, SHARED_START, Cluster, Grid, Warpgroup, Warps

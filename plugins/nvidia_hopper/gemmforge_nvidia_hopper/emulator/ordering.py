@@ -109,10 +109,13 @@ class Clocks:
 
 
 class Shadow:
-    """The last write to each 16-bit cell of one workgroup's shared memory, and each agent's last read of it."""
+    """The last write to each 16-bit cell of one workgroup's shared memory, and each agent's last read of it.
+
+    From the first access to a single byte on, each cell has two records.
+    """
 
     def __init__(self, clocks: Clocks, cells: int) -> None:
-        self._clocks = clocks
+        self._clocks, self._split = clocks, 1
         self.written = np.zeros(cells, np.int64)
         self._read: dict[int, Array] = {}  # by the first agent: four rows for a warpgroup's threads, else one
         self._last_async_read: dict[int, int] = {}
@@ -122,15 +125,25 @@ class Shadow:
             self._read[agent] = np.zeros((rows, len(self.written)), np.int64)
         return self._read[agent]
 
-    def read(self, warps: Array, cells: Array, line: int) -> bool:
+    def records(self, cells: Array, half: Array = None) -> Array:
+        """The places in `written` of these rows of cells, or of one `half` of each."""
+        if half is None:
+            return cells if self._split == 1 else 2 * cells.repeat(2, axis=-1) + np.arange(2 * cells.shape[-1]) % 2
+        if self._split == 1:
+            self._split, self.written = 2, self.written.repeat(2)
+            self._read = {agent: reads.repeat(2, axis=1) for agent, reads in self._read.items()}
+        return 2 * cells + half
+
+    def read(self, warps: Array, cells: Array, line: int, half: Array = None) -> bool:
         """Threads of `warps` (a column) read `cells` (a row each). Says whether all had been written."""
+        cells = self.records(cells, half)
         before = self.written[cells]
         self._clocks.require(warps, before, writes=True)
         self._reads(int(warps[0, 0]) & ~3, 4)[warps & 3, cells] = stamp(warps, self._clocks.own[warps], line)
         return bool(before.all())
 
-    def write(self, warps: Array, cells: Array, line: int) -> None:
-        clocks = self._clocks
+    def write(self, warps: Array, cells: Array, line: int, half: Array = None) -> None:
+        clocks, cells = self._clocks, self.records(cells, half)
         clocks.require(warps, self.written[cells], writes=True)
         clock = clocks.known[warps[0, 0] : warps[-1, 0] + 1].min(axis=0)
         for reads in self._unsettled(clock):
@@ -141,15 +154,16 @@ class Shadow:
 
     def read_async(self, clock: Array, chunks: Array | slice, agent: int, time: int, line: int) -> bool:
         """A wgmma or TMA store reads 16-byte `chunks`. Says whether all had been written."""
-        before = self.written.reshape(-1, 8)[chunks].ravel()
+        chunk = 8 * self._split
+        before = self.written.reshape(-1, chunk)[chunks].ravel()
         self._clocks.require_async(clock, before)
-        self._reads(agent, 1).reshape(-1, 8)[chunks] = self._last_async_read[agent] = stamp(agent, time, line)
+        self._reads(agent, 1).reshape(-1, chunk)[chunks] = self._last_async_read[agent] = stamp(agent, time, line)
         return bool(before.all())
 
     def write_async(self, clock: Array, chunks: Array | slice, access: int) -> None:
-        written = self.written.reshape(-1, 8)
+        written = self.written.reshape(-1, 8 * self._split)
         for reads in self._unsettled(clock):
-            for latest in reads.reshape(len(reads), -1, 8)[:, chunks].max(axis=(1, 2)).tolist():
+            for latest in reads.reshape(len(reads), *written.shape)[:, chunks].max(axis=(1, 2)).tolist():
                 self._clocks.require_read(clock, latest)
         self._clocks.require_async(clock, written[chunks].ravel())
         written[chunks] = access

@@ -117,4 +117,4 @@ def _operand(text: str) -> Any:
 def _name(text: str) -> Name:
     if text[0] not in "-0123456789":
         return text
-    return int(text[2:], 16) if text[:2] in ("0f", "0F") else int(text.rstrip("U"), 0)
+    return int(text[2:], 16) if text[:2] in ("0f", "0F", "0d", "0D") else int(text.rstrip("U"), 0)

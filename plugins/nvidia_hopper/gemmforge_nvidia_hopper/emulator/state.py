@@ -231,9 +231,10 @@ class Warps:
             raise Fault("global memory is accessed before griddepcontrol.wait, in an overlapped launch")
         return self.grid.memory
 
-    def store_global(self, addresses: Array, cells: Array, element_cells: int, owners: Array) -> None:
-        """Writes a row of 16-bit `cells` at each address. No other of the `owners` may, barrier or not."""
-        if self.grid.poisoned_at and (cells[:, element_cells - 1 :: element_cells] == POISON).any():
+    def store_global(self, addresses: Array, rows: Array, element_bytes: int, owners: Array) -> None:
+        """Writes a row at each address. No other of the `owners` may, barrier or not. A lone byte shows no poison."""
+        cells = max(element_bytes // 2, 1)
+        if self.grid.poisoned_at and rows.itemsize == 2 and (rows[:, cells - 1 :: cells] == POISON).any():
             raise Fault(f"stores poison: line {self.grid.poisoned_at} is the last to use what was never written")
-        self.global_memory().scatter(addresses, cells)
-        self.grid.owners.record(addresses, 2 * cells.shape[1], np.array(self.workgroup.number), owners, 0, self.line)
+        self.global_memory().scatter(addresses, rows)
+        self.grid.owners.record(addresses, rows[0].nbytes, np.array(self.workgroup.number), owners, 0, self.line)

@@ -11,6 +11,7 @@ from .state import RANK_SHIFT, Step, Wait, Warps, Workgroup
 from .values import LANES, WARP, Array, Fault, ones
 
 _MOST_COUNTED = ones(20)  # arrivals or bytes, in one phase of an mbarrier
+_CELLS = np.arange(4)  # of one
 
 
 @instruction(r"bra(?:\.uni)?", Scope.WARP)
@@ -158,7 +159,7 @@ def mbarrier(warps: Warps, warp: int, workgroup: Workgroup, address: int) -> MBa
         clocks.covers(clocks.known[warp], barrier.initialized) or clocks.covers(clocks.known[warp], barrier.released)
     ):
         raise Fault(f"races with the mbarrier's initialization at line {line_of(barrier.initialized)}")
-    for access in workgroup.shadow.written[offset // 2 : offset // 2 + 4].tolist():
+    for access in workgroup.shadow.written[workgroup.shadow.records(offset // 2 + _CELLS)].tolist():
         if access != barrier.initialized:
             raise Fault(f"the mbarrier was overwritten at line {line_of(access)}")
     return barrier
@@ -174,7 +175,7 @@ def _initialize(address: Address, count: Name) -> Step:
         workgroup = warps.workgroup
         for lane in warps.lanes.tolist():
             warp, offset = warps.warp_of(lane), workgroup.offsets(address_at(warps, address, lane), 8, 8)
-            workgroup.shadow.write(np.array([[warp]]), offset // 2 + np.arange(4)[None], warps.line)
+            workgroup.shadow.write(np.array([[warp]]), offset // 2 + _CELLS[None], warps.line)
             workgroup.mbarriers[offset] = MBarrier(warps, warp, warps.at(count, lane))
 
     return step

@@ -142,7 +142,7 @@ def _store(rank: str, target: Address, source: Address, _policy: Name = 0) -> St
             rows = workgroup.cells.reshape(-1, 8)[chunks].take(box.order, axis=0).reshape(-1, box.row_bytes // 2)
             # The chip writes whole chunks, even past the tensor's inner extent (Triton's manual, descriptor stores).
             cells = rows[box.rows, : -(-box.last // 16) * 8]
-            warps.store_global(box.addresses, cells, max(box.tensor.element_bytes // 2, 1), _ENGINE)
+            warps.store_global(box.addresses, cells, box.tensor.element_bytes, _ENGINE)
 
     def step(warps: Warps) -> None:
         for lane in warps.lanes.tolist():

@@ -73,6 +73,11 @@ def from_float(numbers: Array) -> Value:
     return bits.astype(np.uint64) if bits.ndim else int(bits)
 
 
+def flushed(numbers: Array) -> Array:
+    """With subnormal f32 as zeros of their sign."""
+    return np.where(abs(numbers) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), numbers), numbers)
+
+
 def narrow(value: Value, kind: str) -> Value:
     """Rounds f32 to the nearest bf16 or f16."""
     numbers = to_float(value)
