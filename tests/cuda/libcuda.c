@@ -67,12 +67,13 @@ int cuTensorMapReplaceAddress(uint64_t *map, uint64_t base) {
 }
 int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, uint64_t base, uint64_t *extents, uint64_t *strides,
                            unsigned *box, unsigned *steps, int interleave, int swizzle, int promotion, int fill) {
-  if (rank < 1 || rank > 3 || interleave || promotion != 2 || fill) return INVALID_VALUE;
+  if (rank < 1 || rank > 5 || interleave || promotion != 2 || fill) return INVALID_VALUE;
   memset(map, 0, 128);
   map[1] = type, map[2] = rank, map[3] = swizzle;
   for (unsigned i = 0; i < rank; i++) {
     if (!extents[i] || !box[i] || box[i] > 256 || steps[i] != 1 || (i && strides[i - 1] % 16)) return INVALID_VALUE;
-    map[4 + i] = extents[i], map[8 + i] = i ? strides[i - 1] : 0, map[12 + i] = box[i];
+    if (i && (!strides[i - 1] || strides[i - 1] >> 40)) return INVALID_VALUE;
+    map[4 + i] = extents[i], map[9 + i] = (i ? strides[i - 1] << 16 : 0) | box[i];
   }
   encodes++;
   return cuTensorMapReplaceAddress(map, base);

@@ -13,7 +13,7 @@ from gemmforge.core.expr import ceil_div, maximum, variable
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import Argument, Launch, TensorMap
 from gemmforge.device import MOVING
-from gemmforge.errors import DeviceError, Unavailable
+from gemmforge.errors import DeviceError, RequestError, Unavailable
 from gemmforge_nvidia_hopper.cuda import FAMILY
 from gemmforge_nvidia_hopper.cuda_driver import call
 from gemmforge_nvidia_hopper.cuda_launch import patches
@@ -57,7 +57,7 @@ ctypes.c_void_p.in_dll(LIBRARY, "on_launch").value = ctypes.cast(record, ctypes.
 
 def expected(values, stream, context=100):
     starts = [values["a"], values["a"] + 74]
-    maps = [[at - at % 16, 1, 2, 3, at % 16 // 2 + 37, 101, 0, 0, 0, 592, 0, 0, 64, 8, 0, 0] for at in starts]
+    maps = [[at - at % 16, 1, 2, 3, at % 16 // 2 + 37, 101, 0, 0, 0, 64, 592 << 16 | 8, *[0] * 5] for at in starts]
     return context, [4, 384, 200_000, stream, 2, 1], maps, [100, values["alpha"], values["d"] + 6]
 
 
@@ -112,6 +112,29 @@ def test_a_prepared_launch_follows_addresses_from_many_threads_without_encoding(
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(wander, range(4)))
     assert ctypes.c_int.in_dll(LIBRARY, "encodes").value == encodes
+
+
+def test_many_maps_of_stacks_move_together_and_a_whole_scale_stays_an_integer():
+    def stacked(base):
+        return TensorMap(2, base, (M, M, M, M, M), (M * 16, M * 32, M * 48, M * 64), (M * 0 + 8, *[M * 0 + 1] * 4))
+
+    ours, others = (
+        [stacked(base // 16 * 16 + 32 * each) for each in range(count)] for base, count in ((A, 2), (D, 30))
+    )
+    arguments = (ARGUMENTS[0], Argument("rows", "tensor_maps", tuple(ours)), Argument("alpha", "i32", "alpha"))
+    launch = attrs.evolve(LAUNCH, arguments=(*arguments, Argument("more", "tensor_maps", tuple(others))))
+    device = FAMILY.open("cuda:0")
+    run = device.prepare(device.load(MODULE), launch, CALL | {"alpha": 1.0})
+    encodes = ctypes.c_int.in_dll(LIBRARY, "encodes").value
+    for moved in (CALL | {"alpha": 3.0, "a": CALL["a"] + 512}, CALL | {"alpha": 5, "d": CALL["d"] - 256}):
+        run(tuple(moved[name] for name in MOVING), 0)
+        _, _, maps, (_, alpha, base) = seen.last
+        assert [each[0] for each in maps] + [base] == [moved["a"] - 2, moved["a"] + 30, moved["d"]]
+        assert maps[1][2:14] == [5, 0, *[100] * 5, 8, *(1600 * each << 16 | 1 for each in range(1, 5))]
+        assert np.float32(alpha).view(np.int32) == moved["alpha"]
+    assert ctypes.c_int.in_dll(LIBRARY, "encodes").value == encodes
+    with pytest.raises(RequestError, match="not an i32"):
+        run(tuple(CALL[name] for name in MOVING), 0)
 
 
 @pytest.mark.parametrize("value", [maximum(A, D), D // 1024 * 1024, D - A, D * 2])

@@ -2,21 +2,27 @@
 
 import ctypes
 import functools
+import operator
+import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import c_int, c_uint, c_void_p
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gemmforge.core.expr import Expr
-from gemmforge.core.launch import BoundLaunch, Launch, TensorMap
+from gemmforge.core.launch import Argument, BoundLaunch, Launch, TensorMap
 from gemmforge.device import MOVING, PERIOD
 from gemmforge_nvidia_hopper.cuda_driver import call, entry_point, failure
 
 _MAP_BYTES = 128  # the size of a CUtensorMap, and its alignment
+_MAP_WORDS = _MAP_BYTES // 8
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType: the unsigned integer of each size
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_ZERO = 0, 2, 0
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_FEW_MAPS = 16  # a loop patches so many as soon as numpy does
 _FORMATS: dict[str, Any] = {"i32": "i", "i64": "q", "pointer": "Q", "f32": "f", "f64": "d", "tensor_maps": "Q"}
 
 
@@ -40,11 +46,20 @@ class _Configuration(ctypes.Structure):
 
 
 class Patch(NamedTuple):
-    """A scalar argument, or the base of one of an argument's tensor maps, that moves with one name of MOVING."""
+    """A scalar argument, or the bases of all of an argument's tensor maps, that move with one name of MOVING."""
 
     argument: int
-    tensor_map: int | None
     name: str
+
+
+class _Whole(NamedTuple):
+    """The cell of a scale that is an i32, which a call gives as any number."""
+
+    cell: memoryview
+    argument: Argument
+
+    def __setitem__(self, index: int, value: float) -> None:
+        self.cell[index] = self.argument.evaluate({str(self.argument.value): value}, {})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,19 +89,14 @@ def patches(launch: Launch) -> list[Patch] | None:
     found, fixed = [], [launch.grid]
     for index, argument in enumerate(launch.arguments):
         if isinstance(argument.value, str):
-            found += [Patch(index, None, argument.value)] * (argument.value in MOVING)
+            found += [Patch(index, argument.value)] * (argument.value in MOVING)
             continue
-        values: list[tuple[int | None, Expr]]
-        if isinstance(argument.value, tuple):
-            values = [(number, each.base) for number, each in enumerate(argument.value)]
-            fixed += [size for each in argument.value for size in (*each.extents, *each.strides, *each.box)]
-        else:
-            values = [(None, argument.value)]
-        for number, value in values:
-            drift = _drift(value)
-            if drift is None or list(drift.values()) not in ([], [PERIOD]):
-                return None
-            found += [Patch(index, number, name) for name in drift]
+        maps = argument.value if isinstance(argument.value, tuple) else ()
+        fixed += [size for each in maps for size in (*each.extents, *each.strides, *each.box)]
+        drift, *others = [_drift(each.base) for each in maps] or [_drift(argument.value)]
+        if drift is None or list(drift.values()) not in ([], [PERIOD]) or any(other != drift for other in others):
+            return None
+        found += [Patch(index, name) for name in drift]
     return found if all(_drift(value) == {} for value in fixed) else None
 
 
@@ -115,6 +125,20 @@ def _encode(where: int, each: TensorMap[int]) -> None:
         raise failure(f"encoding {each}", status)
 
 
+def _mover(bases: np.ndarray, sums: list[tuple[int, int]]) -> Callable[[tuple[Any, ...]], None]:
+    """Sets all the bases in one step, each to a value of MOVING plus a constant."""
+    places, constants = np.array(sums, np.int64).T.copy()
+    needed, sources = np.unique(places, return_inverse=True)
+    addresses, pick = np.zeros(len(needed) + 1, np.int64), operator.itemgetter(*needed.tolist(), needed.item(0))
+    pack = struct.Struct(f"{len(addresses)}q").pack_into  # one more, so that `pick` always gives a tuple
+
+    def move(moving: tuple[Any, ...]) -> None:
+        pack(addresses, 0, *pick(moving))
+        np.add(addresses[sources], constants, bases)
+
+    return move
+
+
 class PackedLaunch:
     """The driver copies the arguments during each launch, so one block serves every stream and every graph."""
 
@@ -137,7 +161,8 @@ class PackedLaunch:
         self._parameters = (ctypes.addressof(self._configuration), function, ctypes.addressof(self._pointers), None)
 
         self._moving: tuple[Any, ...] = ()  # what the block holds now
-        self._patches: list[tuple[memoryview, int, Any]] = []  # a cell, the place in MOVING of its value, a constant
+        self._patches: list[tuple[Any, int, int]] = []  # a cell, the place in MOVING of its value, a constant
+        self._move_maps: Callable[[tuple[Any, ...]], None] | None = None
 
     def _pack_arguments(self) -> None:
         arguments, values = self._bound.launch.arguments, self._bound.values
@@ -145,6 +170,8 @@ class PackedLaunch:
         block = bytearray(sum(sizes) + _MAP_BYTES)
         start = _address(block)
         offset = -start % _MAP_BYTES
+        count = sum(len(value) for value in values if isinstance(value, tuple))
+        self._maps = np.frombuffer(block, np.int64, count * _MAP_WORDS, offset).reshape(count, _MAP_WORDS)
         self._pointers, self._cells = (c_void_p * len(sizes))(), {}
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):  # maps first, so that they are aligned
             self._pointers[index] = start + offset
@@ -163,14 +190,26 @@ class PackedLaunch:
         Maps are opaque, and so this holds only where the driver's own replacement is seen to do exactly that.
         """
         replace = entry_point("cuTensorMapReplaceAddress", c_void_p, c_void_p)
-        for index, number, name in moves:
-            cell, value = self._cells[index], self._bound.values[index]
-            if number is not None:
-                cell, value = cell[number * _MAP_BYTES // 8 :][: _MAP_BYTES // 8], value[number].base
-                wanted = [value + PERIOD, *cell[1:]]
-                if replace(_address(cell), wanted[0]) or cell.tolist() != wanted:
-                    return False
-            self._patches.append((cell, MOVING.index(name), value - first[name] if isinstance(value, int) else 0))
+        maps: dict[int, tuple[int, int]] = {}  # by their number in the block: a place in MOVING, and a constant
+        for index, name in moves:
+            cell, value, argument = self._cells[index], self._bound.values[index], self._bound.launch.arguments[index]
+            place = MOVING.index(name)
+            if isinstance(argument.value, str):
+                self._patches.append((_Whole(cell, argument) if argument.kind == "i32" else cell, place, 0))
+            elif isinstance(value, tuple):
+                numbered = enumerate(value, (_address(cell) - self._maps.ctypes.data) // _MAP_BYTES)
+                maps |= {number: (place, each.base - first[name]) for number, each in numbered}
+            else:
+                self._patches.append((cell, place, value - first[name]))
+        for number, (place, constant) in maps.items():
+            words = self._maps[number]
+            wanted = [first[MOVING[place]] + constant + PERIOD, *words[1:].tolist()]
+            if replace(words.ctypes.data, wanted[0]) or words.tolist() != wanted:
+                return False
+        if len(maps) > _FEW_MAPS and len(maps) == len(self._maps):
+            self._move_maps = _mover(self._maps[:, 0], [maps[number] for number in sorted(maps)])
+        else:
+            self._patches += [(self._maps[number].data, *each) for number, each in maps.items()]
         return True
 
     def run(self, moving: tuple[Any, ...], stream: int) -> None:
@@ -184,6 +223,8 @@ class PackedLaunch:
                     self._moving = ()
                     for cell, place, constant in self._patches:
                         cell[0] = moving[place] + constant
+                    if self._move_maps:
+                        self._move_maps(moving)
                     self._moving = moving
                 self._configuration.stream = stream
                 status = self._launch(*self._parameters)
