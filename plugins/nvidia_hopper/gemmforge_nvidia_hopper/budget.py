@@ -10,10 +10,11 @@ from gemmforge.core.expr import Level, variable
 from gemmforge.core.problem import Problem
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import Strategy
+from gemmforge.core.target import Atom
 from gemmforge.errors import Refusal
-from gemmforge_nvidia_hopper import stores, tma
+from gemmforge_nvidia_hopper import scales, stores, tma
 from gemmforge_nvidia_hopper.loads import BoxLoads
-from gemmforge_nvidia_hopper.target import SM90, WARPGROUP
+from gemmforge_nvidia_hopper.target import SM90, WARP, WARPGROUP
 
 SHARED = variable("shared", hi=1 << 28, divisor=tma.SWIZZLE_PERIOD, level=Level.WAVE)
 BARRIER = 8  # bytes
@@ -22,6 +23,12 @@ PRODUCER_REGISTERS = 32
 REGISTER_FILE = 1 << 16
 SYSTEM_BYTES = 1024  # of shared memory, for each resident workgroup
 MAX_WAVES = 3
+BURST = 4  # wgmma for which narrow codes are expanded at a time
+
+
+def partial_sums(atom: Atom) -> int:
+    """The sets of registers that promotion takes: narrow atoms have the next block run while one is added."""
+    return 2 if atom.shape[1] <= 64 else 1
 
 
 class Threads(NamedTuple):
@@ -34,10 +41,10 @@ class Threads(NamedTuple):
 
     @classmethod
     def of(cls, strategy: Strategy) -> "Threads":
-        waves, resident = strategy.waves[strategy.swap], max(strategy.resident, 1)
+        waves, resident = strategy.waves[strategy.swap] * strategy.teams, max(strategy.resident, 1)
         launch = REGISTER_FILE // resident // ((waves + 1) * WARPGROUP) // 8 * 8
         words = SM90.atom(strategy.atom).types[2].size // 4
-        accumulator = strategy.tile[0] * strategy.tile[1] * words // (waves * WARPGROUP)
+        accumulator = strategy.tile[0] * strategy.tile[1] * words * strategy.teams // (waves * WARPGROUP)
         if launch >= min(2 * accumulator + 2 * SPARE_REGISTERS, SM90.registers):
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)
@@ -51,7 +58,7 @@ def shared_limit(strategy: Strategy) -> int:
 
 @attrs.frozen
 class SharedMemory:
-    """The ring's slots, each with a tile of A and of B; then each warpgroup's staging space; then the barriers."""
+    """The ring's slots, each with a tile of A and of B and their scales; then each wave's staging; then barriers."""
 
     arrangements: tuple[tma.Arrangement, ...]
     tiles: tuple[int, int]  # offsets within a slot
@@ -59,16 +66,17 @@ class SharedMemory:
     staging: int
     barriers: int
     bytes: int
+    tables: Mapping[tuple[int, str], scales.Table]
 
     @property
     def issuers(self) -> int:
         """The producer's warps that copy."""
-        return max(each.issuers for each in self.arrangements)
+        return WARPGROUP // WARP if self.tables else max(each.issuers for each in self.arrangements)
 
     @property
     def arrivals(self) -> int:
-        """That fill a slot."""
-        return 1
+        """That fill a slot: one for the copy engine's bytes, and one from each lane that copies scales."""
+        return 1 + WARPGROUP * bool(self.tables)
 
     @classmethod
     def of(cls, problem: Problem, strategy: Strategy, edges: Mapping[str, tuple[EdgeStrategy, int]]) -> "SharedMemory":
@@ -77,13 +85,23 @@ class SharedMemory:
         for axis, (name, (edge, alignment)) in enumerate(edges.items()):
             if not isinstance(edge, BoxLoads):
                 raise Refusal(f"{edge.name} does not say how its tiles lie in shared memory")
-            k_major, shape = problem.dimensions(name)[1] == "k", (strategy.tile[axis], strategy.tile[2])
-            size, share = problem.dtype(name).size, strategy.cluster[1 - axis]
-            arrangements.append(edge.arrange(shape if k_major else shape[::-1], size, alignment, k_major, share))
-        a, b = (-(-each.bytes // tma.SWIZZLE_PERIOD) * tma.SWIZZLE_PERIOD for each in arrangements)
-        staging = (a + b) * strategy.stages
+            dtype, share = problem.dtype(name), strategy.cluster[1 - axis]
+            k_major = problem.dimensions(name)[1] == "k" or (dtype.bits == 8 and strategy.edges[axis] == "transpose")
+            shape = (strategy.tile[axis], strategy.tile[2] // dtype.packing)  # 4-bit codes are copied as bytes
+            own = edge.arrange(shape if k_major else shape[::-1], dtype.size, alignment, k_major, share)
+            arrangements.append(tma.halved(own, k_major) if name == "b" and problem.epilogue.gated else own)
+        a, b = (_whole_periods(each.bytes) for each in arrangements)
+        tables = scales.tables(problem, strategy.tile, a + b)
+        slot = a + b + _whole_periods(sum(each.bytes for each in tables.values()))
+        staging = slot * strategy.stages
         barriers = (
             staging
             + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * strategy.waves[strategy.swap]
         )
-        return cls(tuple(arrangements), (0, a), a + b, staging, barriers, barriers + 2 * BARRIER * strategy.stages)
+        return cls(
+            tuple(arrangements), (0, a), slot, staging, barriers, barriers + 2 * BARRIER * strategy.stages, tables
+        )
+
+
+def _whole_periods(size: int) -> int:
+    return size + -size % tma.SWIZZLE_PERIOD

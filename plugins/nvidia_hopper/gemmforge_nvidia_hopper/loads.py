@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.expr import Expr, bounded
 from gemmforge.core.layout import COLUMN, ROW
 from gemmforge.core.problem import LINE, SECTOR, VECTOR
+from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Route
 from gemmforge.core.tiling import fragment_layout, granules
 from gemmforge.errors import Refusal
-from gemmforge_nvidia_hopper import stores, tma
+from gemmforge_nvidia_hopper import expansion, scales, stores, tma, vectors
 from gemmforge_nvidia_hopper.ptx import HALVES, KINDS, Register
-from gemmforge_nvidia_hopper.target import FITTED, FMA_READS, WARPS_ACROSS
+from gemmforge_nvidia_hopper.target import (
+    ATOM_ROWS,
+    EXPANSION_RATE,
+    FITTED,
+    FMA_READS,
+    PROMOTION_WAIT,
+    WARPGROUP,
+    WARPS_ACROSS,
+)
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -25,6 +37,21 @@ def fma_factors(access: Access) -> int:
     strategy, atom, axis = access.strategy, access.target.atom(access.strategy.atom), "ab".index(access.name)
     rows = strategy.tile[axis] // granules(atom, strategy)[axis]
     return rows * strategy.tile[2] * strategy.waves[strategy.swap] * atom.vector
+
+
+def promoting(access: Access) -> float:
+    """For the first operand: the cycles of a step in which one wave multiplies, waits and promotes by turns."""
+    atom, strategy = access.atom, access.strategy
+    block = promotion(access.problem, atom.promote)
+    if not block or access.name != "ab"[strategy.swap]:
+        return 0
+    block, bands = (
+        math.gcd(block, strategy.tile[2]),
+        strategy.tile[strategy.swap] // (ATOM_ROWS * strategy.waves[strategy.swap]),
+    )
+    return (
+        bands * strategy.tile[2] // block * (block // atom.shape[2] * atom.cycles + PROMOTION_WAIT + atom.shape[1] / 2)
+    )
 
 
 class BoxLoads(EdgeStrategy):
@@ -41,34 +68,19 @@ class BoxLoads(EdgeStrategy):
         return 1 if operand.k_major or operand.route == Route.SHARED else 2
 
     def select(self, selector: Selector, op: Any) -> None:
-        operand, writer = op.operand, selector.writer
-        arrangement, slot = selector.arrangements[operand], op.destination.slot
-        place, mask = selector.sharers(operand)
-        opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        trim, grain = tma.Trim(op.source, arrangement), max(self.grain, operand.grain)
-        selector.expected += trim.bytes
-        for box in arrangement.boxes(place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share):
-            with selector.when((selector.issuer < arrangement.issuers) & trim.wanted(box), hoist=True):
-                multicast = (
-                    [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
-                )
-                writer.emit(
-                    opcode + ".multicast::cluster" * len(multicast),
-                    writer.address(selector.tile_address(operand, slot) + box.offset),
-                    tma.source(writer, op.source, arrangement, box, grain, trim.short(box)),
-                    writer.address(selector.full_barrier(slot)),
-                    *multicast,
-                    guard=writer.elect(),
-                )
+        # The spare half of a row's last byte of 4-bit codes meets a zero of the other operand.
+        tma.load(selector, attrs.evolve(op, source=vectors.in_bytes(op.source)), self.grain)
+        scales.copy(selector, op)
 
 
 class Tma(BoxLoads):
     """Aligned tiles go straight between global and swizzled shared memory, within the hardware's bounds."""
 
     name = "tma"
+    halves = True
 
     def refusal(self, access: Access) -> str | None:
-        if reason := self.unsuited(access):
+        if reason := self.unsuited(access) or tma.objection(access):
             return reason
         if not (access.ordinary or access.scratch):
             return "it needs ordinary strides"
@@ -76,7 +88,7 @@ class Tma(BoxLoads):
             return "rows must start on 16 bytes" + ", and end there too" * (access.name == "d")
         if access.shifted:
             return "tiles must start on 16 bytes"
-        if access.name != "d" and access.shape[1] * access.dtype.size % 32:
+        if access.name != "d" and access.dtype.bytes(access.shape[1]) % 32:
             return "a tile's rows must be multiples of 32 bytes"
         return None
 
@@ -85,18 +97,18 @@ class Tma(BoxLoads):
         atom = access.target.atom(access.strategy.atom)
         if atom.vector or (access.name == "d" and not atom.asynchronous):
             return f"it does not serve {atom.name}"
-        if access.route == Route.SHARED and access.dtype.bits > 16 and not access.k_major:
-            return "wgmma reads tf32 only if it is contiguous along k"
+        if access.route == Route.SHARED and access.dtype.bits != 16 and not access.k_major:
+            return f"wgmma reads {access.dtype} only if it is contiguous along k"
         return None
 
     def overhead(self, access: Access) -> Overhead:
         size = access.dtype.size
-        narrow = LINE // (tma.panel_width(access.shape[1], size) * size) - 1
+        narrow = LINE // (tma.panel_width(access.shape[1] // access.dtype.packing, size) * size) - 1
         if access.name == "d":
             return Overhead(traffic=1 + narrow * FITTED["narrow_store"] + bool(access.grain) * FITTED["moved_store"])
         traffic, off_line, off_sector = 1 + narrow * FITTED["narrow"], FITTED["off_line"], FITTED["off_sector"]
         own = Overhead(
-            traffic=traffic, reads=1 if access.target.atom(access.strategy.atom).asynchronous else WARPS_ACROSS
+            traffic=traffic, latency=promoting(access), reads=1 if access.atom.asynchronous else WARPS_ACROSS
         )
         if access.grain:
             return own._replace(traffic=traffic + off_line + off_sector * (access.grain < SECTOR))
@@ -112,6 +124,29 @@ class Tma(BoxLoads):
             super().select(selector, op)
 
 
+class Expand(Tma):
+    """`tma` for codes of 4 and 8 bits, which lanes expand to 16 on their way to the atom, and scale."""
+
+    name = "expand"
+    expands = True
+
+    def unsuited(self, access: Access) -> str | None:
+        if not access.expanding or (access.dtype, access.fed) not in expansion.FORMS:
+            return "it expands i4, u4, e2m1, i8, u8, e4m3 and e5m2 operands to bf16 or f16"
+        if access.route != Route.DIRECT:
+            return "the operand must pass through registers"
+        if access.scaling and access.scaling.block[1] % access.atom.shape[2]:
+            return f"its groups along k are multiples of {access.atom.shape[2]}"
+        return None
+
+    def overhead(self, access: Access) -> Overhead:
+        own, strategy = super().overhead(access), access.strategy
+        group = math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
+        issued = math.prod(access.shape) * expansion.instructions(access.dtype, access.fed, group) / WARPGROUP
+        latency = own.latency + issued / EXPANSION_RATE[min(strategy.waves[strategy.swap], 3) - 1]
+        return own._replace(latency=latency, reads=2 if access.k_major else 1)
+
+
 class Shift(BoxLoads):
     """Rows arrive misaligned and are shifted on their way through registers; results leave the same way."""
 
@@ -123,10 +158,14 @@ class Shift(BoxLoads):
             return "it stages the results of wgmma only"
         if access.name == "d":
             return None if self.grain == VECTOR else "results have only the plain shift"
+        if reason := tma.objection(access, classes=True):
+            return reason
         if access.route != Route.DIRECT:
             return "the operand must pass through registers"
         if not access.ordinary or access.step > 1:
             return "it serves consecutive rows with ordinary strides"
+        if access.dtype.bits == 8 and not access.k_major:
+            return "it serves 8-bit operands that are contiguous along k"
         if access.shape[1] + SECTOR // access.dtype.size > tma.MAX_BOX:
             return "a row and its slack are wider than the copy engine's box"
         share = access.strategy.cluster[access.name == "a"]
@@ -143,7 +182,7 @@ class Shift(BoxLoads):
         traffic = FITTED["shift_k" if access.k_major else "shift_mn"] + FITTED["shift_16"] * (self.grain < SECTOR)
         step = FITTED["shift_step"] + FMA_READS["shifted"] * fma_factors(access)
         reads = FITTED["shift_reads"] if access.target.atom(access.strategy.atom).asynchronous else 1.5 * WARPS_ACROSS
-        return Overhead(step=step, latency=FITTED["shift_latency"], traffic=traffic, reads=reads)
+        return Overhead(step=step, latency=FITTED["shift_latency"] + promoting(access), traffic=traffic, reads=reads)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         # Along m or n, the lanes of one read take 32 bytes from each of four rows, which the padding keeps apart.
@@ -152,7 +191,7 @@ class Shift(BoxLoads):
 
     def hands(self, operand: ir.Operand) -> int:
         alignment = operand.matrix.alignment
-        return VECTOR // alignment if operand.k_major or alignment < 8 else 2
+        return min(VECTOR // alignment, 8) if operand.k_major or alignment < 8 else 2
 
     def select(self, selector: Selector, op: Any) -> None:
         if isinstance(op, ir.Store):
@@ -197,14 +236,17 @@ def read(selector: Selector, op: ir.Read) -> None:
 def clear(selector: Selector, op: ir.Clear) -> None:
     writer, threads = selector.writer, selector.consumer_threads
     thread = selector.wave * selector.atom.lanes + selector.lane
+    if selector.strategy.teams > 1:
+        thread = bounded(selector.thread, 0, threads - 1)
     for view in op.views:
         across = 1 << op.columns.hi.bit_length()
-        kind = KINDS[view.operand.matrix.dtype.bits]
+        bits = view.operand.matrix.dtype.bits
+        kind = KINDS[max(bits, 16)]
         zero, column = writer.make(f"mov.{kind}", 0, kind=kind), thread % across
         for first in range(0, view.shape[0], threads // across):
             row = thread // across + first
             guard = writer.guard((column < op.columns) & (row < view.shape[0]))
             address = writer.address(selector.element_address(view, row, column))
-            writer.emit(f"st.shared.{kind}", address, zero, guard=guard)
+            writer.emit(f"st.shared.b{bits}", address, zero, guard=guard)
     writer.emit("fence.proxy.async.shared::cta")
     writer.emit("bar.sync", 1, threads)

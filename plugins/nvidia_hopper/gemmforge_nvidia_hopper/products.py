@@ -1,61 +1,133 @@
-"""A step's product as `wgmma` instructions."""
+"""A step's product as `wgmma` instructions, with the promotion of sums that are imprecise or have scales."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Integer
+from gemmforge.core.expr import Expr, Integer, wrap
+from gemmforge.core.layout import ROW
+from gemmforge.core.scaling import promotion
+from gemmforge.core.types import F32
 from gemmforge_nvidia_hopper import loads, tma
-from gemmforge_nvidia_hopper.budget import SHARED
+from gemmforge_nvidia_hopper.budget import BURST, SHARED, partial_sums
+from gemmforge_nvidia_hopper.expansion import Reader
 from gemmforge_nvidia_hopper.ptx import Register, Scalar
+from gemmforge_nvidia_hopper.scales import Entries
 from gemmforge_nvidia_hopper.target import ATOM_ROWS
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
 
+Source = Callable[[int, int], Scalar | list[Register]]  # of the first operand, by an atom's row and k
+
 
 class Products:
     def __init__(self, selector: Selector) -> None:
-        self.selector = selector
+        self.selector, self.writer, self.atom = selector, selector.writer, selector.atom
+        self.band = ATOM_ROWS * selector.waves
+        self._unread: dict[ir.Fragment | ir.View, ir.View] = {}
 
     def read(self, op: ir.Read) -> None:
-        loads.read(self.selector, op)
+        """Narrow codes wait for the Mma, which reads them while its earlier instructions run."""
+        if op.source.operand.matrix.dtype.bits > 8:
+            loads.read(self.selector, op)
+        else:
+            self._unread[op.destination] = op.source
 
     def multiply(self, op: ir.Mma) -> None:
-        selector = self.selector
-        writer, atom = selector.writer, selector.atom
+        selector, atom = self.selector, self.atom
         first, second = (op.a, op.b)[:: -1 if selector.first else 1]
         assert isinstance(second, ir.View)
-        band, sums, depth = ATOM_ROWS * selector.waves, atom.accumulator.size("register"), first.shape[1]
-        opcode = f"wgmma.mma_async.sync.aligned.m64n{atom.shape[1]}k{atom.shape[2]}.f32" + f".{atom.types[0]}" * 2
-        transposable = [view for view in (first, second) if isinstance(view, ir.View) and atom.types[0].bits == 16]
-        instructions = []
-        for k in range(0, depth, atom.shape[2]):
-            for row in range(0, first.shape[0], band):
-                start = (op.origin[selector.first] + row) // band * sums
-                if isinstance(first, ir.View):
-                    source: Scalar | list[Register] = self._descriptor(first, selector.wave * ATOM_ROWS + row, k)
-                else:
-                    source = selector.registers(first)[(row // band * depth + k) // atom.shape[2] * 4 :][:4]
-                majors = [int(not view.operand.k_major) for view in transposable]
-                keep = writer.predicate(op.accumulate | int(k > 0))
-                accumulator = selector.registers(op.accumulator)[start : start + sums]
-                instructions.append((accumulator, source, self._descriptor(second, 0, k), keep, 1, 1, *majors))
-        writer.emit("wgmma.fence.sync.aligned")
+        source, (height, depth) = self._source(first), first.shape
+        size, origin = atom.accumulator.size("register"), op.origin[selector.first]
+        sums = {
+            row: selector.registers(op.accumulator)[(origin + row) // self.band * size :][:size]
+            for row in range(0, height, self.band)
+        }
+
+        def issue(rows: dict[int, list[Register]], ks: range, keep: Expr) -> None:
+            """`keep` says whether the sums start from what the registers hold."""
+            views = [view for view in (first, second) if isinstance(view, ir.View) and atom.types[0].bits == 16]
+            options = [] if atom.types[2].integer else [1, 1, *(int(not view.operand.k_major) for view in views)]
+            instructions = []
+            for k, row in itertools.product(ks[:: atom.shape[2]], rows):
+                operand, adds = source(row, k), self.writer.predicate(keep | int(k > ks[0]))
+                instructions.append((rows[row], operand, self._descriptor(second, 0, k), adds, *options))
+            self._issue(instructions)
+
+        if block := promotion(selector.program.problem, atom.promote):
+            view = self._unread.get(first, first)
+            assert isinstance(view, ir.View)
+            self._promote(issue, sums, (view, second), math.gcd(block, depth))
+        elif first in self._unread:
+            for k, row in itertools.product(range(0, depth, BURST * atom.shape[2]), sums):
+                issue({row: sums[row]}, range(depth)[k:][: BURST * atom.shape[2]], op.accumulate | int(k > 0))
+                self._wait(1)  # the words of the burst before are free again
+        else:
+            issue(sums, range(depth), op.accumulate)
+
+    def _source(self, first: ir.Fragment | ir.View) -> Source:
+        selector, depth = self.selector, self.atom.shape[2]
+        if isinstance(first, ir.View):
+            return lambda row, k: self._descriptor(first, selector.wave * ATOM_ROWS + row, k)
+        if first in self._unread:
+            return Reader(selector, self._unread[first]).words
+        return lambda row, k: selector.registers(first)[(row // self.band * first.shape[1] + k) // depth * 4 :][:4]
+
+    def _issue(self, instructions: Sequence[Sequence[Any]]) -> None:
+        self.writer.emit("wgmma.fence.sync.aligned")
         for operands in instructions:
-            writer.emit(opcode, *operands)
-        writer.emit("wgmma.commit_group.sync.aligned")
+            self.writer.emit(self.atom.details, *operands)
+        self.writer.emit("wgmma.commit_group.sync.aligned")
+
+    def _wait(self, pending: int) -> None:
+        self.writer.emit("wgmma.wait_group.sync.aligned", pending)
+
+    def _promote(
+        self, issue: Callable[..., None], sums: dict[int, list[Register]], views: Sequence[ir.View], block: int
+    ) -> None:
+        """Each block of k of each band is summed apart, then scaled and added. Another wave multiplies meanwhile."""
+        selector, writer = self.selector, self.writer
+        layout, scaling = selector.dealt(self.atom.accumulator, ROW), selector.program.problem.scaling
+        scales = {
+            side: Entries(selector, view, "scale", F32)
+            for side, view in enumerate(views)
+            if (own := scaling[view.operand.axis]) and own.applied == "promotion"
+        }
+        places = [layout.coordinates(lane=selector.lane, register=each) for each in range(layout.size("register"))]
+        product = functools.cache(functools.partial(writer.make, "mul.rn.f32"))
+        running: list[tuple[list[Register], list[Register], list[list[Register]]]] = []
+
+        def add(pending: int) -> None:
+            while len(running) > pending:
+                self._wait(len(running) - 1)
+                for total, part, factors in zip(*running.pop(0), strict=True):
+                    if factors:
+                        writer.emit("fma.rn.f32", total, part, functools.reduce(product, factors), total)
+                    else:
+                        writer.emit("add.rn.f32", total, total, part)
+
+        for k, row in itertools.product(range(0, views[0].shape[1], block), sums):
+            parts, origin = [writer.new() for _ in places], (selector.wave * ATOM_ROWS + row, 0)
+            issue({row: parts}, range(k, k + block), wrap(0))
+            factors = [[scale(origin[side] + place[side], k) for side, scale in scales.items()] for place in places]
+            running.append((sums[row], parts, factors))
+            add(partial_sums(self.atom) - 1)
+        add(0)
 
     def _descriptor(self, view: ir.View, row: Integer, k: int) -> Scalar:
         """PTX ISA, matrix descriptor: start, stride between panels, stride between groups of 8 rows, swizzle."""
-        selector = self.selector
+        selector, writer = self.selector, self.writer
         panels = selector.arrangements[view.operand]
         assert isinstance(panels, tma.Panels)
         start = (selector.element_address(view, row, k) - SHARED + SHARED % (1 << 18)) // 16
         low = start + (panels.shape[0] * panels.swizzle // 16 << 16)
         high = 8 * panels.swizzle // 16 + ({128: 1, 64: 2, 32: 3}[panels.swizzle] << 30)
-        writer = selector.writer
         return writer.values.share(
             (low, high),
             low.variables,

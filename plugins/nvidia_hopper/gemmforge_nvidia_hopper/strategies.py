@@ -1,6 +1,7 @@
 """The strategies that sm90 offers to the planner."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,16 +9,26 @@ import attrs
 
 from gemmforge.core.adapters import Interleave, Realign, Transpose
 from gemmforge.core.problem import LINE, SECTOR, VECTOR, Facts, Problem
+from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
-from gemmforge.core.types import BF16, F16, F32, TF32
-from gemmforge_nvidia_hopper.budget import BARRIER, SPARE_REGISTERS, SharedMemory, Threads, shared_limit
-from gemmforge_nvidia_hopper.loads import Shift, Tma
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARPGROUP, atom_name
+from gemmforge.core.types import F32, I32, DType
+from gemmforge_nvidia_hopper.budget import (
+    BARRIER,
+    BURST,
+    SPARE_REGISTERS,
+    SharedMemory,
+    Threads,
+    partial_sums,
+    shared_limit,
+)
+from gemmforge_nvidia_hopper.expansion import FORMS
+from gemmforge_nvidia_hopper.loads import Expand, Shift, Tma
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, PAIRS, SM90, WARPGROUP, atom_name
 from gemmforge_nvidia_hopper.wide_edges import Predicate, Rows
 
 # The copy engine is slower on rows that start inside a sector, so both ways round misalignment come in that grain too.
-_OWN = (Tma(), Rows(), Shift(), Shift(SECTOR), Predicate())  # an adapter hands over to the first that accepts
+_OWN = (Tma(), Expand(), Rows(), Shift(), Shift(SECTOR), Predicate())  # an adapter hands over to the first that accepts
 EDGES = {edge.name: edge for edge in (*_OWN, Realign(), Transpose(), Interleave(), Interleave(SECTOR))}
 MAX_STAGES = 8
 # Along the atom's first axis: rows and waves; then the widths along its second.
@@ -26,6 +37,14 @@ TILES = {
     (128, 2): (16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
     (192, 3): (128, 144, 160, 176, 192),
     (256, 2): (128, 144, 160, 176, 192),
+}
+# Promotion takes registers for partial sums, and the expansion of weights is worth more waves at any width.
+PROMOTING_TILES = TILES | {(192, 3): (64, 96, 112, 128), (256, 2): (64, 96, 112, 128)}
+EXPANDING_TILES = {
+    (64, 1): (8, 16, 32, 64, 128),
+    (128, 2): (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
+    (192, 3): (8, 16, 32, 48, 64, 96, 128, 160),
+    (256, 2): (8, 16, 32, 48, 64, 96, 128, 160),
 }
 SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fill the chip whatever the tile
 
@@ -42,8 +61,15 @@ def _spare_registers(problem: Problem, strategy: Strategy) -> int:
     lanes, width = strategy.waves[strategy.swap] * WARPGROUP, strategy.tile[not strategy.swap]
     if width * ATOM_ROWS // WARPGROUP + SPARE_REGISTERS >= threads.launch:  # ptxas fits each wgmma into these
         return -1
-    fragments = strategy.tile[strategy.swap] * depth * problem.a.size // 4 * (Route.DIRECT in strategy.routes)
-    return threads.consumer - (m * n + fragments) // lanes - SPARE_REGISTERS
+    atom, fragments = SM90.atom(strategy.atom), 0
+    if Route.DIRECT in strategy.routes:
+        narrow = (problem.a, problem.b)[strategy.swap].bits <= 8
+        fragments = 2 * 4 * BURST if narrow else strategy.tile[strategy.swap] * depth * problem.a.size // 4 // lanes
+    if promotion(problem, atom.promote):
+        second = problem.scaling[not strategy.swap]
+        columns = width // max(math.gcd(width, second.block[0]), 4) if second and second.applied == "promotion" else 0
+        fragments += partial_sums(atom) * (width // 2 + columns)
+    return threads.consumer - m * n // lanes - fragments - SPARE_REGISTERS
 
 
 def _headroom(problem: Problem, strategy: Strategy) -> int:
@@ -51,23 +77,33 @@ def _headroom(problem: Problem, strategy: Strategy) -> int:
     return 16 * ((Route.DIRECT in strategy.routes) + bool(problem.c))
 
 
+def _fed(problem: Problem, order: int) -> tuple[DType, DType] | None:
+    """The types of the atom's operands, if wgmma serves the problem this way round. Only the first can be expanded."""
+    (first, second), scaled = (problem.a, problem.b)[::order], carried(problem)[::order]
+    if scaled[1] or problem.accumulate != (I32 if second.integer else F32):
+        return None
+    fed = (second, second) if (first, second) in FORMS else None if scaled[0] else (first, second)
+    return fed if fed in PAIRS and not promotion(problem) % second.elements(32) else None
+
+
 def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    if problem.a != problem.b or problem.a not in (BF16, F16, TF32) or problem.accumulate != F32:
-        return
-    if not {problem.d, problem.c, problem.bias} <= {BF16, F16, F32, None}:
+    if not all(8 <= each.bits <= 32 for each in (problem.d, problem.c, problem.bias) if each):
         return
     clusters = _wished(wishes, "cluster", [(1, 1), (2, 1), (1, 2)] if facts.ordinary else [(1, 1)])
     for swap in _wished(wishes, "swap", [False, True]):
         order = -1 if swap else 1
-        tiles = _tiles(facts, wishes, order, problem.a.elements(LINE))
-        choices = itertools.product(tiles, _ways(problem, facts, wishes, order), clusters)
+        if not (fed := _fed(problem, order)):
+            continue
+        expanding = fed[0] != (problem.a, problem.b)[swap]
+        tiles = _tiles(problem, facts, wishes, order, expanding)
+        choices = itertools.product(tiles, _ways(problem, facts, wishes, order, expanding), clusters)
         for ((rows, width, depth), waves), (route, edges), cluster in choices:
             # The copy engine minds the matrix's ends itself, so only stores by the lanes gain from a clean body.
             mode = Mode.GENERAL if edges[2] == "tma" or not facts.ordinary else Mode.SPLIT
             strategy = Strategy(
                 tile=(width, rows, depth) if swap else (rows, width, depth),
                 waves=(1, waves) if swap else (waves, 1),
-                atom=atom_name(problem.a, width),
+                atom=atom_name(*fed, width),
                 swap=swap,
                 lowering=Lowering.ROLES,
                 routes=(Route.SHARED, route) if swap else (route, Route.SHARED),
@@ -78,7 +114,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
             yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
             if (
                 facts.ordinary
-                and rows <= 128
+                and rows <= (192 if expanding else 128)
                 and width in SPLIT_WIDTHS
                 and edges[2] != "interleave"
                 and not wishes.keys() & {"split"}
@@ -92,34 +128,51 @@ def _wished(wishes: Wishes, field: str, defaults: list[Any]) -> list[Any]:
     return [wishes[field]] if field in wishes else defaults
 
 
-def _tiles(facts: Facts, wishes: Wishes, order: int, depth: int) -> list[tuple[tuple[int, int, int], int]]:
+def _tiles(
+    problem: Problem, facts: Facts, wishes: Wishes, order: int, expanding: bool
+) -> list[tuple[tuple[int, int, int], int]]:
     if "tile" in wishes:
         rows, width = wishes["tile"][:2][::order]
         return [((rows, width, wishes["tile"][2]), 1 if rows == ATOM_ROWS else 3 if rows == 3 * ATOM_ROWS else 2)]
-    if not facts.ordinary:
-        return [((128, 128, depth), 2)]
-    return [((rows, width, depth), waves) for (rows, waves), widths in TILES.items() for width in widths]
+    first = (problem.a, problem.b)[::order][0]
+
+    def depth(width: int) -> int:
+        """A line of each row of the first operand, unless the second's tile would then leave too few stages."""
+        return min(first.elements(LINE), 256 if width <= 32 else 128 if width <= 128 or not expanding else 64)
+
+    promotes = promotion(problem) or (first.bits == 8 and not first.integer)
+    tiles = EXPANDING_TILES if expanding else PROMOTING_TILES if promotes else TILES
+    tiles = tiles if facts.ordinary else {(128, 2): (128,)}
+    return [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
 
 
-def _ways(problem: Problem, facts: Facts, wishes: Wishes, order: int) -> Iterator[tuple[Route, tuple[str, str, str]]]:
+def _ways(
+    problem: Problem, facts: Facts, wishes: Wishes, order: int, expanding: bool
+) -> Iterator[tuple[Route, tuple[str, str, str]]]:
     """The first operand's route, and the edge strategies that may go with it; the remainder driver refuses some."""
-    aligned = {name: facts.ordinary and facts.alignment(problem, name) == VECTOR for name in "abd"}
+    mapped = facts.ordinary and not problem.batching.pointers
+    aligned = {name: mapped and facts.alignment(problem, name) == VECTOR for name in "abd"}
     wanted = dict(zip("abd", wishes.get("edges", (AUTO,) * 3), strict=True))
-    first = "ab"[::order][0]
-    offered = {name: ["tma"] if aligned[name] else ["realign"] for name in "ab"}
+    first, narrow = "ab"[::order][0], min(problem.a.bits, problem.b.bits) <= 8
+    offered = {
+        name: ["realign" if not aligned[name] else "expand" if expanding and name == first else "tma"] for name in "ab"
+    }
     offered["d"] = ["shift"] if wishes.get("split", 1) != 1 else ["tma"] if aligned["d"] else ["shift", "interleave"]
     outer = "ab"["mn".index(problem.dimensions("d")[0])]
     if not aligned[outer] and problem.dimensions(outer)[1] == "k":
-        offered[outer] += ["interleave", "interleave32"]
+        offered[outer] += ["interleave"] if narrow else ["interleave", "interleave32"]  # bytes have twice the classes
     if not (aligned["a"] and aligned["b"]):
-        offered[first].append("shift32")
-    # wgmma reads tf32 only along k. Its first operand can turn on the way through registers; the second has to before.
-    across = [name for name in "ab" if problem.a == TF32 and problem.dimensions(name)[1] != "k"]
+        offered[first].append("shift" if narrow else "shift32")
+    if expanding or promotion(problem):  # tiles stay on the blocks of their scales
+        offered = {name: [each for each in names if each != "interleave"] for name, names in offered.items()}
+    # wgmma reads all but 16-bit types only along k. Its first operand can turn on the way through registers; the second
+    # has to before.
+    across = [name for name in "ab" if problem.dtype(name).bits != 16 and problem.dimensions(name)[1] != "k"]
     for name in across:
         offered[name] = ["transpose", *offered[name] * (name == first)]
     for a, b, d in itertools.product(*(offered[name] if wanted[name] == AUTO else [wanted[name]] for name in "abd")):
         edge = {"a": a, "b": b}[first]
-        direct = isinstance(EDGES.get(edge), Shift) or (first in across and edge != "transpose")
+        direct = expanding or isinstance(EDGES.get(edge), Shift) or (first in across and edge != "transpose")
         yield Route.DIRECT if direct else Route.SHARED, (a, b, d)
 
 

@@ -1,14 +1,25 @@
 """The H100 as data."""
 
+import functools
+import itertools
+
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom, CopyAtom, Costs, Target
-from gemmforge.core.types import BF16, F16, F32, F64, TF32, DType
+from gemmforge.core.types import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, TF32, U8, DType
+from gemmforge_nvidia_hopper.operations import OPERATIONS, untried
 
 WARP, WARPGROUP = 32, 128
 ATOM_ROWS = 64
 WARPS_ACROSS = 2  # and down, in the atoms that are not wgmma: so many read each element of an operand
+# wgmma's first and second operands
+PAIRS = (
+    *((each, each) for each in (BF16, F16, TF32)),
+    *itertools.product((E4M3, E5M2), repeat=2),
+    *itertools.product((I8, U8), repeat=2),
+)
 
 
+@functools.cache
 def _fragment(columns: int) -> Layout:
     return Layout.of(
         lane=[(4, COLUMN, 2), (8, ROW, 1), (4, ROW, 16)],
@@ -16,25 +27,40 @@ def _fragment(columns: int) -> Layout:
     )
 
 
-_TF32_FRAGMENT = Layout.of(lane=[(4, COLUMN, 1), (8, ROW, 1), (4, ROW, 16)], register=[(2, ROW, 8), (2, COLUMN, 4)])
+@functools.cache
+def _first(dtype: DType) -> Layout:
+    """In every type, four lanes hold 16 bytes of a row."""
+    run = dtype.elements(4)
+    return Layout.of(
+        lane=[(4, COLUMN, run), (8, ROW, 1), (4, ROW, 16)],
+        register=[(run, COLUMN, 1), (2, ROW, 8), (2, COLUMN, 4 * run)],
+    )
 
 
-def atom_name(operands: DType, width: int) -> str:
-    return f"wgmma.m64n{width}k{operands.elements(32)}.{operands}"
+def atom_name(first: DType, second: DType, width: int) -> str:
+    return f"wgmma.m64n{width}k{first.elements(32)}.{first}" + f".{second}" * (first != second)
 
 
-def _wgmma(operands: DType, width: int) -> Atom:
+def widths(operands: DType) -> list[int]:
+    return [each for each in range(8, 257, 8) if not (operands.integer and each > 32 and each % 16)]
+
+
+def _wgmma(first: DType, second: DType, width: int) -> Atom:
+    types, depth = (first, second, I32 if first.integer else F32), first.elements(32)
+    suffix = ".".join(types[each].name.replace("i", "s") for each in (2, 0, 1))
     return Atom(
-        atom_name(operands, width),
-        (ATOM_ROWS, width, operands.elements(32)),
-        (operands, operands, F32),
-        first=_TF32_FRAGMENT if operands == TF32 else _fragment(16),
+        atom_name(first, second, width),
+        (ATOM_ROWS, width, depth),
+        types,
+        first=_first(first),
         second=None,
         accumulator=_fragment(width),
         cycles=max(width, 32) / 2,
-        evidence="PTX ISA, register fragments for wgmma.mma_async.m64nNk16 and m64nNk8",
+        evidence=f"PTX ISA, register fragments for wgmma.mma_async.m64nNk{depth}",
         reads_shared=True,
         asynchronous=True,
+        promote=128 if first in (E4M3, E5M2) else 0,  # their sums keep 14 bits (DeepSeek-V3's report, 3.3.2)
+        details=f"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{suffix}",
     )
 
 
@@ -118,6 +144,9 @@ FITTED = {
 # Cycles, from timings of f32 kernels on an H100: that a read takes from the `fma` unit, for each element,
 FMA_READS = {"vector": 0.6, "single": 1.0, "shifted": 2.1}
 FMA_CONFLICTS = 0.12  # and that each `fma` loses to register banks if a factor came in a vector along k
+# Estimates, not yet fitted: the share of the issue slots that 1, 2 or 3 waves fill while they expand codes,
+EXPANSION_RATE = (0.45, 0.7, 0.8)
+PROMOTION_WAIT = 40  # and the cycles from a block's last wgmma to the first addition of its sums
 
 SM90 = Target(
     name="sm90",
@@ -127,11 +156,14 @@ SM90 = Target(
     shared_bytes=227 * 1024,
     registers=255,
     atoms=(
-        *(_wgmma(operands, width) for operands in (BF16, F16, TF32) for width in range(8, 257, 8)),
+        *(_wgmma(*pair, width) for pair in PAIRS for width in widths(pair[0])),
         *map(_mma, (8, 4, 16)),
         _fma(),
     ),
     copies=(CopyAtom("cp.async.bulk.tensor", "global", "shared", 16, 16, "PTX ISA, tensor copies", "zero"),),
     costs=COSTS,
     evidence="run",
+    operations=OPERATIONS,
+    untried=untried,
+    promotes=True,
 )

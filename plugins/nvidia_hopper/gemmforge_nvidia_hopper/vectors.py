@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import attrs
+
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr
+from gemmforge.core.expr import Expr, ceil_div
 from gemmforge.core.problem import VECTOR
-from gemmforge_nvidia_hopper.ptx import KINDS, Register, Writer, access_type
+from gemmforge.core.types import U8
+from gemmforge_nvidia_hopper.ptx import HALVES, KINDS, Register, Writer, access_type
 
 TRANSFER_THREADS = 256
 
@@ -32,9 +35,28 @@ def shift(writer: Writer, words: Sequence[Register], distance: Expr) -> list[Reg
     return list(words[: VECTOR // 4])
 
 
+def in_bytes(window: ir.Window) -> ir.Window:
+    """A window of 4-bit codes as one of the bytes that hold them; any other as it is."""
+    matrix, (row, column), (rows, columns) = window.matrix, window.origin, window.valid
+    if matrix.dtype.bits != 4:
+        return window
+    extents = (matrix.extents[0], ceil_div(matrix.extents[1], 2))
+    matrix = attrs.evolve(matrix, dtype=U8, extents=extents, pitch=matrix.pitch // 2)
+    shape, valid = (window.shape[0], window.shape[1] // 2), (rows, None if columns is None else ceil_div(columns, 2))
+    return ir.Window(matrix, (row, column // 2), shape, valid, window.step)
+
+
+def _transposed_bytes(writer: Writer, words: Sequence[Register]) -> list[Register]:
+    pairs = [[writer.make("prmt.b32", *words[i : i + 2], each) for i in (0, 2)] for each in ("0x5140", "0x7362")]
+    return [writer.make("prmt.b32", *two, half) for two in pairs for half in HALVES]
+
+
 def transfer(writer: Writer, op: ir.Transfer, thread: Expr) -> None:
     """All loads come first, so that they are in flight together. To transpose, a lane takes a square of words."""
+    op = ir.Transfer(in_bytes(op.source), in_bytes(op.destination))
     source, size = op.source, op.source.matrix.dtype.size
+    if size == 1 and not op.destination.matrix.contiguous:  # a warp takes 32 rows, so that its stores fill sectors
+        thread = thread % 4 + thread // 128 * 4 + thread // 4 % 32 * 8
     across = source.shape[1] * size // VECTOR
     column, remaining, pieces = thread % across * (VECTOR // size), source.valid[1], []
     assert remaining is not None
@@ -52,7 +74,10 @@ def transfer(writer: Writer, op: ir.Transfer, thread: Expr) -> None:
         pieces.append((row, distance, words + load(writer, "global", address - distance + VECTOR, straddles)))
     results = [((row, column), shift(writer, words, distance)) for row, distance, words in pieces]
     if not matrix.contiguous:
-        results = [((pieces[0][0], column + each), [words[each] for _, words in results]) for each in range(passes)]
+        columns = [[words[each] for _, words in results] for each in range(passes)]
+        if size == 1:
+            columns = [[word] for square in columns for word in _transposed_bytes(writer, square)]
+        results = [((pieces[0][0], column + each), words) for each, words in enumerate(columns)]
     for position, words in results:
         target = writer.address(matrix.address + matrix.locate(*op.destination.position(*position)), 64)
-        writer.emit("st.global.v4.b32", target, words, guard=writer.guard(source.inside(*position)))
+        writer.emit(f"st.global.{access_type(words)}", target, words, guard=writer.guard(source.inside(*position)))

@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from .decode import Scope, instruction
+from .halves import BYTES
 from .ordering import Agent
 from .parse import Name
 from .state import SHARED_START, Step, Warps
 from .tma import swizzle
 from .values import LANES, Array, Fault, from_float, spread, to_float, widened
 
+_MULTIPLY = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
+# Sums of fp8 products keep 13 bits of the mantissa (measured: SageAttention2; the DeepSeek-V3 report, 3.5.2). The chip
+# cuts each product to the largest one's precision too, and this does not.
+_FP8_SUMS = 0xFFFF_FC00
 _DEPTH = 16
 _SPANS = (16, 128, 64, 32)  # bytes in a row of the swizzle pattern, by the descriptor's top two bits
 
@@ -26,9 +31,11 @@ def _to_fragments(matrix: Array) -> Array:
     return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, LANES)
 
 
-def _tf32(words: Array) -> Array:
-    """The low 13 bits of the mantissa do not count (PTX ISA, wgmma.mma_async)."""
-    return to_float(words & 0xFFFF_E000)
+def _numbers(cells: Array, kind: str) -> Array:
+    """Of contiguous codes."""
+    if kind == "tf32":  # the low 13 bits of the mantissa do not count (PTX ISA, wgmma.mma_async)
+        return to_float(cells.view(np.uint32) & 0xFFFF_E000)
+    return BYTES[kind].take(cells.view(np.uint8)) if kind in BYTES else widened(kind).take(cells.view(np.uint16))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,29 +76,22 @@ def _operand(warps: Warps, clock: Array, descriptor: Name, extent: int, transpos
     if not workgroup.shadow.read_async(clock, chunks, agent, group, warps.line):
         warps.grid.poisoned_at = warps.line
     workgroup.outlast(agent, group, warps.line, "wgmma")
-    if kind == "tf32":
-        return _tf32(codes.view(np.uint32).reshape(extent, -1))
-    numbers = widened(kind).take(codes)
-    return numbers.reshape(_DEPTH, extent).T if transposed else numbers.reshape(extent, _DEPTH)
+    numbers = _numbers(codes, kind)
+    return numbers.reshape(_DEPTH, extent).T if transposed else numbers.reshape(extent, -1)
 
 
-@instruction(
-    r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(8|16)\.f32\.(bf16|f16|tf32)\.\3",
-    Scope.WARPGROUP,
-)
+@instruction(_MULTIPLY + r"k16\.f32\.(bf16|f16)\.(\2)", Scope.WARPGROUP)
+@instruction(_MULTIPLY + r"k8\.f32\.(tf32)\.(tf32)", Scope.WARPGROUP)
+@instruction(_MULTIPLY + r"k32\.f32\.(e4m3|e5m2)\.(e4m3|e5m2)", Scope.WARPGROUP)
+@instruction(_MULTIPLY + r"k32\.s32\.([su]8)\.([su]8)", Scope.WARPGROUP)
 def _multiply(
-    width: str, depth: str, kind: str, d: tuple[Name, ...], a: Any, b: Name, keep: Name, *options: int
+    width: str, kind: str, other: str, d: tuple[Name, ...], a: Any, b: Name, keep: Name, *options: int
 ) -> Step:
-    n, from_registers = int(width), isinstance(a, tuple)
-    untransposed = 2 if kind == "tf32" else from_registers  # operands for which the instruction has no such option
+    n, from_registers, integer = int(width), isinstance(a, tuple), kind in ("s8", "u8")
+    options = (1, 1, *options) if integer else options
+    untransposed = from_registers if kind in ("bf16", "f16") else 2  # operands that have no such option
     sign_a, sign_b, transpose_a, transpose_b = (*options[:2], *[0] * untransposed, *options[2:])
-    if (
-        n % 8
-        or not 8 <= n <= 256
-        or len(set(d)) != n // 2
-        or abs(sign_a * sign_b) != 1
-        or (depth == "8") != (kind == "tf32")
-    ):
+    if n % (16 if integer and n > 32 else 8) or not 8 <= n <= 256 or len(set(d)) != n // 2 or abs(sign_a * sign_b) != 1:
         raise ValueError(width)
     accumulators, used = set(d), {*d, *(a if from_registers else ())}
 
@@ -106,17 +106,20 @@ def _multiply(
             if not warpgroup.busy.isdisjoint(a) and any(set(a) & set(other) for other in warpgroup.accumulators):
                 raise Fault("a register of A is an accumulator in flight")
             words = np.array([spread(registers[name]) for name in a], np.uint32)
-            if kind == "tf32":  # element e is at row 16w + 8(e % 2) + l // 4 and column 4(e // 2) + l % 4
-                left = _tf32(words).reshape(2, 2, 4, 8, 4).transpose(2, 1, 3, 0, 4).reshape(64, 8)
-            else:
-                left = widened(kind).take(_to_matrix(words.view(np.uint16).reshape(4, LANES, 2).swapaxes(1, 2)))
+            # In every type, register r is word 4(r // 2) + l % 4 of row 16w + 8(r % 2) + l // 4.
+            left = _numbers(words.reshape(2, 2, 4, 8, 4).transpose(2, 1, 3, 0, 4).reshape(64, 8), kind)
         else:
             left = _operand(warps, clock, a, 64, bool(transpose_a), kind)
-        product = (left if sign_a == sign_b else -left) @ _operand(warps, clock, b, n, bool(transpose_b), kind).T
+        # In f64, where the order of an instruction's few terms hardly shows: a row's sum does not depend on its place.
+        left = left.astype(np.float64) * (sign_a * sign_b)
+        exact = left @ _operand(warps, clock, b, n, bool(transpose_b), other).T.astype(np.float64)
         if warps.same(keep):
             if total is None:
-                total = _to_matrix(to_float(np.array([spread(registers[name]) for name in d])))
-            product += total
+                total = _to_matrix(np.array([spread(registers[name]) for name in d], np.uint32))
+            exact += total.view(np.int32 if integer else np.float32)
+        product = exact.astype(np.int64).astype(np.int32) if integer else exact.astype(np.float32)
+        if kind in ("e4m3", "e5m2"):
+            product.view(np.uint32)[...] &= _FP8_SUMS
         warpgroup.accumulators[d] = product
         warpgroup.uncommitted |= used
         warpgroup.busy |= used
@@ -150,6 +153,8 @@ def _wait(pending: int) -> Step:
         warps.clocks.known[warps.numbers, warps.clocks.agent(Agent.WGMMA, warpgroup.first_warp)] = groups.completed
         warpgroup.busy = warpgroup.uncommitted.union(*groups.pending)
         for d in [d for d in warpgroup.accumulators if d[0] not in warpgroup.busy]:
-            warps.registers.update(zip(d, from_float(_to_fragments(warpgroup.accumulators.pop(d))), strict=True))
+            sums = _to_fragments(warpgroup.accumulators.pop(d))
+            words = sums.view(np.uint32).astype(np.uint64) if sums.dtype == np.int32 else from_float(sums)
+            warps.registers.update(zip(d, words, strict=True))
 
     return step

@@ -1,0 +1,192 @@
+"""Codes of 4 and 8 bits on their way from shared memory into the registers of `wgmma`'s first operand.
+
+A lane needs two neighbouring codes of every eight. It takes them from their plain order with `prmt`, and makes a pair
+of 16-bit floats of them by putting the codes into the mantissa of a constant, which one exact `fma` takes off again
+together with the zero point.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, Integer
+from gemmforge.core.layout import ROW
+from gemmforge.core.scaling import carried
+from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, F16, I4, I8, U4, U8, DType
+from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.scales import Entries
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP
+
+if TYPE_CHECKING:
+    from gemmforge_nvidia_hopper.selector import Selector
+
+_AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's truth table
+_TWICE_E2M1 = (0x0302_0100, 0x0C08_0604)  # a byte for each magnitude
+
+
+class Form(NamedTuple):
+    """For the two halves of a word: code = (number × gain + offset) × weight."""
+
+    instructions: float  # that make the word, for the cost model
+    offset: tuple[float, float] = (0, 0)
+    gain: tuple[float, float] = (1, 1)
+    weight: tuple[float, float] = (1, 1)
+    flip: int = 0  # the bits that are XORed into the codes
+
+
+# A byte's high code stays at bits 4 to 7. In bf16 those reach the exponent, and are linear only as a subnormal number.
+# Its codes are negated too, so that offset - zero point has eight bits.
+FORMS = {
+    (U4, F16): Form(2.25, (-1024, -64), flip=0x5400_6400),
+    (I4, F16): Form(2.25, (-1032, -72), flip=0x5480_6408),
+    (U4, BF16): Form(2.25, (143, 15 / 4), (1, 2.0**127), (1, 4), 0x80F0_C30F),
+    (I4, BF16): Form(2.25, (135, 7 / 4), (1, 2.0**127), (1, 4), 0x8070_C307),
+    (E2M1, F16): Form(3.75, (-518, -518)),
+    (E2M1, BF16): Form(3.75, (-70, -70)),
+    (U8, F16): Form(2, (-1024, -1024)),
+    (I8, F16): Form(3, (-1152, -1152), flip=0x0080_0080),
+    (U8, BF16): Form(5, (128, 128), flip=0x0080_0080),
+    (I8, BF16): Form(5),
+    (E4M3, F16): Form(2),
+    (E4M3, BF16): Form(5),
+    (E5M2, BF16): Form(5),
+}
+
+
+class Reader:
+    """Makes each atom's four words when they are asked for, so that few are alive at a time."""
+
+    def __init__(self, selector: Selector, view: ir.View) -> None:
+        self.selector, self.writer, self.view = selector, selector.writer, view
+        self.codes, self.fed = view.operand.matrix.dtype, selector.atom.types[0]
+        self.layout = selector.dealt(selector.atom.accumulator, ROW)
+        self.quad = selector.lane % 4
+        scaling = carried(selector.program.problem)[view.operand.axis]
+        self.parts = {part: Entries(selector, view, part, self.fed) for part in (scaling.parts if scaling else ())}
+        self._make = functools.cache(self.writer.make)  # for what neighbouring words share
+        self._loaded: dict[Expr, list[Register]] = {}
+
+    def words(self, top: int, k: int) -> list[Register]:
+        """Of the atom at these rows and k."""
+        top += self.selector.wave * ATOM_ROWS
+        rows = [top + self.layout.coordinates(lane=self.selector.lane, register=2 * each)[ROW] for each in (0, 1)]
+        if self.fed.bits == 8:
+            return self._whole(top, rows, k)
+        expand = self._bytes if self.codes.bits == 8 else self._floats if self.codes == E2M1 else self._nibbles
+        pairs = [expand(top, rows[each], each, k) for each in (0, 1)]
+        return [self._scaled(pairs[each][half], rows[each], k) for half in (0, 1) for each in (0, 1)]
+
+    # From shared memory
+
+    def _load(self, opcode: str, address: Expr) -> list[Register]:
+        if address not in self._loaded:
+            self._loaded[address] = [self.writer.new() for _ in range(4)]
+            self.writer.emit(opcode, self._loaded[address], self.writer.address(address))
+        return self._loaded[address]
+
+    def _turned(self, top: Integer, k: Integer) -> list[Register]:
+        """Of codes contiguous along the rows: lane 8i + j names a k, and word i gets a lane's two rows of two k."""
+        address = self.selector.element_address(self.view, top + self.selector.lane // WARP * 16, k)
+        return self._load("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", address)
+
+    def _packed(self, row: Expr, k: int) -> list[Register]:
+        """An atom's row of 4-bit codes, which all four lanes that share it read."""
+        vector = self._load("ld.shared.v4.b32", self.selector.element_address(self.view, row, k // 32 * 16))
+        return vector[k % 32 // 8 :][:2]
+
+    def _whole(self, top: Integer, rows: list[Expr], k: int) -> list[Register]:
+        """For 8-bit atoms, whose words have four neighbours along k."""
+        writer, lane = self.writer, self.selector.lane
+        if self.view.operand.k_major:
+            places = ((row, k + half + self.quad * 4) for half in (0, 16) for row in rows)
+            return [self._straddling(self.selector.element_address(self.view, *place)) for place in places]
+        # Half the lanes get their two pairs of k the other way round, which keeps each matrix's rows in separate banks.
+        words = self._turned(
+            top, k + lane // 16 % 2 * 16 + lane // 2 % 4 * 4 + (lane // 8 + lane // 4) % 2 * 2 + lane % 2
+        )
+        selectors = [writer.integer(0x6420 + 0x1111 * each + self.quad // 2 * (0x2064 - 0x6420)) for each in (0, 1)]
+        return [writer.make("prmt.b32", *words[half:][:2], each) for half in (0, 2) for each in selectors]
+
+    def _straddling(self, start: Expr) -> Register:
+        writer, slack = self.writer, start % 4
+        words = [
+            writer.make("ld.shared.b32", writer.address(start - slack + each)) for each in (0, 4)[: 1 + (slack.hi > 0)]
+        ]
+        return writer.make("shf.r.wrap.b32", *words, writer.integer(slack * 8)) if slack.hi else words[0]
+
+    # To a row's two pairs of numbers
+
+    def _nibbles(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
+        make, own = self.writer.make, self.writer.integer(self.quad * 0x1111)
+        doubled = (make("prmt.b32", word, 0, own) for word in self._packed(row, k))
+        return [make("lop3.b32", each, 0x00F0_000F, FORMS[self.codes, self.fed].flip, _AND_XOR) for each in doubled]
+
+    def _floats(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
+        """e2m1 codes serve as `prmt`'s selectors, where a set sign bit gives 0: one look-up for either sign."""
+        make = self.writer.make
+        codes = make("prmt.b32", *self._packed(row, k), self.writer.integer(self.quad * 0x11 + 0x40))
+        plus, minus = (make("prmt.b32", *_TWICE_E2M1, each) for each in (codes, make("xor.b32", codes, 0x8888)))
+        high, low = divmod(self._bits((-FORMS[E2M1, self.fed].offset[0], 0)), 256)
+        lows = make("add.s32", make("sub.s32", plus, minus), low * 0x0101_0101)
+        return [make("prmt.b32", lows, high, each) for each in ("0x4140", "0x4342")]
+
+    def _bytes(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
+        if self.view.operand.k_major:
+            addresses = (self.selector.element_address(self.view, row, k + half + self.quad * 2) for half in (0, 8))
+            return [self._widened(self.writer.make("ld.shared.u16", self.writer.address(x)), 0, 1) for x in addresses]
+        words = self._turned(top, k // 32 * 32 + self.selector.lane % WARP)
+        return [self._widened(word, side, side + 2) for word in words[k % 32 // 8 :][:2]]
+
+    def _widened(self, word: Register, low: int, high: int) -> Register:
+        """Of two of a word's bytes."""
+        writer, make, flip = self.writer, self.writer.make, FORMS[self.codes, self.fed].flip
+        if not self.codes.integer:
+            both = make("cvt.u16.u32", word if high == 1 else make("prmt.b32", word, 0, low | high << 4), kind="b16")
+            pair = make(f"cvt.rn.f16x2.{self.codes}x2", both)
+            if self.fed == F16:
+                return pair
+            writer.emit("mov.b32", halves := [writer.new("b16"), writer.new("b16")], pair)
+            return make("cvt.rn.bf16x2.f32", *(make("cvt.f32.f16", half) for half in halves[::-1]))
+        pair = make("prmt.b32", word, 0x64 if self.fed == F16 else 0x43, 0x4040 | low | high << 8)
+        if self.fed == F16:
+            return make("xor.b32", pair, flip) if flip else pair
+        # bf16 has room for seven bits: (128 + those) - (128 or 256, by the eighth)
+        return make(
+            "sub.rn.bf16x2", make("and.b32", pair, 0xFF7F_FF7F), make("lop3.b32", pair, 0xFF80_FF80, flip, _AND_XOR)
+        )
+
+    # To values
+
+    def _bits(self, pair: tuple[Any, Any]) -> int:
+        return int(np.array(pair, np.float32).astype(self.fed.numpy).view(np.int32)[0])
+
+    def _constant(self, pair: tuple[Any, Any]) -> Register:
+        bits = self._bits(pair)
+        return self._make("mov.b32", bits)
+
+    def _scaled(self, word: Register, row: Expr, k: int) -> Register:
+        form, make = FORMS[self.codes, self.fed], self.writer.make
+        fma, mul = f"fma.rn.{self.fed}x2", f"mul.rn.{self.fed}x2"
+        zero, offset = self.parts.get("zero"), self._constant(form.offset)
+        minus = self._constant((-1 / form.weight[0], -1 / form.weight[1]))
+        # A zero point joins the offset where their sum is exact.
+        joins = zero and zero.table.dtype.integer and (self.codes, self.fed) != (I4, BF16)
+        if zero and joins:
+            offset = self._make(fma, zero(row, k), minus, offset)
+        if joins or any(form.offset):
+            word = make(fma, word, self._constant(form.gain), offset)
+        if zero and not joins:
+            word = make(fma, zero(row, k), minus, word)
+        factors = [self._constant(form.weight)] * (form.weight != (1, 1))
+        factors += [self.parts["scale"](row, k)] if "scale" in self.parts else []
+        return make(mul, word, functools.reduce(functools.partial(self._make, mul), factors)) if factors else word
+
+
+def instructions(codes: DType, fed: DType, group: int) -> float:
+    """That a lane issues for each code, with a scale for each `group` of k (0: none)."""
+    form = FORMS[codes, fed]
+    return (form.instructions + any(form.offset) + bool(group or form.weight != (1, 1))) / 2 + (group and 16 / group)

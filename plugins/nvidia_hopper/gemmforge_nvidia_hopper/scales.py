@@ -1,0 +1,155 @@
+"""Scales and zero points travel with their tile: the producer's lanes copy them into the slot, word by word.
+
+`cp.async` takes any layout and stride, which TMA does not, and keeps the consumers from ever waiting for memory.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from gemmforge.core import ir
+from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.problem import Problem
+from gemmforge.core.scaling import carried
+from gemmforge.core.types import E8M0, F32, DType
+from gemmforge.errors import Refusal
+from gemmforge_nvidia_hopper.ptx import Register, Writer
+from gemmforge_nvidia_hopper.target import WARPGROUP
+
+if TYPE_CHECKING:
+    from gemmforge_nvidia_hopper.selector import Selector
+
+WORD = 4
+
+
+@attrs.frozen
+class Table:
+    """One tile's scales or zero points: an entry for each `grain` of its rows and k.
+
+    Entries that are neighbours in memory form a run, which lands as far into a word as it was.
+    """
+
+    dtype: DType
+    grain: tuple[int, int]
+    entries: tuple[int, int]
+    along: int  # the axis of the runs
+    length: int  # of each, in entries
+    offset: int = 0  # in the slot
+
+    @property
+    def runs(self) -> int:
+        return math.prod(self.entries) // self.length
+
+    @property
+    def words(self) -> int:
+        """Of a run."""
+        return -(-((self.length - 1) * self.dtype.size + WORD) // WORD)
+
+    @property
+    def bytes(self) -> int:
+        return self.runs * self.words * WORD
+
+    def first(self, run: Integer) -> tuple[Any, Any]:
+        """Where in the tile a run starts."""
+        across = self.entries[self.along] // self.length
+        place = (wrap(run) // across, wrap(run) % across)[:: 1 if self.along else -1]
+        return place[0] * self.grain[0], place[1] * self.grain[1]
+
+    def locate(self, row: Integer, k: Integer) -> tuple[Expr, Expr]:
+        """The run that holds an element's entry, and its place in that."""
+        outer, inner = (wrap(row) // self.grain[0], wrap(k) // self.grain[1])[:: 1 if self.along else -1]
+        return outer * (self.entries[self.along] // self.length) + inner // self.length, inner % self.length
+
+
+def tables(problem: Problem, tile: tuple[int, int, int], offset: int = 0) -> dict[tuple[int, str], Table]:
+    """By operand and part, one after the other from `offset`."""
+    found = {}
+    for axis, (scaling, applied) in enumerate(zip(problem.scaling, carried(problem), strict=True)):
+        if scaling and (travelling := scaling if scaling.applied == "promotion" else applied):
+            shape, along = (tile[axis], tile[2]), int(scaling.layout == "r")
+            rows, depth = map(math.gcd, shape, scaling.block)
+            entries = (shape[0] // rows, shape[1] // depth)
+            length = entries[along] if (rows, depth)[along] == scaling.block[along] else 1
+            for part, dtype in travelling.parts.items():
+                found[axis, part] = Table(dtype, (rows, depth), entries, along, length, offset)
+                offset += found[axis, part].bytes
+    return found
+
+
+def _start(window: ir.Window, part: str, position: tuple[Any, Any]) -> Expr:
+    matrix: ir.Matrix = getattr(window.matrix.scales, part)
+    return matrix.address + matrix.locate(*window.position(*position))
+
+
+def _in_slot(selector: Selector, view: ir.View, table: Table) -> Expr:
+    return selector.tile_address(view.operand, view.slot) - selector.memory.tiles[view.operand.axis] + table.offset
+
+
+def copy(selector: Selector, op: ir.Copy) -> None:
+    """Entries outside the matrix become zeros, as whatever lies there may be NaN."""
+    writer, window, view, axis = selector.writer, op.source, op.destination, op.operand.axis
+    assert isinstance(view, ir.View)
+    for part, table in ((part, table) for (own, part), table in selector.memory.tables.items() if own == axis):
+        if (
+            any(
+                grain > 1 and (x.divisor % grain or step > 1)
+                for x, step, grain in zip(window.origin, window.step, table.grain, strict=True)
+            )
+            or window.step[table.along] > 1
+        ):
+            raise Refusal("tiles that are moved or interleaved would straddle the blocks of scales")
+        across = min(1 << (table.words - 1).bit_length(), WARPGROUP)
+        valid = [wrap(size) if end is None else end for size, end in zip(window.shape, window.valid, strict=True)]
+        count = minimum(ceil_div(maximum(valid[table.along], 0), table.grain[table.along]), table.length)
+        for top in range(0, table.runs, WARPGROUP // across):
+            for left in range(0, table.words, across):
+                run, word = selector.lane // across + top, selector.lane % across + left
+                position = table.first(run)
+                start, inside = _start(window, part, position), window.inside(*position)
+                left_over = start % WORD + count * table.dtype.size - word * WORD
+                writer.emit(
+                    "cp.async.ca.shared.global",
+                    writer.address(_in_slot(selector, view, table) + (run * table.words + word) * WORD),
+                    writer.address(start - start % WORD + word * WORD, 64),
+                    WORD,
+                    writer.register(select(inside, maximum(minimum(left_over, WORD), 0), 0)),
+                    guard=writer.guard((run < table.runs) & (word < table.words)),
+                )
+    if axis == max((own for own, _ in selector.memory.tables), default=None):
+        writer.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", writer.address(selector.full_barrier(view.slot)))
+
+
+class Entries:
+    """Reads one table of a slot that has landed, each entry once."""
+
+    def __init__(self, selector: Selector, view: ir.View, part: str, dtype: DType) -> None:
+        """They come as f32, or as pairs of a 16-bit `dtype`."""
+        self.selector, self.view, self.part, self.dtype = selector, view, part, dtype
+        self.table = selector.memory.tables[view.operand.axis, part]
+        self._loaded: dict[Expr, Register] = {}
+
+    def __call__(self, row: Integer, k: int) -> Register:
+        view, table, writer = self.view, self.table, self.selector.writer
+        assert view.source is not None
+        run, place = table.locate(view.origin[0] + row, view.origin[1] + k)
+        slack = _start(view.source, self.part, table.first(run)) % WORD
+        address = _in_slot(self.selector, view, table) + run * table.words * WORD + slack + place * table.dtype.size
+        if address not in self._loaded:
+            self._loaded[address] = _load(writer, address, table.dtype, self.dtype)
+        return self._loaded[address]
+
+
+def _load(writer: Writer, address: Expr, source: DType, dtype: DType) -> Register:
+    spelling = {"i8": "s8", "u8": "u8", "e8m0": "u8"}.get(source.name, f"b{source.bits}")
+    raw = writer.make(f"ld.shared.{spelling}", writer.address(address), kind="b16" if source.bits == 16 else "b32")
+    if source == dtype:
+        return raw if dtype == F32 else writer.make("mov.b32", [raw, raw])
+    if source == E8M0:  # the exponent of an f32 or a bf16; but 0 is half the least normal number, and 255 is NaN
+        unit, kind = (1 << 23, "f32") if dtype == F32 else (0x0080_0080, "bf16x2")
+        power = writer.make("max.u32", writer.make("mul.lo.s32", raw, unit), unit // 2)
+        return writer.make(f"fma.rn.{kind}", power, writer.register(0), power)
+    number = writer.make("cvt.rn.f32.s32" if source.integer else f"cvt.f32.{source}", raw)
+    return number if dtype == F32 else writer.make(f"cvt.rn.{dtype}x2.f32", number, number)
