@@ -6,12 +6,14 @@ import attrs
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import CopyAtom, Costs, Target
+from gemmforge.core.types import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ
 from gemmforge.machine.program import Counter, Instruction, Pipe
 from gemmforge_amd_cdna import atoms
 from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.hazards import Hazards
 from gemmforge_amd_common.context import Features
 from gemmforge_amd_common.isa import AGPR, VGPR, Dialect, Kind
+from gemmforge_amd_common.numbers import operations
 from gemmforge_amd_common.tiling import Banks
 
 FAMILY = "cdna"
@@ -100,7 +102,10 @@ TARGETS = (
         copies=(_direct("buffer_load_dwordx4", 16), _DIRECT_DWORD, _transposing(16), _transposing(8)),
         aliases=("mi355x", "mi350x", "mi355", "mi350"),
         dies=8,
-        details=Chip(DIALECT, _BANKS_64, rounds_to_bf16=True, hazards=Hazards(4, 2, forwarding=True)),
+        operations=operations((E4M3, E5M2), keeps_nan=True),
+        details=Chip(
+            DIALECT, _BANKS_64, rounds_to_bf16=True, scales_pairs=True, hazards=Hazards(4, 2, forwarding=True)
+        ),
     ),
     Target(
         "gfx942",
@@ -113,6 +118,7 @@ TARGETS = (
         copies=(_DIRECT_DWORD,),
         aliases=("mi300x", "mi325x", "mi300a", "mi300"),
         dies=8,
+        operations=operations((E4M3FNUZ, E5M2FNUZ)),
         details=Chip(DIALECT, _BANKS_32, rounds_to_bf16=False, hazards=Hazards(3, 1, forwarding=True)),
     ),
     Target(
@@ -125,6 +131,7 @@ TARGETS = (
         costs=Costs(1.7e9, SIMDS, memory=800, cache=32, shared=128, cache_bytes=8 << 20, step=64),
         copies=(_DIRECT_DWORD,),
         aliases=("mi250x", "mi250", "mi210"),
+        operations=operations(),
         details=Chip(DIALECT, _BANKS_GFX90A, rounds_to_bf16=False, hazards=Hazards(3, 0, forwarding=False)),
     ),
 )

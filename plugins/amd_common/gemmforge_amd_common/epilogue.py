@@ -1,142 +1,170 @@
-"""Selects a Store: the epilogue's formula on runs of a lane's results, rounded and written as widely as they allow."""
+"""Selects a Store or a Compute: the formula on runs of a lane's sums, with accesses as wide as they allow."""
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
 
 from gemmforge.core import ir
-from gemmforge.core.expr import wrap
+from gemmforge.core.expr import Expr, ceil_div, select, wrap
 from gemmforge.core.formula import Formula
-from gemmforge.core.types import DType
+from gemmforge.core.problem import VECTOR
+from gemmforge.core.types import I32, DType
+from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
+from gemmforge_amd_common import sums
 from gemmforge_amd_common.context import Context, Element
+from gemmforge_amd_common.isa import MOVE
 from gemmforge_amd_common.numbers import Number, Numbers
-from gemmforge_amd_common.reach import Place, Reach
+from gemmforge_amd_common.reach import Offsets, Place, Pointers, Reach
+
+Reacher = Callable[[Context, ir.Window], Reach]
+Run = Sequence[Place]  # of one lane, and neighbours in memory
 
 _IN_FLIGHT = 32  # registers of loads that run ahead of their use
+_TOGETHER = 4  # elements whose formulas are interleaved: each holds a lane mask and a few VGPRs
 
 
-class _Run(NamedTuple):
-    """Results of one lane that are neighbours in memory."""
-
-    place: Place
-    sums: Sequence[Element]
-
-
-def store(context: Context, op: ir.Store, reach_of: Callable[[Context, ir.Window], Reach], widest: int) -> None:
+def store(context: Context, op: ir.Store, reach_of: Reacher, widest: int) -> None:
     """`widest` is the most bytes that one access of the edge strategy takes."""
-    window, numbers = op.window, Numbers(context)
-    inputs = [
-        _Input(context, attrs.evolve(window, matrix=each), reach_of, widest) for each in op.formula.leaves("load")
-    ]
-    reach = reach_of(context, window)
+    window, numbers, dtype = op.window, Numbers(context), op.window.matrix.dtype
+    reach = _reach(context, window, reach_of)
+    for run, values in _results(numbers, op, op.origin, dtype, reach_of, widest):
+        count = _elements(window, window.matrix.contiguous, len(run), widest)
+        for first in range(0, len(run), count):
+            reach.store(numbers.packed(values[first : first + count], dtype), run[first], count * dtype.size)
 
-    def finish(run: _Run) -> None:
-        def visit(node: Formula, args: list[Sequence[Number]]) -> Sequence[Number]:
-            match node.op:
-                case "accumulator":
-                    return [numbers.read(each, op.source.dtype) for each in run.sums]
-                case "scalar":
-                    return [numbers.scalar(node.detail)] * len(run.sums)
-                case "load":
-                    return next(each for each in inputs if each.window.matrix is node.detail).values(run, numbers)
-            return [numbers.apply(node.op, *sources) for sources in zip(*args, strict=True)]
 
-        dtype = window.matrix.dtype
-        values = numbers.rounded(op.formula.fold(visit), dtype)
-        count = _elements(window, window.matrix.contiguous, len(values), widest)
-        for first in range(0, len(values), count):
-            data = numbers.packed(values[first : first + count], dtype)
-            reach.store(data, run.place.moved(window.matrix.contiguous, first), count * dtype.size)
+def compute(context: Context, op: ir.Compute) -> None:
+    numbers, dtype = Numbers(context), op.destination.dtype
+    for run, values in _results(numbers, op, (0, 0), dtype, Offsets, VECTOR):
+        for place, value in zip(run, values, strict=True):
+            home = sums.element(context, op.destination, (place.more[0], place.more[1]))
+            if dtype.bits < 32 and op.destination == sums.multiplied(context):
+                raise Refusal(f"a formula cannot write into the atoms' sums of {dtype}")
+            words = [word for part in home.parts for word in part]
+            for word, result in zip(words, numbers.packed([value], dtype), strict=True):
+                context.code.emit(MOVE if word.files != result.files else "v_mov_b32", word, result)
 
-    waiting: deque[tuple[_Run, int]] = deque()
-    for run in _runs(context, op):
-        waiting.append((run, sum(each.request(run, window.matrix.contiguous) for each in inputs)))
+
+def _results(
+    numbers: Numbers, op: ir.Store | ir.Compute, origin: tuple[int, int], dtype: DType, reach_of: Reacher, widest: int
+) -> Iterator[tuple[Run, Sequence[Number]]]:
+    """Each run, and its results ready to be packed."""
+    context, window, axis = numbers.context, op.window, op.window.matrix.contiguous
+    inputs = {
+        matrix: _Input(context, attrs.evolve(window, matrix=matrix), reach_of, widest)
+        for matrix in op.formula.leaves("load")
+    }
+
+    def leaves(run: Run, node: Formula) -> list[Number]:
+        if node.op in ("accumulator", "element"):
+            fragment, down, across = node.detail or (op.source, 0, 0)
+            places = ((each.more[0] + origin[0] + down, each.more[1] + origin[1] + across) for each in run)
+            return [numbers.read(sums.element(context, fragment, at), fragment.dtype, node.dtype) for at in places]
+        if node.op == "load":
+            return [numbers.read(inputs[node.detail].at(each), node.detail.dtype, node.dtype) for each in run]
+        if node.op == "position":
+            places = (window.position(each.along(0), each.along(1)) for each in run)
+            return [numbers.converted((context.integers.word(at[node.detail]),), I32, node.dtype) for at in places]
+        return []
+
+    def finish(run: Run) -> tuple[Run, Sequence[Number]]:
+        values: list[Number] = []
+        for first in range(0, len(run), _TOGETHER):
+            part = run[first : first + _TOGETHER]
+            values += numbers.several(op.formula, len(part), functools.partial(leaves, part))
+        if dtype.bits > 8:
+            values = [numbers.converted(value, op.formula.dtype, dtype) for value in values]
+        return run, numbers.rounded(values, dtype)
+
+    waiting: deque[tuple[Run, int]] = deque()
+    for run in _runs(context, origin, window):
+        waiting.append((run, sum(each.request(run, axis) for each in inputs.values())))
         while waiting and (not inputs or sum(registers for _, registers in waiting) > _IN_FLIGHT):
-            finish(waiting.popleft()[0])
+            yield finish(waiting.popleft()[0])
     for run, _ in waiting:
-        finish(run)
+        yield finish(run)
 
 
-def _runs(context: Context, op: ir.Store) -> Iterator[_Run]:
+def _runs(context: Context, origin: tuple[int, int], window: ir.Window) -> Iterator[Run]:
     """Down each column of runs in turn, so that the guards of rows are few and those of columns short-lived."""
-    layout, inner = context.accumulator_layout, op.window.matrix.contiguous
-    names = context.accumulator_inputs
+    inner, names = window.matrix.contiguous, context.accumulator_inputs
     waves = {f"{name}_wave": context.wave_along(context.thread, axis) for axis, name in enumerate(names)}
-    lane = tuple(map(wrap, layout.coordinates(lane=context.thread % context.lanes, **waves)))
-
-    atoms = [
-        storage.spread.atoms(start, size)
-        for storage, start, size in zip(context.storage.values(), op.origin, op.window.shape, strict=True)
-    ]
-    indices = list(itertools.product(*atoms, range(layout.size("register"))))
-    inputs = dict(zip((*names, "register"), np.array(indices).T, strict=True))
-    positions = zip(
-        *(
-            (each - start + 0 * inputs["register"]).tolist()
-            for each, start in zip(layout.coordinates(**inputs), op.origin, strict=True)
-        ),
-        strict=True,
-    )
-    held = {at: context.sum(*index) for at, index in zip(positions, indices, strict=True)}
-
+    lane = tuple(map(wrap, context.accumulator_layout.coordinates(lane=context.thread % context.lanes, **waves)))
     spread = context.storage["ab"[inner]].spread
     length = spread.run * spread.hands if inner == context.first else 1
-    for at in sorted((at for at in held if at[inner] % length == 0), key=lambda at: (at[inner], at[1 - inner])):
-        place = Place(lane, at)
-        yield _Run(place, [held[place.moved(inner, i).more] for i in range(length)])
+    starts = (at for at in sums.within(context, origin, window.shape) if at[inner] % length == 0)
+    for at in sorted(starts, key=lambda at: (at[inner], at[1 - inner])):
+        yield [Place(lane, at).moved(inner, each) for each in range(length)]
+
+
+def _reach(context: Context, window: ir.Window, reach_of: Reacher) -> Reach:
+    return (reach_of if Offsets.spans(window) else Pointers)(context, window)
 
 
 def _elements(window: ir.Window, axis: int, length: int, widest: int) -> int:
     """How many elements of a run along `axis` one access can take: an edge must never cut through it."""
     matrix, valid = window.matrix, window.valid[axis]
-    if matrix.contiguous != axis:
+    if matrix.contiguous != axis or matrix.spacing.constant != 1:
         return 1
     count = max(1, min(length, widest // matrix.dtype.size))
-    return count if valid is None else min(count, window.matrix.alignment // matrix.dtype.size)
+    return count if valid is None else max(1, min(count, matrix.alignment // matrix.dtype.size))
 
 
 class _Input:
-    """A matrix that the formula reads. One whose rows are all the same is loaded once for each column."""
+    """A matrix that the formula reads. Each of its elements is loaded once, however many results share it."""
 
-    def __init__(
-        self, context: Context, window: ir.Window, reach_of: Callable[[Context, ir.Window], Reach], widest: int
-    ) -> None:
-        self.context, self.window, self.widest = context, window, widest
-        self.reach = reach_of(context, window)
-        self.loaded: dict[Any, Element] = {}
-        self.converted: dict[Any, Number] = {}
-        self.axis = 0
+    def __init__(self, context: Context, window: ir.Window, reach_of: Reacher, widest: int) -> None:
+        matrix = window.matrix
+        if matrix.dtype.bits < 8:
+            raise Refusal(f"a formula cannot load elements of {matrix.dtype}")
+        self.context, self.widest = context, widest
+        self.sides = [
+            side * (axis == matrix.contiguous or matrix.pitch.hi > 0) for axis, side in enumerate(matrix.block)
+        ]
+        origin, self.leads, shape, valid = zip(
+            *map(_blocks, self.sides, window.origin, window.shape, window.valid), strict=True
+        )
+        self.window = ir.Window(attrs.evolve(matrix, block=(1, 1)), origin, shape, valid)
+        self.reach = _reach(context, self.window, reach_of)
+        self.loaded: dict[Place, Element] = {}
 
-    def _keys(self, run: _Run) -> list[Any]:
-        places = (run.place.moved(self.axis, i).more for i in range(len(run.sums)))
-        return [at if self.window.matrix.pitch.hi else at[self.window.matrix.contiguous] for at in places]
+    def _place(self, place: Place) -> Place:
+        """In the window of its own elements."""
+        parts = (
+            (lane, more) if side == 1 else ((lead + lane + more) // side if side else wrap(0)).split()
+            for side, lead, lane, more in zip(self.sides, self.leads, *place, strict=True)
+        )
+        return Place(*zip(*parts, strict=True))
 
-    def request(self, run: _Run, axis: int) -> int:
+    def request(self, run: Run, axis: int) -> int:
         """Starts the loads that a run along `axis` needs, and returns how many registers they take."""
-        self.axis = axis
-        size, keys, taken = self.window.matrix.dtype.size, self._keys(run), 0
-        count = _elements(self.window, axis, len(keys), self.widest)
-        for first in range(0, len(keys), count):
-            if keys[first] not in self.loaded:
-                data = self.context.code.vgpr(-(-count * size // 4))
-                self.reach.load(data, run.place.moved(axis, first), count * size)
-                self.loaded |= {keys[first + i]: _loaded(data, i, self.window.matrix.dtype) for i in range(count)}
+        dtype, places, taken = self.window.matrix.dtype, [self._place(each) for each in run], 0
+        count = _elements(self.window, axis, len(run), self.widest) if self.sides[axis] == 1 else 1
+        for first in range(0, len(run), count):
+            if places[first] not in self.loaded:
+                data = self.context.code.vgpr(-(-count * dtype.size // 4))
+                self.reach.load(data, places[first], count * dtype.size)
+                self.loaded |= {places[first + i]: _loaded(data, i, dtype) for i in range(count)}
                 taken += data.size
         return taken
 
-    def values(self, run: _Run, numbers: Numbers) -> list[Number]:
-        keys = self._keys(run)
-        for key in keys:
-            if key not in self.converted:
-                self.converted[key] = numbers.read(self.loaded[key], self.window.matrix.dtype)
-        return [self.converted[key] for key in keys]
+    def at(self, place: Place) -> Element:
+        return self.loaded[self._place(place)]
+
+
+def _blocks(side: int, origin: Expr, size: int, valid: Expr | None) -> tuple[Expr, Expr, int, Expr | None]:
+    """One axis of a window, in blocks of `side`: the first, how far into it the window starts, their number, and how
+    many are valid."""
+    if side <= 1:
+        return origin * side, wrap(0), size if side else 1, valid
+    lead = origin % side
+    left = None if valid is None else select(valid > 0, ceil_div(lead + valid, side), 0)
+    return origin // side, lead, -(-(lead.hi + size) // side), left
 
 
 def _loaded(data: Register, index: int, dtype: DType) -> Element:

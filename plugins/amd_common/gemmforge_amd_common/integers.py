@@ -49,7 +49,7 @@ def word_count(value: Expr) -> int:
 class Integers:
     """Owns the code being written."""
 
-    def __init__(self, name: str, dialect: Dialect, argument: Any = None) -> None:
+    def __init__(self, name: str, dialect: Dialect) -> None:
         self.values: Values[Source] = Values(self.word)
         self.code = Code(name, dialect, lambda: self.values.code)
         self.kernargs = Kernargs(self.code)

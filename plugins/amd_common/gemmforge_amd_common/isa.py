@@ -19,7 +19,7 @@ MOVE = "move"  # a copy between vector registers, spelled once their files are k
 TO_LDS = "+lds"  # ends the name of a load that has no result in registers; it is printed last
 DUAL_FMA = "v_dual_fmac_f32"  # two FMAs, with the operands of one after those of the other
 BUFFER_OFFSETS = 1 << 12  # the assembler silently wraps a larger offset
-LDS_OFFSETS = 1 << 16
+GLOBAL_OFFSETS, LDS_OFFSETS = 1 << 12, 1 << 16
 HALVES = (0x05040100, 0x07060302)  # v_perm_b32 selectors: the low halves of two words, and the high ones
 SIGN = 1 << 31  # of a float's last word
 
@@ -80,7 +80,16 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows("s_branch s_endpgm", Opcode(Kind.CONTROL, 0)),
     "s_barrier": Opcode(Kind.BARRIER, 0),
     **_rows(f"{MOVE} v_mov_b32 v_readfirstlane_b32 v_cvt_f16_f32 v_cvt_f32_f16", Opcode(Kind.VECTOR, short=True)),
-    **_rows(_each("v_cvt_{}", "f32_i32 f32_f64 f64_f32"), Opcode(Kind.VECTOR, short=True)),
+    **_rows(_each("v_cvt_{}", "f32_i32 f32_f64 f64_f32 f64_i32 i32_f32 i32_f64"), Opcode(Kind.VECTOR, short=True)),
+    **_rows("v_cvt_f32_fp8 v_cvt_f32_bf8 v_rndne_f32 v_rndne_f64", Opcode(Kind.VECTOR, short=True)),
+    **_rows(
+        "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32 v_med3_f32 v_minimum3_f32 v_maximum3_f32 v_and_or_b32 "
+        + _each("v_pk_{}", "add_f16 mul_f16 ashrrev_i16 min_u16 sub_u16")
+        + " "
+        + _each("v_cvt_scalef32_pk_bf16_{0} v_cvt_scalef32_pk_f16_{0}", "fp4 fp8 bf8"),
+        Opcode(Kind.VECTOR),
+    ),
+    **_rows(_each("v_cmp_{0}_f32 v_cmp_{0}_f64 v_cmp_{0}_i32", "lt le eq"), Opcode(Kind.VECTOR)),
     **_rows("v_add_f64 v_mul_f64 v_fma_f64", Opcode(Kind.VECTOR)),
     # These and v_fma_f64 are atoms, which `fragments` writes as they are.
     **_rows(
@@ -88,7 +97,7 @@ OPCODES: Mapping[str, Opcode] = {
         + _each("v_dot{}", "2_f32_f16 2_f32_bf16 2_i32_i16 4_i32_i8 4_u32_u8 4_i32_iu8 8_i32_i4 8_u32_u4 8_i32_iu4"),
         Opcode(Kind.VECTOR),
     ),
-    **_rows("v_exp_f32 v_rcp_f32", Opcode(Kind.TRANSCENDENTAL, short=True)),
+    **_rows(_each("v_{}_f32", "exp log rcp rsq sqrt"), Opcode(Kind.TRANSCENDENTAL, short=True)),
     **_rows(
         "v_add_u32 v_and_b32 v_or_b32 v_xor_b32 v_mul_u32_u24 v_add_f32 v_mul_f32 "
         + _each("v_min_{0} v_max_{0}", "u32 i32 f32"),
@@ -100,18 +109,20 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows("v_subrev_u32 v_subrev_f32 v_lshlrev_b32 v_lshrrev_b32 v_ashrrev_i32", Opcode(Kind.VECTOR, short=True)),
     **_rows(
         "v_mul_lo_u32 v_mul_hi_u32 v_mul_hi_i32 v_add3_u32 v_lshl_or_b32 v_bfe_u32 v_alignbit_b32 v_perm_b32 "
-        "v_cndmask_b32 v_med3_i32 v_fma_f32 v_cvt_pk_bf16_f32 " + _each("v_cmp_{}", _TESTS + " ne_u32 u_f32 lt_f32"),
+        "v_cndmask_b32 v_med3_i32 v_fma_f32 v_cvt_pk_bf16_f32 " + _each("v_cmp_{}", _TESTS + " ne_u32 u_f32"),
         Opcode(Kind.VECTOR),
     ),
     **_rows("v_add_co_u32 v_sub_co_u32 v_addc_co_u32 v_subb_co_u32", Opcode(Kind.VECTOR, 2)),
     **_rows(_each("buffer_load_{0} global_load_{0}", "ubyte ushort " + _WIDTHS), Opcode(Kind.LOAD)),
     **_rows(_each("buffer_load_{}" + TO_LDS, _WIDTHS), Opcode(Kind.LOAD, 0, reads=(M0,))),
     **_rows(_each("buffer_store_{0} global_store_{0}", "byte short " + _WIDTHS), Opcode(Kind.STORE, 0)),
+    **_rows("global_atomic_add_f32 global_atomic_smax", Opcode(Kind.STORE, 0)),
     "tensor_load_to_lds": Opcode(Kind.TENSOR_LOAD, 0),
     "global_prefetch_b8": Opcode(Kind.PREFETCH, 0),
     **_rows("ds_read_b128 ds_load_tr16_b128", Opcode(Kind.LDS_READ)),
     **_rows(
-        "ds_read_b32 ds_read_b64 ds_read_b64_tr_b16 ds_read_b64_tr_b8 ds_load_tr8_b64 ds_bpermute_b32",
+        "ds_read_b32 ds_read_b64 ds_read_b64_tr_b16 ds_read_b64_tr_b8 ds_load_tr8_b64 ds_bpermute_b32 "
+        "ds_read_u8 ds_read_i8 ds_read_u16 ds_swizzle_b32",
         Opcode(Kind.LDS_NARROW_READ),
     ),
     **_rows(_each("ds_write_{}", "b8 b16 b32 b64 b128"), Opcode(Kind.LDS_WRITE, 0)),
@@ -158,6 +169,7 @@ class Dialect:
     buffer_size_shift: int = 0  # low bits of a buffer's size that lie below the descriptor's third word
     no_offset: int | str = 0  # a buffer access's scalar offset, when there is none
     workgroup_id: int | str = 2  # the SGPR that it arrives in, or the name of a special register
+    device_scope: str = ""  # the modifier without which an atomic is one only within a compute unit
     zigzag: bool = False  # whether a matrix instruction gains by sharing a factor with the one before
 
     @property

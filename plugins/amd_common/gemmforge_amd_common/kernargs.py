@@ -6,13 +6,14 @@ from gemmforge.core.expr import Expr
 from gemmforge.core.launch import Argument
 from gemmforge.core.problem import MAX_ADDRESS
 from gemmforge.core.types import DType
-from gemmforge.machine.program import Register
+from gemmforge.machine.program import Instruction, Program, Register
 from gemmforge_amd_common.code import Code
 from gemmforge_amd_common.codeobject import argument_places
 from gemmforge_amd_common.isa import SGPR
 
 _POINTER = 0  # its first SGPR, as the kernel descriptor enables it
-FIRST, _KEPT = 4, 40  # the first SGPR that holds arguments, and how many do
+FIRST, _KEPT = 4, 36  # the first SGPR that holds arguments, and how many do
+_TOGETHER = 8  # words of the others that are in flight at once
 
 
 class Kernargs:
@@ -52,6 +53,22 @@ class Kernargs:
             count = min(16, 1 << (end - done).bit_length() - 1)
             self._load(self._registers[done : done + count], done)
             done += count
+
+    def gathered(self, program: Program) -> Program:
+        """With each block's loads in groups, each of which is waited for once."""
+        for block in program.blocks:
+            result: list[Instruction] = []
+            place, words = 0, 0
+            for instruction in block.instructions:
+                if not instruction.name.startswith("s_load"):
+                    result.append(instruction)
+                    continue
+                if words >= _TOGETHER:
+                    place, words = len(result), 0
+                result.insert(place, instruction)
+                place, words = place + 1, words + len(instruction.writes)
+            block.instructions = result
+        return program
 
     def _load(self, result: Register, word: int) -> Register:
         self.code.emit("s_load_dword" + f"x{result.size}" * (result.size > 1), result, self._pointer, 4 * word)

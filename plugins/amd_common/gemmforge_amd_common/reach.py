@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, all_of, maximum, minimum, opaque, select, wrap
-from gemmforge.core.problem import VECTOR, K
+from gemmforge.core.problem import VECTOR
 from gemmforge.machine.program import Instruction, Operand, Register
 from gemmforge_amd_common.code import Source
 from gemmforge_amd_common.context import Context
-from gemmforge_amd_common.isa import BUFFER_OFFSETS, EXEC, TO_LDS
+from gemmforge_amd_common.isa import BUFFER_OFFSETS, EXEC, GLOBAL_OFFSETS, TO_LDS
 
 _RECORDS = 1 << 31  # a descriptor's size; offsets within a tile of ordinary strides stay below it
 _OUTSIDE = 0xC0000000  # an offset that fails the range check, and the inline constant -2.0
-_LOADS = {1: "ubyte", 2: "ushort", 4: "dword", 8: "dwordx2", 16: "dwordx4"}
-_STORES = _LOADS | {1: "byte", 2: "short"}
+LOADS = {1: "ubyte", 2: "ushort", 4: "dword", 8: "dwordx2", 16: "dwordx4"}
+STORES = LOADS | {1: "byte", 2: "short"}
 
 
 class Place(NamedTuple):
@@ -110,7 +112,8 @@ class Offsets:
 
         self.scalar: Operand = code.dialect.no_offset
         self.lead = 0  # bytes that every offset is to add
-        if guards.inner == 1 and self.matrix.extents[1] is K and window.valid[1] is None:
+        is_operand = any(self.matrix.name == each.matrix.name for each in context.program.operands)
+        if is_operand and guards.inner == 1 and window.valid[1] is None:
             along = self.matrix.locate(0, window.origin[1])
             start, (moving, self.lead) = guards.start - along, along.split()
             self.scalar = integers.word(moving)
@@ -120,11 +123,16 @@ class Offsets:
             kept = integers.shared((self.matrix.name, "descriptor"), frozenset(), descriptor)
             self.descriptor = point(kept, guards.start)
 
+    @staticmethod
+    def spans(window: ir.Window) -> bool:
+        """Whether its offsets are sure to reach all of a window."""
+        return window.matrix.locate(*(side - 1 for side in window.shape)).hi + 2 * BUFFER_OFFSETS < _RECORDS
+
     def load(self, result: Register, place: Place, width: int, back: Expr | None = None) -> None:
-        self._access(f"buffer_load_{_LOADS[width]}", result, *self._address(place, back))
+        self._access(f"buffer_load_{LOADS[width]}", result, *self._address(place, back))
 
     def store(self, data: Register, place: Place, width: int) -> None:
-        self._access(f"buffer_store_{_STORES[width]}", data, *self._address(place))
+        self._access(f"buffer_store_{STORES[width]}", data, *self._address(place))
 
     def _access(self, name: str, data: Register, offset: Register, modifiers: str) -> None:
         code = self.context.code
@@ -148,8 +156,6 @@ class Offsets:
 
     def _guarded(self, place: Place, offset: Expr) -> Register:
         guards = self.guards
-        if not self.matrix.pitch.hi and guards.outer in guards.valid:  # every row is the first
-            del guards.valid[guards.outer]
         for axis in (guards.outer, guards.inner):
             offset = select(guards.inside(place, axis), offset, _OUTSIDE)
         return self.context.integers.vector(offset)
@@ -166,21 +172,39 @@ class Pointers:
         self.context, self.matrix, self.guards = context, window.matrix, Guards(window)
 
     def load(self, result: Register, place: Place, width: int) -> None:
-        self._access(place, f"global_load_{_LOADS[width]}", result, self._address(place))
+        address, field = self._address(place)
+        self._access(place, f"global_load_{LOADS[width]}", result, address, field)
 
     def store(self, data: Register, place: Place, width: int) -> None:
-        self._access(place, f"global_store_{_STORES[width]}", self._address(place), data)
+        address, field = self._address(place)
+        self._access(place, f"global_store_{STORES[width]}", address, data, field)
 
-    def _address(self, place: Place) -> Register:
+    def _address(self, place: Place) -> tuple[Register, str]:
         lane = opaque(self.guards.start + self.matrix.locate(*place.lane))
-        return self.context.integers.vector(lane + self.matrix.locate(*place.more), 2)
+        return pointer(self.context, lane + self.matrix.locate(*place.more))
 
-    def _access(self, place: Place, name: str, *operands: Register) -> None:
-        code, guards = self.context.code, self.guards
-        active, move = code.special[EXEC], f"s_mov_b{self.context.lanes}"
-        mask = self.context.integers.mask(guards.enabled & guards.inside(place, 0) & guards.inside(place, 1))
-        code.start()  # a block of its own, so that nothing else is scheduled under the mask
-        code.emit(move, active, mask)
-        code.emit(name, *operands, "off", reads=active.units)
-        code.emit(move, active, -1).effect = True
-        code.start()
+    def _access(self, place: Place, name: str, first: Register, second: Register, field: str) -> None:
+        guards = self.guards
+        with guarded(self.context, guards.enabled & guards.inside(place, 0) & guards.inside(place, 1)) as active:
+            self.context.code.emit(name, first, second, "off", modifiers=field, reads=active)
+
+
+def pointer(context: Context, address: Expr) -> tuple[Register, str]:
+    """The register and the offset modifier of a global access."""
+    field = max(address.split()[1], 0) % GLOBAL_OFFSETS
+    return context.integers.vector(address - field, 2), f"offset:{field}" * bool(field)
+
+
+@contextmanager
+def guarded(context: Context, condition: Expr) -> Iterator[Sequence[int]]:
+    """Switches off the lanes that fail a condition, for one instruction. Yields the units that it has to read."""
+    if condition.constant == 1:
+        yield ()
+        return
+    code, move = context.code, f"s_mov_b{context.lanes}"
+    active, mask = code.special[EXEC], context.integers.mask(condition)
+    code.start()  # a block of its own, so that nothing else is scheduled under the mask
+    code.emit(move, active, mask)
+    yield active.units
+    code.emit(move, active, -1).effect = True
+    code.start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,11 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.launch import Launch
+from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Route
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import MARKER, Instruction, Program, Register
-from gemmforge_amd_common import copies, kernargs, slides
+from gemmforge_amd_common import copies, epilogue, kernargs, lanewise, slides, sums
 from gemmforge_amd_common.context import COPIES, READS, Context
 from gemmforge_amd_common.fragments import Fragments
 from gemmforge_amd_common.isa import MOVE, SGPR, VGPR, Kind
@@ -23,9 +25,11 @@ _MAX_THREADS = 1024
 class Selector(Context):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
-        self.lds_bytes = self.slot_bytes * program.strategy.stages
+        ring = self.slot_bytes * program.strategy.stages
+        self.lanewise = lanewise.Lanewise(self, ring + -ring % VECTOR)
+        self.lds_bytes = self.lanewise.start + program.scratch
         if self.lds_bytes > program.target.shared_bytes:
-            raise Refusal(f"its ring takes {self.lds_bytes} bytes of LDS, and there are {program.target.shared_bytes}")
+            raise Refusal(f"it takes {self.lds_bytes} bytes of LDS, and there are {program.target.shared_bytes}")
         if self.threads > _MAX_THREADS or program.strategy.cluster != (1, 1):
             raise Refusal(f"{program.target.name} has no clusters, and at most {_MAX_THREADS} threads in a workgroup")
         self.fragments = Fragments(self)
@@ -37,12 +41,14 @@ class Selector(Context):
         variables["thread"] = code.program.pinned(VGPR, 0)
         variables[ir.WORKGROUP.detail] = self._workgroup_id()
         variables["wave"] = code.scalar("s_lshr_b32", self._first_thread(), self.lanes.bit_length() - 1)
-        body = self._nested(self.program.body, frozenset())
+        if self.program.operands and (strategy := self.program.strategy).teams > 1:
+            self.integers.assign(ir.team(strategy), self.wave // math.prod(strategy.waves))
+        body = self._nested(sums.inlined(self, self.program.body), frozenset())
         self.integers.kernargs.load_kept()
         code.sink().extend(body)
         code.emit("s_endpgm")
         launch = Launch(self.program.name, self.program.grid, self.threads, tuple(self.integers.kernargs.arguments))
-        return launch, code.finish(code.sink())
+        return launch, self.integers.kernargs.gathered(code.finish(code.sink()))
 
     def _workgroup_id(self) -> Register:
         """Copied out of the way if the arguments will overwrite it."""
@@ -95,6 +101,8 @@ class Selector(Context):
                 op.operand.edge.select(self, op)
             case ir.Store():
                 op.edge.select(self, op)
+            case ir.Compute():
+                epilogue.compute(self, op)
             case ir.Write():
                 copies.write_staged(self, op)
             case ir.Transfer():
@@ -113,12 +121,14 @@ class Selector(Context):
             case ir.Zero():
                 for word in (word for register in self._registers_of(op.fragment) for word in register):
                     code.emit(MOVE, word, 0)
+            case _ if isinstance(op, lanewise.OPERATIONS):
+                self.lanewise.select(op)
             case _:
                 raise Refusal(f"{self.program.target.name} has no instructions for {type(op).__name__}")
 
     def _registers_of(self, fragment: ir.Fragment) -> list[Register]:
         if fragment.operand is None:
-            return list(self.accumulators.values())
+            return sums.registers(self, fragment)
         if any(isinstance(op, ir.Copy) and op.destination == fragment for op in ir.walk(self.program.body)):
             return copies.Staging.of(self, fragment.operand).registers(self, fragment)
         return self.fragments.define(fragment, carried=True)
@@ -140,7 +150,8 @@ class Selector(Context):
 
     def _loop(self, op: ir.Loop) -> None:
         """Only an innermost loop has values hoisted out of it; per-lane values are computed again around it."""
-        code, integers, per_lane = self.code, self.integers, self.recomputed
+        code, integers = self.code, self.integers
+        per_lane = self.recomputed | integers.kernargs.passing
         innermost = not any(isinstance(each, ir.Loop) for each in ir.walk(op.body))
         top, end = code.new_block(f"{op.variable.detail}_loop"), code.new_block(f"{op.variable.detail}_done")
         integers.assign(op.variable, op.start)
@@ -154,7 +165,7 @@ class Selector(Context):
         code.emit("s_cmp_lt_i32", counter, stop)
         code.emit("s_cbranch_scc1", top.label)
         code.start(end)
-        integers.forget(per_lane)
+        integers.forget(per_lane | integers.kernargs.passing)
 
 
 def _merge_barriers(block: ir.Block, program: ir.Program) -> Iterator[tuple[ir.Op, bool]]:

@@ -22,7 +22,7 @@ from gemmforge_amd_rdna.backend import RdnaAssembler, select
 from gemmforge_amd_rdna.chips import FAMILY, TARGETS
 from gemmforge_amd_rdna.open_questions import GFX1250
 from gemmforge_amd_rdna.strategies import strategies
-from gemmforge_amd_rdna.tensor import Tensor
+from gemmforge_amd_rdna.tensor import Tensor, TensorOfCodes
 
 
 @hookimpl
@@ -49,7 +49,8 @@ def gemmforge_register_allocator(target: Target) -> Allocator | None:
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
     if target.family != FAMILY:
         return None
-    return [*[Tensor()] * target.details.moves_tensors, Bounds(), Predicate(), Realign(), ShiftPointer()]
+    movers = [Tensor(), TensorOfCodes()] * target.details.moves_tensors
+    return [*movers, Bounds(), Predicate(), Realign(), ShiftPointer()]
 
 
 @hookimpl

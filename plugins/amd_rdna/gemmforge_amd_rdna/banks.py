@@ -20,7 +20,7 @@ def _needs(instruction: Instruction) -> tuple[int, int]:
     opcode = OPCODES.get(instruction.name)
     results = opcode.results if opcode and not instruction.name.startswith("buffer_store") else 1
     mask = mode = 0
-    for position, operand in enumerate(instruction.operands):
+    for position, operand in enumerate(instruction.operands[:4]):  # a WMMA's scales ignore the mode (7.12.6)
         if isinstance(operand, Register) and operand.place[0] in BANKS:
             shift = 2 * (_RESULT if position < results else position - results)
             mask, mode = mask | 3 << shift, mode | BANKS.index(operand.place[0]) << shift

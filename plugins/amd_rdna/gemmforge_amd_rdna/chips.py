@@ -6,8 +6,10 @@ import attrs
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom, CopyAtom, Costs, Target
+from gemmforge.core.types import E4M3, E5M2
 from gemmforge_amd_common.context import Features
 from gemmforge_amd_common.isa import VGPR
+from gemmforge_amd_common.numbers import operations
 from gemmforge_amd_common.tiling import Banks
 from gemmforge_amd_rdna import atoms
 from gemmforge_amd_rdna.dialects import GFX11, GFX12, GFX1250
@@ -57,6 +59,7 @@ _RDNA3 = attrs.evolve(_RDNA35, hazards=RDNA3)
 _RDNA3_PADDED = attrs.evolve(_RDNA3, dialect=attrs.evolve(GFX11, workgroup_id=15))
 _RDNA4 = Chip(GFX12, _BANKS_RDNA4, rounds_to_bf16=False, hazards=RDNA4)
 _GFX1250 = Chip(GFX1250, _BANKS_GFX1250, True, REPLAYING, file=1024, granule=16, moves_tensors=True)
+_GFX12_OPERATIONS = operations((E4M3, E5M2), keeps_nan=True)
 
 
 def _transposing_read(name: str, width: int, lanes: list[tuple[int, int, int]]) -> CopyAtom:
@@ -78,7 +81,17 @@ def _radeon(
     costs = Costs(gigahertz * 1e9, SIMDS, gigabytes / gigahertz, cache=24, shared=256, cache_bytes=cache << 20, step=64)
     sibling = name not in ("gfx1100", "gfx1151", "gfx1201")
     return Target(
-        name, FAMILY, units, 64 << 10, VGPR.count, tuple(forms), costs, aliases=names, details=chip, sibling=sibling
+        name,
+        FAMILY,
+        units,
+        64 << 10,
+        VGPR.count,
+        tuple(forms),
+        costs,
+        aliases=names,
+        details=chip,
+        sibling=sibling,
+        operations=_GFX12_OPERATIONS if chip.dialect is GFX12 else operations(),
     )
 
 
@@ -107,6 +120,7 @@ TARGETS = (
         ),
         aliases=("mi455x", "mi455", "mi450"),
         dies=8,
+        operations=_GFX12_OPERATIONS,
         details=_GFX1250,
     ),
 )

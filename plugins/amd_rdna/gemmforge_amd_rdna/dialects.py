@@ -15,6 +15,7 @@ _GFX11_RENAMINGS = (
     (r"^(v_(add|sub))[cb]_co_", r"\1_co_ci_"),
     (r"_dword(?:x(\d+))?$", lambda words: f"_b{32 * int(words[1] or 1)}"),
     (r"_([us]?)(byte|short)$", lambda n: f"_{'bui'[' us'.index(n[1] or ' ')]}{8 if n[2] == 'byte' else 16}"),
+    (r"_smax$", "_max_i32"),
     (r"^ds_read", "ds_load"),
     (r"^ds_write", "ds_store"),
 )
@@ -76,6 +77,7 @@ GFX12 = attrs.evolve(
     spellings=_spellings(gfx12=True),
     no_offset="null",
     workgroup_id="ttmp9",
+    device_scope="scope:SCOPE_DEV",
 )
 # Its LDS reads come in bursts, as each burst has to switch banks of registers twice.
 GFX1250 = attrs.evolve(

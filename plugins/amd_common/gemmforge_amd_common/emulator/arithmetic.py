@@ -268,6 +268,8 @@ _FLOATS = "f16 f32 f64"
 _BOTH = "v_{}_T s_{}_T"
 _family("T T -> T", _BOTH, _FLOATS, add=np.add, sub=np.subtract, subrev=_swapped(np.subtract), mul=np.multiply)
 _family("T T -> T", _BOTH, _FLOATS, min=np.fmin, max=np.fmax, minimum=np.minimum, maximum=np.maximum)
+_family("T T T -> T", "v_{}_T", "f32", minimum3=lambda a, b, c: np.minimum(np.minimum(a, b), c))
+_family("T T T -> T", "v_{}_T", "f32", maximum3=lambda a, b, c: np.maximum(np.maximum(a, b), c))
 _family("T T T -> T", _BOTH, _FLOATS, fma=fused, fmac=fused, fmaak=fused, fmamk=fused)
 _family("T -> T", _BOTH, _FLOATS, floor=np.floor, ceil=np.ceil, trunc=np.trunc, rndne=np.rint)
 _family("T -> T", "v_{}_T v_s_{}_T", _FLOATS, rcp=np.reciprocal, rcp_iflag=np.reciprocal, exp=np.exp2, log=np.log2)

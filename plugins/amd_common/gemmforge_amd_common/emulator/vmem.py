@@ -18,6 +18,10 @@ from gemmforge_amd_common.listing.instruction import Instruction
 from gemmforge_amd_common.listing.operands import Operand
 
 _NAME = re.compile(rf"(buffer|global)_(load|store)_(lds_|async_to_lds_)?{SUFFIX}")
+_ATOMICS: dict[str, tuple[np.ufunc, type]] = {
+    "global_atomic_add_f32": (np.add, np.float32),
+    **dict.fromkeys(("global_atomic_smax", "global_atomic_max_i32"), (np.maximum, np.int32)),
+}
 
 
 class Reach(NamedTuple):
@@ -55,6 +59,8 @@ def build(instruction: Instruction, chip: Chip) -> Step:
         return tensor.build(instruction, chip)
     if re.match(r"(buffer|global)_(wb|inv|gl._inv|prefetch)", instruction.name):
         return lambda waves: None
+    if instruction.name in _ATOMICS and not instruction.outputs:
+        return _atomic(instruction, chip)
     match = _NAME.fullmatch(instruction.name)
     if not match:
         raise CheckFailed("unknown instruction")
@@ -70,6 +76,28 @@ def build(instruction: Instruction, chip: Chip) -> Step:
         return lambda waves: land(waves, _load(waves, locate(waves)))
     target = operands.pop(0 if instruction.counter == "async" else -1)
     return _into_lds(instruction, chip, suffix, target, locator(instruction, chip, width, *operands))
+
+
+def _atomic(instruction: Instruction, chip: Chip) -> Step:
+    """Without the old value. On gfx12 the default scope is one compute unit (RDNA4 ISA, 4.1.1, and LLVM's output)."""
+    allow(instruction, "offset", "scale_offset")
+    if chip.generation == 12 and instruction.modifiers.get("scope") not in ("SCOPE_DEV", "SCOPE_SYS"):
+        raise CheckFailed("an atomic without device scope races with other compute units")
+    (vector, source, scalar), (update, dtype) = instruction.inputs, _ATOMICS[instruction.name]
+    locate, data = _global(instruction, chip, 4, vector, scalar), stored(source, "b32")
+
+    def step(waves: Waves) -> None:
+        reach, memory = locate(waves), waves.residents.memory
+        live = np.ones(reach.addresses.shape, bool) if reach.live is None else reach.live
+        addresses, which = np.unique(reach.addresses[live], return_inverse=True)
+        if (addresses % 4).any():
+            raise CheckFailed("an atomic must be aligned")
+        if addresses.size:
+            words = memory.gather(addresses, 4).view(dtype)[:, 0]
+            update.at(words, which, np.ascontiguousarray(data(waves)).view(dtype)[live])
+            memory.scatter(addresses, words)
+
+    return step
 
 
 def _global(instruction: Instruction, chip: Chip, width: int, vector: Operand, scalar: Operand) -> Locator:
