@@ -7,6 +7,7 @@ once, and `cat` merges files. Of two lines for one problem and chip, the later c
 import contextlib
 import fcntl
 import functools
+import itertools
 import json
 import os
 import warnings
@@ -27,7 +28,7 @@ FORMAT, VERSION = "gemmforge tuning", 1
 VARIABLE = "GEMMFORGE_TUNING_FILE"
 # What a line says of its problem. Every other field has its default, which is what it was before that field existed.
 _FIELDS: dict[str, Any] = {"shape": parse_shape, "layout": str.lower, "conjugate": str.lower}
-_FIELDS |= dict.fromkeys(("a", "b", "d", "accumulate", "bias"), dtype)
+_FIELDS |= dict.fromkeys(("a", "b", "d", "accumulate", "c", "bias"), dtype)
 
 
 class Winner(NamedTuple):
@@ -99,7 +100,7 @@ def append(file: Path, *lines: str) -> None:
 def _problem(stated: Mapping[str, str]) -> Problem:
     if unknown := stated.keys() - _FIELDS.keys():
         raise RequestError(f"its problem has {min(unknown)!r}, which this gemmforge does not tune")
-    if missing := _FIELDS.keys() - stated.keys() - {"bias", "conjugate"}:
+    if missing := _FIELDS.keys() - stated.keys() - {"c", "bias", "conjugate"}:
         raise KeyError(min(missing))
     return Problem(**{name: _FIELDS[name](value.strip()) for name, value in stated.items()})
 
@@ -154,12 +155,12 @@ def read(file: Path) -> dict[tuple[str, Problem], dict[int, Winner]]:
 def find(arch: str, problem: Problem, units: int, any_chip: bool = False) -> Winner | None:
     """The winner on a chip with these compute units or, with `any_chip`, else the architecture's latest.
 
-    It serves with any C, and with a bias that has no winner of its own. No line serves a problem that asks for more,
+    It also serves with a C or a bias that has no winner of its own. No line serves a problem that asks for more,
     such as a batch, an epilogue or `batch_invariant`.
     """
     if found := read(path()):
-        for bias in (problem.bias, None):
-            chips = found.get((arch, attrs.evolve(problem, c=None, bias=bias, deterministic=True)), {})
+        for bias, c in itertools.product((problem.bias, None), (problem.c, None)):
+            chips = found.get((arch, attrs.evolve(problem, c=c, bias=bias, deterministic=True)), {})
             if chips and (units in chips or any_chip):
                 return chips.get(units) or next(reversed(chips.values()))
     return None

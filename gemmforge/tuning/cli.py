@@ -30,6 +30,9 @@ def tune(
     layout: Layout = "rcr",
     epilogue: Epilogue = None,
     conjugate: Conjugate = None,
+    with_c: Annotated[
+        bool, typer.Option("--with-c", help="Tune kernels that can add C, as `generate` writes.")
+    ] = False,
     candidates: Annotated[int, typer.Option(min=1, metavar="N", help="The planner's best, for each problem.")] = 16,
     seconds: Annotated[float, typer.Option(min=0, max=60, help="Of timing, for each candidate.")] = 0.1,
     output: Annotated[
@@ -54,7 +57,7 @@ def tune(
         if source:
             workload = library.read(source, dtype, out_dtype, layout, on.arch)
             asked += _problems(workload, Settings(accumulate, epilogue, conjugate))
-        problems = list(dict.fromkeys(each for problem in asked for each in search.as_multiplied(on, problem)))
+        problems = list(dict.fromkeys(each for problem in asked for each in search.as_multiplied(on, problem, with_c)))
         if not on.emulated:
             winners.append(file)
         outcomes = search.tune(on, problems, candidates, seconds, file, runner)
@@ -104,7 +107,7 @@ def _problems(workload: "Workload", settings: "Settings") -> list["Problem"]:
 
 
 def _stated(problem: "Problem") -> dict[str, Any]:
-    types = f"{problem.a},{problem.b}->{problem.d}" + "+bias" * bool(problem.bias)
+    types = f"{problem.a},{problem.b}->{problem.d}" + "+c" * bool(problem.c) + "+bias" * bool(problem.bias)
     return {"shape": str(problem.shape), "types": types, "layout": problem.layout}
 
 

@@ -70,7 +70,7 @@ class _Track:
         isolation.step(number, None if self.device.emulated else _LIMIT)
 
     def inputs(self, case: verify.Case, matrices: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        found = {name: matrix.view for name, matrix in matrices.items() if name != "d"}
+        found = {name: matrix.view for name, matrix in matrices.items() if name not in ("c", "d")}  # beta is 0
         packed = [name for name in "ab" if case.problem.dtype(name).packing > 1]
         return found | {name: case.packed(name, found[name])[1].codes for name in packed}
 
@@ -91,7 +91,7 @@ class _Track:
 
     def faults(self) -> dict[int, str]:
         """Runs each on the whole problem, with values whose sums are exact, into a result with guard bands."""
-        case, found = verify.Case(self.race.problem, self.race.problem.shape), {}
+        case, found = verify.Case(self.race.problem, self.race.problem.shape, beta=0), {}
         matrices = case.build()
         call, d = self.call | self.upload(self.inputs(case, matrices)), matrices["d"]
         wanted, _ = reference(case, {name: matrix.view for name, matrix in matrices.items()})
@@ -118,7 +118,7 @@ class _Track:
 
     def sets(self) -> list[Call]:
         """Of random values, since a chip's clock depends on what it multiplies."""
-        case = verify.Case(self.race.problem, self.race.problem.shape, values=verify.Values.RANDOM)
+        case = verify.Case(self.race.problem, self.race.problem.shape, values=verify.Values.RANDOM, beta=0)
         matrices = case.build()
         arrays = self.inputs(case, matrices)
         room = 2 * registry.target(self.device.arch).costs.cache_bytes

@@ -142,8 +142,8 @@ def _outcome(each: race.Race, found: dict[str, Any], faults: dict[int, str]) -> 
     return outcome
 
 
-def as_multiplied(on: Chip, problem: Problem) -> list[Problem]:
-    """Without C, in the types to which `matmul` converts; and again, if it reads a one-wide matrix the other way."""
+def as_multiplied(on: Chip, problem: Problem, with_c: bool) -> list[Problem]:
+    """In the types to which `matmul` converts; and again, if it reads a one-wide matrix the other way."""
     if 0 in problem.shape:
         raise RequestError(f"{problem.shape} has no products to time")
     a, b = registry.target(on.arch).operand_types(problem) or (problem.a, problem.b)
@@ -153,7 +153,8 @@ def as_multiplied(on: Chip, problem: Problem) -> list[Problem]:
         letters += (
             letter if columns > 1 or problem.dtype(name).packing > 1 else "rc"[letter == "r"] if rows > 1 else usual
         )
-    return [attrs.evolve(problem, a=a, b=b, c=None, layout=layout) for layout in (problem.layout, letters)]
+    c = problem.d if with_c else None
+    return [attrs.evolve(problem, a=a, b=b, c=c, layout=layout) for layout in (problem.layout, letters)]
 
 
 def tune(

@@ -61,6 +61,12 @@ def test_the_fastest_wins_and_is_used(rigged, cli, file):
     assert not registry.device("rigged:0")._allocations
 
 
+def test_kernels_with_c_have_winners_of_their_own(rigged, cli, file):
+    assert cli(*TUNE, *SHAPE, "--with-c")[0] == 0
+    assert [line["problem"]["c"] for line in lines(file)] == ["bf16"] and chosen() == "32x32x16"
+    assert gemmforge.generate("tunechip", shape="96x96x40").strategy.tile == (64, 64, 16)
+
+
 def test_a_gain_within_the_noise_leaves_the_untuned_choice(rigged, cli, file):
     rigged("close:64x64x16")
     assert cli(*TUNE, *SHAPE)[0] == 0
@@ -142,6 +148,12 @@ def start(site, file, tmp_path, monkeypatch):
         process.communicate()
 
 
+@pytest.fixture
+def full(request):
+    if not request.config.getoption("gemmforge_full"):
+        pytest.skip("needs the full run")
+
+
 def shapes(count):
     return [word for k in range(count) for word in ("--shape", f"96x96x{40 + 8 * k}")]
 
@@ -167,7 +179,7 @@ def test_a_killed_run_keeps_its_winners_and_resumes(start, file):
     assert lines(file)[0] == kept and len(lines(file)) == 2
 
 
-def test_a_crash_and_a_hang_cost_one_candidate_each(start, file, monkeypatch):
+def test_a_crash_and_a_hang_cost_one_candidate_each(full, start, file, monkeypatch):
     monkeypatch.setenv("RIGGED", "crash:32x32x16 hang:64x64x16")
     (problem,) = report(start("gemmforge", *TUNE, *SHAPE, "--json"), status=1)["problems"]
     faults = {tile(each["strategy"]): each["fault"] for each in problem["candidates"]}
@@ -175,7 +187,7 @@ def test_a_crash_and_a_hang_cost_one_candidate_each(start, file, monkeypatch):
     assert tile(problem["winner"]) == "16x64x16" and problem["untuned_speed"] is None
 
 
-def test_a_time_on_hip_includes_the_wait(start, file, tmp_path, monkeypatch):
+def test_a_time_on_hip_includes_the_wait(full, start, file, tmp_path, monkeypatch):
     pytest.importorskip("hip")
     here = Path(__file__).parent
     build = runpy.run_path(str(here.parent / "hip" / "test_hip.py"))["build"]
