@@ -78,6 +78,19 @@ def run(body, threads=128, grid=1, source=None, target=None, **options):
         ("mov.b32 {h, _}, a; cvt.f32.f16 x, h;", 0xC000, 0, 0xC000_0000),
         ("fma.rn.f32 x, a, b, 0f00000001;", 0x3F80_0800, 0x3F80_0800, 0x3F80_1001),  # rounded once, not twice
         ("setp.neu.f32 p, a, b; selp.u32 x, 1, 0, p;", 0x7FC0_0000, 0, 1),
+        ("max.NaN.f32 x, a, b;", 0x7FC0_0000, 0, 0x7FFF_FFFF),
+        ("max.NaN.f32 x, a, b;", 0x8000_0000, 0, 0),
+        ("min.NaN.f32 x, a, b;", 0, 0x8000_0000, 0x8000_0000),
+        ("rcp.approx.ftz.f32 x, a;", 0x8040_0000, 0, 0xFF80_0000),  # a subnormal counts as zero
+        ("ex2.approx.ftz.f32 x, a;", 0xC302_0000, 0, 0),  # and 2 ** -130 becomes one
+        ("cvt.rni.s32.f32 x, a;", 0xC020_0000, 0, -2),
+        ("cvt.rni.s32.f32 x, a;", 0x7F80_0000, 0, 2**31 - 1),
+        ("cvt.rni.s32.f32 x, a;", 0x7FC0_0000, 0, 0),
+        ("mov.b64 w, {a, b}; cvt.rni.s32.f64 x, w;", 0, 0x7FF8_0000, -(2**31)),
+        ("cvt.rn.f32.s32 x, a;", -(2**24) - 3, 0, 0xCB80_0002),
+        ("cvt.rn.satfinite.e4m3x2.f32 h, a, b; cvt.u32.u16 x, h;", 0xFF80_0000, 0x3F88_0000, 0xFE38),
+        ("cvt.rn.satfinite.e5m2x2.f32 h, a, b; cvt.u32.u16 x, h;", 0xFFC0_0000, 0x4780_0000, 0x7F7B),
+        ("st.shared.b32 [slot], a; st.shared.b8 [slot+1], b; ld.shared.s16 x, [slot];", 0x1234, 0x7F80, -0x7FCC),
     ],
 )
 @pytest.mark.parametrize("zero", ["mov.u32 z, 0;", "and.b32 z, tid, 0;"], ids=["uniform", "by lane"])
@@ -94,6 +107,14 @@ def test_shuffles_and_branches_keep_warps_apart():
     tid = np.arange(128)
     np.testing.assert_array_equal(out[:128], tid // 32 * 32 + 3 + 1000 * (tid >= 64))
     np.testing.assert_array_equal(out[128:256], tid + (tid % 32 < 31))
+
+
+def test_warps_may_write_neighbouring_bytes_and_update_one_word():
+    out = run("""
+        and.b32 at, tid, 31; shr.u32 warp, tid, 5; mad.lo.u32 at, at, 4, warp; add.u32 at, at, base;
+        st.shared.b8 [at], tid; bar.sync 0; ld.shared.b32 x, [base+4]; red.global.max.s32 [out+4], x;
+        red.global.add.f32 [out], 0f3F000000;""").ravel()
+    assert (out[:1].view(np.float32)[0], out[1]) == (64, 0x6141_2101)
 
 
 def wait(label, barrier, parity):
@@ -253,6 +274,10 @@ TWO_PHASES = """@first mbarrier.init.shared.b64 [base], 1; bar.sync 0; setp.lt.u
         ("st.shared.u32 [base], tid;", {}, "two warps race"),
         ("st.shared.u32 [base], tid;", {"threads": 32}, "two lanes race"),
         (NEXT_WARP + "st.shared.u32 [slot], 0; ld.shared.u32 x, [other];", {}, "races with the write.*line 14"),
+        (NEXT_WARP + "st.shared.b8 [slot+1], 0; ld.shared.u16 x, [other];", {}, "races with the write"),
+        (NEXT_WARP + "ld.shared.u32 x, [other]; st.shared.b8 [slot+3], 0;", {}, "races with the read"),
+        ("st.global.b8 [out], tid;", {}, "both store the byte"),
+        ("red.global.add.f32 [out], never;", {}, "adds poison"),
         (NEXT_WARP + "ld.shared.u32 x, [other]; st.shared.u32 [slot], 0;", {}, "races with the read.*line 14"),
         (load(0, 0) + "ld.shared.u32 x, [slot];", {}, "ld.shared.*may not have landed"),
         ("ld.shared.u32 x, [slot]; " + load(0, 0).replace("bar.sync 0;", ""), {}, "races with the read"),

@@ -10,7 +10,7 @@ from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.hookspecs import hookimpl
-from gemmforge_nvidia_hopper import assembler, cuda, strategies, wide, wide_strategies
+from gemmforge_nvidia_hopper import assembler, cuda, strategies, variants, wide, wide_strategies
 from gemmforge_nvidia_hopper.banks import shared_reads
 from gemmforge_nvidia_hopper.target import SM90
 
@@ -24,7 +24,7 @@ def gemmforge_targets() -> list[Target]:
 def gemmforge_strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterable[Strategy] | None:
     if target.family != SM90.family:
         return None
-    return [*strategies.candidates(problem, facts, wishes), *wide_strategies.candidates(problem, facts, wishes)]
+    return [*variants.candidates(problem, facts, wishes), *wide_strategies.candidates(problem, facts, wishes)]
 
 
 @hookimpl

@@ -9,7 +9,7 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
-from gemmforge.core.expr import Expr, bounded
+from gemmforge.core.expr import Expr, Integer, bounded
 from gemmforge.core.layout import COLUMN, ROW
 from gemmforge.core.problem import LINE, SECTOR, VECTOR
 from gemmforge.core.scaling import promotion
@@ -188,6 +188,9 @@ class Shift(BoxLoads):
         # Along m or n, the lanes of one read take 32 bytes from each of four rows, which the padding keeps apart.
         padding = self.grain if k_major or alignment < 8 else SECTOR
         return tma.Classes(shape, size, self.grain // alignment, self.grain, padding, share)
+
+    def requirement(self, matrix: ir.Matrix) -> Integer:
+        return tma.piled(matrix)[2] if matrix.name in ("a", "b") and matrix.stack else 1
 
     def hands(self, operand: ir.Operand) -> int:
         alignment = operand.matrix.alignment

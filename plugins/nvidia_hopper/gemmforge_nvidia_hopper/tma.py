@@ -21,6 +21,7 @@ from gemmforge.core.expr import (
     argument,
     bounded,
     ceil_div,
+    equal,
     maximum,
     minimum,
     round_up,
@@ -29,7 +30,7 @@ from gemmforge.core.expr import (
 )
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
-from gemmforge.core.problem import LINE, VECTOR
+from gemmforge.core.problem import LINE, MAX_SIZE, VECTOR
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Address, Writer
 
@@ -175,13 +176,39 @@ def objection(access: Access, classes: bool = False) -> str | None:
         return "a tensor map needs an address that the host knows"
     if (access.step > 1 or access.grain) and (batching.groups or batching.dimensions or gated):
         return "interleaved tiles serve single matrices"
-    if classes and (batching.strides(access.name) or gated):
-        return "the matrices of a stack differ in their misalignment"
+    if classes and (gated or (batching.strides(access.name) and not access.k_major)):
+        return "of several matrices, it serves only those that lie end to end and are contiguous along k"
     if gated and not access.k_major and access.shape[1] * access.dtype.size % 64:
         return "each half of a tile's rows must be a multiple of 32 bytes"
     if gated and access.k_major and access.shape[0] % (16 * access.strategy.cluster[0]):
         return "each workgroup's share of a tile's half must be whole groups of 8 rows"
     return None
+
+
+def _unstacked(matrix: ir.Matrix) -> tuple[ir.Matrix, list[ir.Layer]]:
+    """The first matrix of a stack, and the layers that tiles move along, the innermost first.
+
+    A layer whose stride is 0 becomes one of a single matrix, since the driver documents no map with such a stride.
+    """
+    moving = [layer for layer in matrix.stack[::-1] if layer.at.level > Level.HOST and layer.stride.hi]
+    first = attrs.evolve(matrix, address=sum((-layer.at * layer.stride for layer in moving), matrix.address), stack=())
+    counts = [select(layer.stride > 0, maximum(layer.extent, 1), 1) for layer in moving]
+    return first, [
+        ir.Layer(minimum(layer.at, argument(count - 1)), count, select(layer.stride > 0, layer.stride, VECTOR))
+        for layer, count in zip(moving, counts, strict=True)
+    ]
+
+
+def piled(matrix: ir.Matrix) -> tuple[Expr, Expr, Expr]:
+    """A stack as one tall matrix: the row at which this one starts, all the rows, and whether they lie like that.
+
+    Unaligned matrices differ in their misalignment, and so only then do the classes of their rows share tensor maps.
+    """
+    first, rows, dense = wrap(0), matrix.extents[0], wrap(1)
+    for layer in _unstacked(matrix)[1]:
+        dense &= (layer.extent < 2) | equal(layer.stride, rows * matrix.dtype.bytes(matrix.pitch))
+        first, rows = first + layer.at * argument(rows), minimum(rows * layer.extent, MAX_SIZE + 1)
+    return first, rows, dense & (rows <= MAX_SIZE)
 
 
 def source(
@@ -191,34 +218,30 @@ def source(
 
     Where `short` is 1, the box is the matrix's last and has only the rows that are left.
     """
-    # A layer that stays put moves the base. One whose stride is 0 has one matrix, as the driver documents no such map.
-    layers = [layer for layer in window.matrix.stack[::-1] if layer.at.level > Level.HOST and layer.stride.hi]
-    base = sum((-layer.at * layer.stride for layer in layers), window.matrix.address)
-    matrix, size = attrs.evolve(window.matrix, address=base), window.matrix.dtype.size
+    (matrix, layers), size = _unstacked(window.matrix), window.matrix.dtype.size
+    row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
+    if layers and isinstance(arrangement, Classes):
+        first, total, _ = piled(window.matrix)
+        matrix = attrs.evolve(matrix, extents=(bounded(total, 1, MAX_SIZE), matrix.extents[1]))
+        row, layers = bounded(row + first, 0, (1 << 31) - 1), []
     period = arrangement.period if isinstance(arrangement, Classes) else in_memory_order(matrix, window.step)[0]
     rows, width = (maximum(extent, 1) for extent in in_memory_order(matrix, matrix.extents))
-    if max(base.level, rows.level, width.level) > Level.HOST or 2 + len(layers) > MAX_RANK:
+    if max(matrix.address.level, rows.level, width.level) > Level.HOST or 2 + len(layers) > MAX_RANK:
         raise Refusal(f"no tensor map describes {matrix.name.upper()}: the host must know it, in {MAX_RANK} dimensions")
-    counts = [select(layer.stride > 0, maximum(layer.extent, 1), 1) for layer in layers]
-    distances = [maximum(layer.stride, VECTOR) for layer in layers]
 
     def class_map(first: int, short: int) -> TensorMap[Expr]:
         start = matrix.address + minimum(first, rows - 1) * matrix.pitch * size
         own_rows, (box_rows, box_width) = maximum(ceil_div(rows - first, period), 1), arrangement.box
         shape = (box_width, (own_rows - 1) % box_rows + 1 if short else box_rows, *[1] * len(layers))
-        extents, strides = (
-            (width + start % grain // size, own_rows, *counts),
-            (matrix.pitch * size * period, *distances),
-        )
+        extents = (width + start % grain // size, own_rows, *(layer.extent for layer in layers))
+        strides = (matrix.pitch * size * period, *(layer.stride for layer in layers))
         return TensorMap(size, start - start % grain, extents, strides, tuple(map(wrap, shape)), arrangement.swizzle)
 
-    row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
     x = (column + matrix.misalignment(row, grain) // size) // (grain // size) * (grain // size)
     y = select(row % period < rows, row // period, 1)  # a class without rows has a map of one, which is then missed
     maps = tuple(class_map(first, each) for each in range(wrap(short).hi + 1) for first in range(period))
     which = writer.tensor_map(maps, row % period + short * period)
-    places = (minimum(layer.at, argument(count - 1)) for layer, count in zip(layers, counts, strict=True))
-    return Address(which, 0, tuple(map(writer.register, (x, y, *places))))
+    return Address(which, 0, tuple(map(writer.register, (x, y, *(layer.at for layer in layers)))))
 
 
 def load(selector: Selector, op: ir.Copy, grain: int) -> None:
