@@ -2,10 +2,11 @@
 
 import attrs
 
-from gemmforge.core import ir
+from gemmforge.core import batching, ir, matrices
 from gemmforge.core.edges import Access, Adapter, Overhead
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, round_up, select, wrap
 from gemmforge.core.problem import LINE, MAX_ADDRESS, VECTOR
+from gemmforge.core.splitting import reduces
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode
 
@@ -22,7 +23,8 @@ class Realign(Adapter):
     def refusal(self, access: Access) -> str | None:
         if access.name == "d":
             return "it serves operands only"
-        return "it is aligned already" if access.alignment == VECTOR and access.ordinary else None
+        easy = access.alignment == VECTOR and access.ordinary and not access.problem.batching.pointers
+        return "it is aligned already" if easy else None
 
     def overhead(self, access: Access) -> Overhead:
         return Overhead(passes=2)
@@ -46,6 +48,8 @@ class ShiftPointer(Adapter):
     def refusal(self, access: Access) -> str | None:
         if access.name == "d" or access.k_major:
             return "it serves operands that are contiguous along m or n"
+        if access.problem.batching.pointers:
+            return "it needs an address that the host knows"
         return "it needs tiles that start on a multiple of their size" if access.shifted else None
 
     def adapt(self, access: Access) -> Access:
@@ -57,7 +61,11 @@ class ShiftPointer(Adapter):
         if narrow.hi:
             copy = _copied(state, matrix, wrap(width), narrow)
             address, pitch = (select(narrow, *pair) for pair in ((copy.address, matrix.address), (width, matrix.pitch)))
-            matrix = attrs.evolve(matrix, address=argument(address), pitch=argument(pitch))
+            stack = tuple(
+                layer._replace(stride=argument(select(narrow, other.stride, layer.stride)))
+                for layer, other in zip(matrix.stack, copy.stack, strict=True)
+            )
+            matrix = attrs.evolve(matrix, address=argument(address), pitch=argument(pitch), stack=stack)
         pull = ir.Pull(width, argument(select(narrow, 0, -extent % width)))
         return attrs.evolve(matrix, alignment=matrix.dtype.size, pull=pull if width > 1 else None)
 
@@ -70,16 +78,27 @@ def _copied(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr, transposed
     """The matrix in aligned workspace, where a launch before the GEMM puts it in the calls of which `when` holds."""
     dtype = matrix.dtype
     rows, width = matrix.extents if matrix.contiguous else matrix.extents[::-1]
-    address = state.reserve(
-        bounded(maximum(width if transposed else rows, 1) * dtype.bytes(pitch), 0, MAX_ADDRESS) * when
-    )
+    size = maximum(width if transposed else rows, 1) * dtype.bytes(pitch)
+    stack, count = matrices.copy_stack(state, matrix, size)
+    address = state.reserve(bounded(size * count, 0, MAX_ADDRESS) * when)
     copy = attrs.evolve(matrix, name=f"{matrix.name}_aligned", address=address, pitch=pitch, alignment=VECTOR)
-    copy = attrs.evolve(copy, contiguous=matrix.contiguous ^ transposed)
+    copy = attrs.evolve(copy, contiguous=matrix.contiguous ^ transposed, stack=stack)
     block = TRANSPOSITION if transposed else TRANSFER
-    shape = (block[0], dtype.elements(block[1]))
+    shape = (block[0], block[1] if dtype.bits == 6 else dtype.elements(block[1]))
     across = argument(ceil_div(width, shape[1]))
+    blocks = wrap(ceil_div(rows, shape[0]) * across)
+    if stack:
+        state.require(blocks * count * when <= ir.MAX_TILES // 2)
 
     def transfer(state: State, index: Expr) -> None:
+        place: dict[str, Expr] = {}
+        if stack:
+            each = argument(bounded(maximum(blocks, 1), 1, ir.MAX_TILES))
+            number = state.declare("matrix", index // each)
+            index = state.declare("block", bounded(index - number * each, 0, ir.MAX_TILES))
+            numbers = matrices.numbered({layer.name: layer.extent for layer in stack}, number)
+            place = {name: state.declare(f"at_{name}", value) for name, value in numbers.items()}
+            place |= batching.pointers(state, [matrix], place)
         origin = (index // maximum(across, 1) * shape[0], index % maximum(across, 1) * shape[1])
         row, column = (bounded(start, 0, end.hi) for start, end in zip(origin, (rows, width), strict=True))
         source, destination = (
@@ -89,11 +108,11 @@ def _copied(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr, transposed
                 shape,
                 (rows - row, width - column),
             )
-            for each in (matrix, copy)
+            for each in (matrices.placed(matrix, place), matrices.placed(copy, place))
         )
         state.emit(ir.Note(f"copy {matrix.name.upper()} to the workspace"), ir.Transfer(source, destination))
 
-    state.ledger.preparations.append((wrap(ceil_div(rows, shape[0]) * across) * when, transfer))
+    state.ledger.preparations.append((blocks * count * when, transfer))
     return copy
 
 
@@ -130,6 +149,10 @@ class Interleave(Adapter):
         outer, inner = tuple(access.problem.dimensions(access.name))
         if outer == "k" or access.problem.dimensions("ab"["mn".index(outer)])[1] != "k":
             return "the operand whose rows would be interleaved must be contiguous along k"
+        problem, strategy = access.problem, access.strategy
+        parted = (strategy.split != 1 or strategy.stream) and not reduces(access.target, problem, strategy)
+        if parted or problem.batching.groups or problem.triangle or problem.epilogue.gated:
+            return "groups, triangles, gates and parts of K have tiles of neighbouring rows"
         if access.dtype.packing > 1:
             return "it moves tiles by whole elements, and these share their bytes"
         if outer == access.problem.dimensions("d")[1]:

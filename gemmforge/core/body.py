@@ -2,17 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from gemmforge.core import formula, ir
+import attrs
+
+from gemmforge.core import batching, ir, lanes, matrices, splitting, sums
 from gemmforge.core.edges import Choice, EdgeStrategy
 from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, substitute, variable, wrap
-from gemmforge.core.formula import ACCUMULATOR, Formula
-from gemmforge.core.problem import MAX_ADDRESS, MAX_PITCH, NARROW_PITCH, READS_C, K, M, N
+from gemmforge.core.formula import Formula
+from gemmforge.core.layout import Layout
+from gemmforge.core.matrices import HALF
+from gemmforge.core.problem import MAX_PITCH, READS_C, K, M
 from gemmforge.core.remainders import Dimension, Extent, clean, drive, guarded
-from gemmforge.core.splitting import Partials
+from gemmforge.core.results import Result, runs
+from gemmforge.core.scaling import promotion
 from gemmforge.core.state import State
-from gemmforge.core.strategy import Route
+from gemmforge.core.strategy import Lowering, Route
 from gemmforge.core.tiles import Tile, Walk
 from gemmforge.core.tiling import fragment_rows, granules
 from gemmforge.errors import Refusal
@@ -22,22 +27,48 @@ class Gemm:
     """for tile in walk: start; for step in range(tile.steps): load, multiply; finish."""
 
     def __init__(self, state: State, choices: tuple[Choice, Choice, Choice]) -> None:
+        problem, strategy = state.problem, state.strategy
         for choice in choices:
             route = " then ".join(each.name for each in (choice.adapter, choice.edge) if each)
             state.decide(f"{choice.access.name.upper()} edges: {route}")
         self.operands = tuple(_operand(state, axis, choice) for axis, choice in enumerate(choices[:2]))
-        self.result, self.stores = _matrix(state, "d", "mn"), choices[2]
-        for choice, matrix in zip(choices, (*(each.matrix for each in self.operands), self.result), strict=True):
+        self.result, self.stores = Result(state), choices[2]
+        for choice, matrix in zip(choices, (*(x.matrix for x in self.operands), self.result.matrix), strict=True):
             # Calls that do not meet the entry's facts are put to this test too, so its pitch promises nothing.
             pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
             state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))
-        self.walk = Walk(state, self.operands, self.result, self.stores.access.grain)
-        self.partials = None if state.strategy.split == 1 else Partials(state, self.result, argument(self.walk.parts))
-        self.accumulator = ir.Fragment("accumulator", state.atom.types[2], state.strategy.tile[:2])
-        self.granules = granules(state.atom, state.strategy)
+        m, n, k = granules(state.atom, strategy)
+        self.granules = (m, n, k * strategy.teams)
+        self.accumulator = ir.Fragment("accumulator", state.atom.types[2], strategy.tile[:2])
+        # Sums that need scaling, or more bits, every so much of k are first made apart from the accumulator.
+        self.period = promotion(problem, state.atom.promote)
+        apart = self.period and not state.target.promotes
+        self.partial = attrs.evolve(self.accumulator, name="partial") if apart else None
+        if self.partial and (
+            max(self.period, strategy.tile[2]) % min(self.period, strategy.tile[2]) or self.period % k
+        ):
+            raise Refusal(f"steps of {strategy.tile[2]} and atoms of {k} do not fit blocks of {self.period} along k")
+        if self.partial and (strategy.teams > 1 or any(each.grain or each.matrix.pull for each in self.operands)):
+            raise Refusal("sums are scaled block by block only where tiles start on those blocks, in one team")
+
+        # A gated product's two matrices each fill half of B's tile, so that a lane holds both values of each result.
+        self.paired = splitting.pairs(state.target, problem, strategy, choices[1].edge.halves) and not self.result.apart
+        shape, halved = (strategy.tile[0], strategy.tile[1] // (1 + self.paired)), problem.epilogue.gated > self.paired
+        results = [each for each in (self.result.matrix, self.result.c) if each]
+        self.walk = Walk(state, self.operands, results, shape, self.stores.access.grain, halved, self.result.apart)
+        cut, layered = self.walk.cut, splitting.reduces(state.target, problem, strategy)
+        self.teams = sums.Teams(state, self.accumulator) if strategy.teams > 1 else None
+        self.layers = sums.Layers(state, self.result.matrix, argument(cut.per_tile)) if layered else None
+        self.parts = sums.Parts(state, self.walk, self.result) if (cut.apart or strategy.stream) > layered else None
+        if self.parts and (self.walk.grain or any(each.step > 1 for each in self.operands)):
+            raise Refusal("lanes store tiles of neighbouring rows, not interleaved ones")
+        if strategy.stream and cut.apart:
+            raise Refusal("stream-K stores whole tiles at once, and this epilogue needs a launch of its own")
+        if self.parts:
+            self.parts.finish(state)
 
     def start(self, state: State, tile: Tile) -> None:
-        if not (state.atom.asynchronous and tile.steps.lo > 0):  # otherwise the first step overwrites it
+        if self.period or not (state.atom.asynchronous and tile.steps.lo > 0):  # otherwise the first step overwrites it
             state.emit(ir.Zero(self.accumulator))
 
     def discard(self, state: State) -> None:
@@ -52,19 +83,31 @@ class Gemm:
         """K at one step, for the remainder driver."""
         return Dimension(2, K + tile.lead - step * state.strategy.tile[2], self.granules[2])
 
-    def window(self, state: State, operand: ir.Operand, tile: Tile, step: Integer, depth: Extent) -> ir.Window:
-        """The operand's part in one step. All tiles share the loop along K, so its rows are guarded in all."""
-        rows = guarded(state, self._dimensions(tile)[operand.axis])
-        if state.strategy.cluster[operand.axis] > 1:
-            rows = Extent(rows.size, tile.remaining[operand.axis])
-        origin = (tile.origin[operand.axis], step * state.strategy.tile[2] - tile.lead)
-        return ir.Window(operand.matrix, origin, operand.shape, (rows.valid, depth.valid), (operand.step, 1))
+    def windows(self, state: State, operand: ir.Operand, tile: Tile, step: Integer, depth: Extent) -> list[ir.Window]:
+        """The operand's part in one step: one window, or one for each half of its rows.
+
+        All tiles share the loop along K, so their rows are guarded in all. A's run on into the next group.
+        """
+        axis, dimension = operand.axis, self._dimensions(tile)[operand.axis]
+        if axis == 0 and self.walk.bands:
+            dimension = dimension._replace(remaining=M - tile.origin[0])
+        rows = dimension.remaining if state.strategy.cluster[axis] > 1 else guarded(state, dimension).valid
+        origin = (tile.origin[axis], step * state.strategy.tile[2] - tile.lead)
+        shape, matrix = (self.walk.shape[axis], operand.shape[1]), operand.matrix
+        if state.strategy.lowering == Lowering.SKEWED:  # which copies past the end of a tile's range of K
+            matrix = attrs.evolve(matrix, extents=(matrix.extents[0], tile.length - tile.lead))
+        places = [{**tile.place, HALF: wrap(half)} for half in (0, 1)] if axis and self.paired else [tile.place]
+        return [
+            ir.Window(matrices.placed(matrix, place), origin, shape, (rows, depth.valid), (operand.step, 1))
+            for place in places
+        ]
 
     def load(self, state: State, tile: Tile, step: Integer, slot: ir.Slot, depth: Extent) -> None:
         """Copies one step's tiles straight into an acquired slot."""
         for operand in self.operands:
-            window = self.window(state, operand, tile, step, depth)
-            state.emit(ir.Copy(operand, window, ir.View(operand, slot, (0, 0), operand.shape, window)))
+            for view in views(operand, slot, self.windows(state, operand, tile, step, depth)):
+                assert view.source
+                state.emit(ir.Copy(operand, view.source, view))
 
     def multiply(
         self, state: State, tile: Tile, step: Integer, slot: ir.Slot, depth: Extent, zeroed: bool = False
@@ -74,73 +117,126 @@ class Gemm:
         With `zeroed`, the caller has cleared the accumulator, so steps may come in any order.
         """
         atom = state.atom
-        windows = [self.window(state, operand, tile, step, depth) for operand in self.operands]
-        tiles = [
-            ir.View(each, slot, (0, 0), each.shape, window) for each, window in zip(self.operands, windows, strict=True)
-        ]
-        if tile.lead.hi:
+        windows = [self.windows(state, operand, tile, step, depth) for operand in self.operands]
+        if tile.lead.hi > 0:
+            tiles = (x for each, own in zip(self.operands, windows, strict=True) for x in views(each, slot, own))
             with state.when(equal(step, 0) & (tile.lead > 0)) as first:
                 first.emit(ir.Clear(tuple(view for view in tiles if view.operand.k_major), tile.lead))
-        span = depth.size if atom.asynchronous else self.granules[2]
-        accumulate = wrap(step) > 0 if atom.asynchronous and not zeroed else wrap(1)
-        heights = fragment_rows(state.strategy)
-        for k in range(0, depth.size, span):
-            with state.when(depth.valid is None or k == 0 or depth.valid > k) as within:
-                valid = None if depth.valid is None else depth.valid - k
+        period = min(self.period, depth.size) if self.partial else depth.size
+        for start in range(0, depth.size, period):
+            with state.when(depth.valid is None or start == 0 or depth.valid > start) as within:
+                if self.partial and not atom.asynchronous:
+                    within.emit(ir.Zero(self.partial))
+                adds = 0 if self.partial else wrap(step) > 0 if not (zeroed or self.period) else 1
+                columns = range(start, min(start + period, depth.size))
+                self._products(within, windows, slot, columns, depth.valid, wrap(adds if atom.asynchronous else 1))
+                if self.partial:
+                    formula = self.result.promoted(tile, self.accumulator, windows[0][0].origin[1] + start)
+                    window = self.result_window(tile, *self.extents(state, tile))
+                    within.emit(*[ir.Retire(0)] * atom.asynchronous)
+                    within.emit(ir.Compute(formula, self.partial, window, self.accumulator))
+
+    def _products(
+        self,
+        state: State,
+        windows: Sequence[Sequence[ir.Window]],
+        slot: ir.Slot,
+        columns: range,
+        depth: Expr | None,
+        accumulate: Expr,
+    ) -> None:
+        """Of these columns of a slot's tiles, of which the first `depth` lie within K."""
+        strategy = state.strategy
+        span = len(columns) if state.atom.asynchronous else self.granules[2]
+        share = span // strategy.teams
+        skip = ir.team(strategy) * share
+        heights = fragment_rows(strategy)
+        for k in columns[::span]:
+            with state.when(depth is None or k == columns.start or depth > k) as within:
+                valid = None if depth is None else depth - k - skip
                 fetch = functools.cache(functools.partial(_fetch, within, valid))
                 for origin in itertools.product(
                     *(range(0, each.shape[0], heights[each.axis]) for each in self.operands)
                 ):
                     a, b = (
-                        fetch(ir.View(view.operand, slot, (row, k), (height, span), view.source))
-                        for view, row, height in zip(tiles, origin, heights, strict=True)
+                        fetch(ir.View(operand, slot, (row, k), (height, share), own[row // own[0].shape[0]], skip))
+                        for operand, own, row, height in zip(self.operands, windows, origin, heights, strict=True)
                     )
-                    within.emit(ir.Mma(self.accumulator, (origin[0], origin[1]), a, b, accumulate))
+                    within.emit(ir.Mma(self.partial or self.accumulator, (origin[0], origin[1]), a, b, accumulate))
 
     def finish(self, state: State, tile: Tile) -> None:
-        """Applies the epilogue to the accumulator and stores it."""
+        """Applies the epilogue to the accumulator and stores it, or leaves it for a later launch."""
 
         def with_c(state: State) -> None:  # rare enough to do without a clean body
             window = self.result_window(tile, *self.extents(state, tile))
-            state.emit(ir.Store(_epilogue(state, True), self.accumulator, (0, 0), window, self._edge(window)))
+            state.emit(ir.Store(self._coded(tile, True), self.accumulator, (0, 0), window, self._edge(window)))
             self.discard(state)
 
         def without_c(state: State) -> None:
-            self.store(state, tile, _epilogue(state, False), self.accumulator)
+            self.store(state, tile, self._coded(tile, False), self.accumulator)
+
+        def by_lanes(state: State) -> None:
+            state.emit(lanes.Elements(self.accumulator, functools.partial(self._put, state.fork(), tile)))
+
+        def leave(state: State) -> None:
+            assert self.parts
+            self.parts.leave(state, tile, self.accumulator)
 
         self._shift(state, tile)
-        if self.partials:
-            self.store(state, tile, Formula("accumulator", dtype=self.accumulator.dtype), self.accumulator)
-            return
-        with state.when(self._exists(state, tile)) as inside:
-            inside.emit(ir.Note("epilogue"))
-            inside.branch([(_reads_c(state), with_c), (1, without_c)])
+        if self.teams:
+            self.teams.merge(state)
+        with state.when(equal(ir.team(state.strategy), 0)) as leading:
+            if self.layers:
+                return self.store(leading, tile, Formula("accumulator", dtype=self.accumulator.dtype), self.accumulator)
+            with leading.when(self._exists(state, tile)) as inside:
+                inside.emit(ir.Note("epilogue"))
+                apart = equal(tile.direct, 0) if not state.strategy.atomic else 0
+                cases = [(apart, leave), (self.result.by_lanes | self._on_diagonal(state, tile), by_lanes)]
+                return inside.branch([*cases, (_reads_c(state), with_c), (1, without_c)])
 
-    def hold(self, state: State, tile: Tile, held: ir.Fragment) -> None:
-        """Applies the epilogue to the accumulator, and keeps the result in registers for `store`."""
+    def hold(self, state: State, tile: Tile, held: ir.Fragment, raw: bool) -> None:
+        """Keeps the result in registers for `store`: after the epilogue, or as `raw` sums."""
 
         def compute(formula: Formula, state: State) -> None:
             window = self.result_window(tile, *self.extents(state, tile))
-            state.emit(ir.Compute(formula, self.accumulator, window, held))
+            state.emit(ir.Compute(formula, self.accumulator, attrs.evolve(window, shape=held.shape), held))
             if any(matrix.name == "c" for matrix in formula.leaves("load")):
                 self.discard(state)
 
         self._shift(state, tile)
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
-            with_epilogue(inside, compute)
+            if raw:
+                return compute(Formula("accumulator", dtype=held.dtype), inside)
+            return self.with_epilogue(inside, tile, compute)
+
+    def with_epilogue(
+        self, state: State, tile: Tile, work: Callable[[Formula, State], None], source: ir.Fragment | None = None
+    ) -> None:
+        """Writes `work` for the formula that reads C, if there is one, and for the formula that does not."""
+
+        def write(reads_c: bool, state: State) -> None:
+            work(self._coded(tile, reads_c, source), state)
+
+        state.branch([(_reads_c(state), functools.partial(write, True)), (1, functools.partial(write, False))])
 
     def store(
-        self, state: State, tile: Tile, formula: Formula, source: ir.Fragment, part: tuple[range, range] | None = None
+        self,
+        state: State,
+        tile: Tile,
+        formula: Formula,
+        source: ir.Fragment,
+        part: tuple[range, range] | None = None,
     ) -> None:
         """Stores the tile, or these rows and columns of it."""
-        rows, columns = part or (range(source.shape[0]), range(source.shape[1]))
+        rows, columns = part or map(range, self.walk.shape)
 
         def write(state: State, m: Extent, n: Extent) -> None:
+            origin = (rows.start, columns.start)
             shape = (min(rows.stop, m.size) - rows.start, min(columns.stop, n.size) - columns.start)
             if min(shape) > 0:
-                window = self.result_window(tile, m, n).part((rows.start, columns.start), shape)
-                state.emit(ir.Store(formula, source, (rows.start, columns.start), window, self._edge(window)))
+                window = self.result_window(tile, m, n).part(origin, shape)
+                state.emit(ir.Store(formula, source, origin, window, self._edge(window)))
 
         with state.when(self._exists(state, tile)) as inside:
             drive(inside, self._dimensions(tile), write)
@@ -154,44 +250,74 @@ class Gemm:
 
     def result_window(self, tile: Tile, m: Extent, n: Extent) -> ir.Window:
         a, b = self.operands
-        matrix = self.partials.matrix(tile.part) if self.partials else self.result
+        matrix = self.layers.matrix(tile.part) if self.layers else self.result.placed(self.result.matrix, tile)
         return ir.Window(matrix, tile.origin, (m.size, n.size), (m.valid, n.valid), (a.step, b.step))
+
+    def _coded(self, tile: Tile, reads_c: bool, source: ir.Fragment | None = None) -> Formula:
+        dtype = self.result.sums_type
+        second = Formula("element", (), (source or self.accumulator, 0, self.walk.shape[1]), dtype)
+        own = [Formula("accumulator", dtype=dtype), *[second] * self.paired]
+        return self.result.coded(self.result.formula(tile, own, reads_c))
+
+    def _put(self, state: State, tile: Tile, layout: Layout, values: Sequence[Formula]) -> ir.Block:
+        body = state.fork()
+        self.result.put(body, tile, runs(state, layout, values, self.result.matrix.contiguous), state.strategy.atomic)
+        return body.block
+
+    def _on_diagonal(self, state: State, tile: Tile) -> Expr:
+        """Whether the tile reaches into the triangle that is not written."""
+        if not state.problem.triangle:
+            return wrap(0)
+        line = int(state.problem.triangle == "upper")
+        return tile.origin[line] < tile.origin[1 - line] + self.walk.shape[1 - line] - 1
 
     def _shift(self, state: State, tile: Tile) -> None:
         """Gives the sums of vectors that were loaded from further back to the lanes that own them."""
         for operand in self.operands:
             if pull := operand.matrix.pull:
-                remaining = tile.remaining[operand.axis]
-                with state.when((remaining > 0) & (remaining < operand.shape[0])) as edge:
-                    start = bounded(remaining, 0, operand.shape[0] - 1) // pull.width * pull.width
-                    edge.emit(ir.Shift(self.accumulator, operand.axis, start, pull.width, pull.by))
+                remaining, rows = tile.remaining[operand.axis], self.walk.shape[operand.axis]
+                with state.when((remaining > 0) & (remaining < rows)) as edge:
+                    start = bounded(remaining, 0, rows - 1) // pull.width * pull.width
+                    for half in range(0, operand.shape[0], rows):
+                        edge.emit(ir.Shift(self.accumulator, operand.axis, start + half, pull.width, pull.by))
 
     def _dimensions(self, tile: Tile) -> list[Dimension]:
-        return [Dimension(axis, tile.remaining[axis], self.granules[axis], tile.origin[axis]) for axis in (0, 1)]
+        return [
+            Dimension(axis, tile.remaining[axis], self.granules[axis], tile.origin[axis], self.walk.shape[axis])
+            for axis in (0, 1)
+        ]
 
     def _edge(self, window: ir.Window) -> EdgeStrategy:
-        whole_rows = window.valid[self.result.contiguous] is None
+        whole_rows = window.valid[self.result.matrix.contiguous] is None
         return self.stores.edge if whole_rows else self.stores.unadapted or self.stores.edge
 
     def _exists(self, state: State, tile: Tile) -> Expr:
         """A cluster, or a band of interleaved tiles, can reach past the matrix by whole tiles."""
         overhanging = (each for each in self.operands if each.step * state.strategy.cluster[each.axis] > 1)
-        return all_of(tile.remaining[each.axis] > 0 for each in overhanging)
+        return all_of(tile.remaining[each.axis] > 0 for each in overhanging) & tile.exists
+
+
+def views(operand: ir.Operand, slot: ir.Slot, windows: Sequence[ir.Window]) -> list[ir.View]:
+    """Where in a slot an operand's windows go."""
+    return [ir.View(operand, slot, (i * each.shape[0], 0), each.shape, each) for i, each in enumerate(windows)]
 
 
 def _fetch(state: State, valid: Expr | None, view: ir.View) -> ir.Fragment | ir.View:
     """Brings part of a tile to where the atom reads it. Both operands get zeros past K's end, as 0 × NaN is NaN."""
-    operand = view.operand
+    operand, strategy = view.operand, state.strategy
     masked = valid is not None and not operand.edge.zero_fills and state.fold(valid < view.shape[1]).hi
     if operand.route == Route.SHARED:
         if masked:
             raise Refusal(f"{operand.edge.name} leaves K's tail to be masked, which {operand.route} memory cannot do")
         return view
     # Subtiles are for when registers are short: then the fragments of the same rows take turns in one place.
-    column = 0 if any(state.strategy.subtile) and not state.atom.asynchronous else view.origin[1]
-    fragment = ir.Fragment(f"{operand.name}_{view.origin[0]}_{column}", operand.matrix.dtype, view.shape, operand)
+    (row, k), dtype = view.origin, state.atom.types[operand.axis ^ strategy.swap]
+    column = 0 if any(strategy.subtile) and not state.atom.asynchronous else k
+    fragment = ir.Fragment(f"{operand.name}_{row}_{column}", dtype, view.shape, operand)
     if operand.route == Route.REGISTERS and view.source:
-        state.emit(ir.Copy(operand, view.source.part(view.origin, view.shape), fragment))
+        state.emit(
+            ir.Copy(operand, view.source.part((row % view.source.shape[0], k + view.skip), view.shape), fragment)
+        )
     else:
         state.emit(ir.Read(view, fragment))
     if masked and valid is not None:
@@ -199,45 +325,15 @@ def _fetch(state: State, valid: Expr | None, view: ir.View) -> ir.Fragment | ir.
     return fragment
 
 
-def with_epilogue(state: State, work: Callable[[Formula, State], None]) -> None:
-    """Writes `work` for the formula that reads C, if there is one, and for the formula that does not."""
-
-    def write(reads_c: bool, state: State) -> None:
-        work(_epilogue(state, reads_c), state)
-
-    state.branch([(_reads_c(state), functools.partial(write, True)), (1, functools.partial(write, False))])
-
-
 def _reads_c(state: State) -> Integer:
     return READS_C > 0 if state.problem.c else 0
 
 
-def _epilogue(state: State, reads_c: bool) -> Formula:
-    Formula = functools.partial(formula.Formula, dtype=state.problem.scale)
-    value = Formula("scalar", detail="alpha") * Formula("accumulator")
-    if reads_c:
-        value += Formula("scalar", detail="beta") * Formula("load", detail=_matrix(state, "c", "mn"))
-    if bias := state.problem.bias:
-        address = variable("bias", hi=MAX_ADDRESS, divisor=bias.size)
-        value += Formula("load", detail=ir.Matrix("bias", bias, address, (M, N), 1, wrap(0), bias.size))
-    return value
-
-
-def _matrix(state: State, name: str, axes: str) -> ir.Matrix:
-    """One of the call's matrices, with these dimensions as its axes and the entry's facts in its expressions."""
-    dtype, alignment = state.problem.dtype(name), state.facts.alignment(state.problem, name)
-    limit = dtype.elements(NARROW_PITCH - 1 if state.facts.ordinary else MAX_PITCH)
-    rows, columns = ({"m": M, "n": N, "k": K}[letter] for letter in axes)
-    address = variable(name, hi=MAX_ADDRESS, divisor=alignment)
-    pitch = variable(f"ld{name}", hi=limit, divisor=dtype.aligned(alignment))
-    return ir.Matrix(
-        name, dtype, address, (rows, columns), axes.index(state.problem.dimensions(name)[1]), pitch, alignment
-    )
-
-
 def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
     name, strategy, access = "ab"[axis], state.strategy, choice.access
-    matrix = _matrix(state, name, "mn"[axis] + "k")
+    matrix = matrices.matrix(state, name, "mn"[axis] + "k")
+    if state.problem.batching.gather and name == "a":
+        matrix = batching.gathered(state, matrix)
     if choice.adapter:
         matrix = choice.adapter.rewrite(state, matrix)
     shape = (strategy.tile[axis], strategy.tile[2])

@@ -1,17 +1,23 @@
 """The cost model: each candidate's time on a shape, from its tile, its edge strategies and the target's constants."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from gemmforge.core.edges import Choice
+from gemmforge.core.formula import Formula
 from gemmforge.core.problem import LINE, SECTOR, Problem, Shape
-from gemmforge.core.splitting import filling
+from gemmforge.core.spelling import spell
+from gemmforge.core.splitting import filling, pairs, streamed
 from gemmforge.core.strategy import Overlap, Route, Strategy
 from gemmforge.core.target import Target
 from gemmforge.core.tiling import atom_shape
 
 DEFERRED_SHARE = 0.7  # of a store's time that still shows when it runs beside the next tile's steps
+LATE_SHARE = 0.15  # and of the time of the epilogue's function
+LANES, SPECIAL_LANES = 128, 16  # results a cycle in a compute unit: of arithmetic, and of exp2 and the like
+STREAM_DOUBT = 0.03  # of the loop's time: runs of steps start anywhere in K, and so share less in the cache
 
 
 class CostModel:
@@ -23,22 +29,39 @@ class CostModel:
         self.costs, self.problem = target.costs, problem
         rows = [_features(target, problem, strategy, choices) for strategy, choices in candidates]
         self.features = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+        self.streams = bool(self.features["stream"].any())
 
-    def seconds(self, shape: Shape, units: int) -> np.ndarray:
-        return np.asarray(self.estimate(shape, units)["total"] / self.costs.clock)
+    def seconds(self, shape: Shape, units: int, count: int = 1) -> np.ndarray:
+        return np.asarray(self.estimate(shape, units, count)["total"] / self.costs.clock)
 
-    def estimate(self, shape: Shape, units: int) -> dict[str, np.ndarray]:
-        """The `total` cycles, and the counts and cycles that lead to it."""
+    def estimate(self, shape: Shape, units: int, count: int = 1) -> dict[str, np.ndarray]:
+        """The `total` cycles for `count` products or groups, and the counts and cycles that lead to it."""
         costs, problem, f = self.costs, self.problem, self.features
         sizes = {name: max(size, 1) for name, size in shape._asdict().items()}
         m, n, k = sizes.values()
-        tiles = np.ceil((m + f["back_m"]) / f["span_m"]) * np.ceil((n + f["back_n"]) / f["span_n"]) * f["tiles_in_span"]
+        down, across = np.ceil((m + f["back_m"]) / f["span_m"]), np.ceil((n + f["back_n"]) / f["span_n"])
+        stacked = {"a": count, "b": count * (1 + problem.epilogue.gated), "d": count}
+        if problem.batching.groups:  # taken to be of uneven sizes about their mean, so each wastes half a tile
+            used = count * -np.expm1(-m / count)
+            down, count = np.maximum(m / f["span_m"] + used / 2, used), 1
+            stacked = {"a": 1, "b": used * (1 + problem.epilogue.gated), "d": 1}
+        if problem.triangle:
+            side = min(m, n)
+            skipped = side * side / 2 + side * (max(m, n) - side) * ((m < n) == (problem.triangle == "lower"))
+            down = np.minimum(down * (1 - skipped / (m * n)) + 0.5, down)
+        tiles = np.ceil(down * across) * f["tiles_in_span"] * count
         steps = np.ceil((k + f["back_k"]) / f["depth"])
         room = np.maximum(units // f["members"] * f["members"], f["members"])
         parts = np.where(f["split"] > 0, f["split"], filling(room // tiles, steps, np.minimum, np.maximum))
         tiles, steps = tiles * parts, np.ceil(steps / parts)
         rounds = np.ceil(tiles / room)
         busy = np.minimum(tiles / rounds / units, 1)
+        sums, later = stacked["d"] * m * n * problem.accumulate.size * parts, f["apart"]
+        if self.streams:  # the last round shrinks to a run of steps, which ends in up to two stores of sums
+            rest, run = streamed(tiles, room, steps, np.minimum, np.maximum)
+            shared = (f["stream"] > 0) & (rest > 0)
+            steps, busy = np.where(shared, steps - (steps - run) / rounds, steps), np.where(shared, 1, busy)
+            sums, later = np.where(shared, (room + rest) * f["sums"], sums), np.maximum(later, shared)
 
         def traffic(name: str) -> np.ndarray:
             row = sizes[problem.dimensions(name)[1]] * problem.dtype(name).bits // 8
@@ -54,14 +77,14 @@ class CostModel:
         unthrottled = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * store
         loop = unthrottled * (1 - costs.throttle * (1 - busy * f["multiply"] / step))
         a, b, d = (
-            sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8
+            sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8 * stacked[name]
             for name, (rows, columns) in (("a", ("m", "k")), ("b", ("n", "k")), ("d", ("m", "n")))
         )
         passes = f["passes_a"] * a + f["passes_b"] * b
         before = passes / costs.memory + (passes > 0) * (costs.launch if costs.prepare is None else costs.prepare)
         launch = costs.launch + costs.cluster * (f["members"] > 1)
-        sums = m * n * problem.accumulate.size * parts
-        after = (f["split"] != 1) * (costs.reduce + parts * costs.reduce_part + sums / costs.reduce_bandwidth)
+        after = later * (costs.reduce + parts * costs.reduce_part + sums / costs.reduce_bandwidth * f["rereads"])
+        after = after + f["doubt"] * loop
         total = before + launch + after + _overlapped(loop, (a + b + d) / costs.memory)
         counts = {"tiles": tiles, "parts": parts, "rounds": rounds, "steps": steps}
         looping = {"step": step, "copies": copies / costs.cache, "unthrottled": unthrottled}
@@ -73,11 +96,26 @@ def _overlapped(*times: np.ndarray | float) -> np.ndarray:
     return np.asarray(sum(np.power(time, 8.0) for time in times) ** (1 / 8))
 
 
+@functools.lru_cache(maxsize=64)
+def _function(target: Target, problem: Problem) -> float:
+    """The cycles that the epilogue's function takes for one result."""
+    epilogue = problem.epilogue
+    values = [Formula("scalar", (), each, problem.scale) for each in range(1 + epilogue.gated + len(epilogue.inputs))]
+    ops = [node.op for node in spell(epilogue(*values), target.operations, target.name).nodes() if node.args]
+    return max(len(ops) / LANES, sum(op in ("rcp", "exp2", "log2", "sqrt", "tanh") for op in ops) / SPECIAL_LANES)
+
+
 def _features(target: Target, problem: Problem, strategy: Strategy, choices: Sequence[Choice]) -> dict[str, float]:
     atom, costs, cluster = target.atom(strategy.atom), target.costs, strategy.cluster
     m, n, depth = strategy.tile
     atom_m, atom_n, atom_k = atom_shape(atom, strategy)
-    waves, overheads = strategy.waves[0] * strategy.waves[1], [choice.overhead for choice in choices]
+    waves, overheads = strategy.waves[0] * strategy.waves[1] * strategy.teams, [choice.overhead for choice in choices]
+    paired, sums = pairs(target, problem, strategy, choices[1].edge.halves), m * n * problem.accumulate.size
+    halved = problem.epilogue.gated and not paired
+    merging = 2 * sums * (strategy.teams - 1) / costs.shared
+    function = (
+        m * n / (1 + paired) * _function(target, problem) * (LATE_SHARE if strategy.overlap == Overlap.LATE else 1)
+    )
     steps = [choice.access.step for choice in choices[:2]]
     tile_bytes = (m * depth * problem.a.bits / 8, n * depth * problem.b.bits / 8)
     shared = 0.0
@@ -87,20 +125,25 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         shared += tile_bytes[axis] * readers * overheads[axis].reads * (route != Route.REGISTERS)
     features = {
         "span_m": m * steps[0] * cluster[0],
-        "span_n": n * steps[1] * cluster[1],
-        "tiles_in_span": steps[0] * steps[1] * cluster[0] * cluster[1],
+        "span_n": n * steps[1] * cluster[1] // (1 + paired),
+        "tiles_in_span": steps[0] * steps[1] * cluster[0] * cluster[1] * (1 + halved),
         "members": cluster[0] * cluster[1],
         "depth": depth,
         "split": strategy.split,
+        "stream": strategy.stream,
+        "apart": strategy.split != 1 or halved,
+        "sums": sums,
+        "rereads": 0.5 if strategy.atomic else 1 + halved,
+        "doubt": STREAM_DOUBT * strategy.stream,
         "multiply": m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units),
         "shared": shared / costs.shared,
         "step": costs.step + sum(overhead.step for overhead in overheads),
         "latency": costs.latency + sum(overhead.latency for overhead in overheads),
-        "tile": costs.tile + sum(overhead.tile for overhead in overheads),
-        "exposed": DEFERRED_SHARE if strategy.overlap == Overlap.DEFERRED else 1,
+        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function,
+        "exposed": 1 if strategy.overlap == Overlap.NONE else DEFERRED_SHARE,
         "bytes_a": tile_bytes[0] / cluster[1],
         "bytes_b": tile_bytes[1] / cluster[0],
-        "bytes_d": m * n * choices[2].access.dtype.bits / 8,
+        "bytes_d": m * n * choices[2].access.dtype.bits / 8 / (1 + paired),
     } | dict.fromkeys(("back_m", "back_n", "back_k"), 0)
     for choice, overhead in zip(choices, overheads, strict=True):
         name, grain = choice.access.name, choice.access.grain

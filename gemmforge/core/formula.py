@@ -9,7 +9,7 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 | integer | the expression `detail`, which fits an i32 |
 | lane | the lane variable that `detail` names (see `lanes`) |
 | accumulator | in a Store or Compute: the element of its source |
-| element | there: `detail` is a fragment laid out as the accumulator, and rows and columns (whole granules) to add |
+| element | there: `detail` is (a fragment laid out as the accumulator, rows to add, columns to add): in the same lane |
 | load | there: the Matrix `detail` at the element's own position; one that is not `plain` is read through `locate` |
 | position | there: the element's row (`detail` 0) or column (1) in its matrix |
 
@@ -17,13 +17,13 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 |---|---|
 | add, mul, fma | fma is x × y + z, rounded once or twice |
 | select | of (x, y, p, q): p if x `detail` y, which is lt, le or eq, and else q, so q for a NaN. x may have another type |
-| rcp, exp2, log2, sqrt | within 2 units in the last place; subnormals may count as zero |
+| rcp, exp2, log2, sqrt | within 2 units in the last place (log2 near 1: within 2⁻²²); subnormals may count as zero |
 | and, or, xor, shl, shr, sar | shifts are by 0 to 31; shr brings in zeros, sar the sign |
 | convert | from its argument's type; to i32 it rounds to nearest even, saturates, and gives 0 for NaN |
 | bits | f32 as i32, or i32 as f32 |
 | join, low, high | an f64 from its two words, the low one first; and those words |
 | widen | the code of type `detail` at the bottom of a word, whose other bits are anything, as a number |
-| narrow | a number as a code of type `detail`, rounded to nearest even, in a word whose other bits are zero |
+| narrow | a number as such a code, the other bits zero: rounded to nearest even and, up to 8 bits, saturated |
 
 `spelling` has further operations, and defines each through these for a target that lacks it.
 """
@@ -221,9 +221,3 @@ def narrow(value: Formula, dtype: DType) -> Formula:
 
 
 ACCUMULATOR = Formula("accumulator")
-
-ON_ARRAYS: dict[str, Callable[..., Any]] = {
-    "add": lambda x, y: x + y,
-    "mul": lambda x, y: x * y,
-    "fma": lambda x, y, z: x * y + z,
-}

@@ -10,10 +10,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from gemmforge.core import ir
+from gemmforge.core import ir, lanes
+from gemmforge.core.arrays import compute
 from gemmforge.core.expr import Expr, evaluate, wrap
-from gemmforge.core.formula import ON_ARRAYS, Formula
+from gemmforge.core.formula import Formula
+from gemmforge.core.lane_interpreter import Lanes
+from gemmforge.core.layout import Layout
 from gemmforge.core.problem import VECTOR
+from gemmforge.core.tiling import accumulator_layout
 from gemmforge.core.types import DType
 from gemmforge.errors import CheckFailed
 
@@ -22,9 +26,10 @@ def interpret(programs: Sequence[ir.Program], call: Mapping[str, Any], memory: n
     """Runs each program's whole grid. The call's addresses are indices into `memory`, an array of bytes."""
     with np.errstate(invalid="ignore", over="ignore"):
         for program in programs:
-            for workgroup in reversed(range(evaluate(program.grid, call))):
+            own = {**call, **{name: evaluate(value, call) for name, value in program.bindings.items()}}
+            for workgroup in reversed(range(evaluate(program.grid, own))):
                 ring = [_Slot() for _ in range(program.strategy.stages)]
-                _run_together([_Waves(program, {**call, "workgroup": workgroup}, memory, ring).run(program.body)])
+                _run_together([_Waves(program, {**own, "workgroup": workgroup}, memory, ring).run(program.body)])
 
 
 def _run_together(roles: list[Iterator[bool]]) -> None:
@@ -55,9 +60,12 @@ class _Waves:
 
     def __init__(self, program: ir.Program, values: Mapping[str, Any], memory: np.ndarray, ring: list[_Slot]) -> None:
         self.program, self.memory, self.ring = program, memory, ring
-        self.values = ChainMap({}, dict(values))
+        self.values = ChainMap({"team": 0}, dict(values))
+        strategy = program.strategy
+        threads = program.threads or program.atom.lanes * strategy.waves[0] * strategy.waves[1] * strategy.teams
+        self.lanes = Lanes(self.values, memory, threads, program.scratch)
         self.undefined = complex(np.nan) if program.problem.accumulate.complex else np.nan
-        self.fragments: dict[ir.Fragment, np.ndarray] = {}
+        self.fragments: dict[tuple[ir.Fragment, int], np.ndarray] = {}  # each team has its own
         self.multiplies: deque[Callable[[], None]] = deque()
 
     def number(self, value: Expr) -> int:
@@ -85,8 +93,31 @@ class _Waves:
                     yield from self.slot(op.slot).move("committed", "landed")
                 case ir.Release():
                     yield from self.slot(op.slot).move("landed", "free")
+                case lanes.Elements():
+                    yield from self.hand_over(op)
+                case ir.Copy() | ir.Write() | ir.Read() | ir.Mask() | ir.Zero() | ir.Mma() | ir.Shift() | ir.Compute():
+                    for self.values["team"] in reversed(range(self.program.strategy.teams)):
+                        self.execute(op)
                 case _:
                     self.execute(op)
+
+    def hand_over(self, op: lanes.Elements) -> Iterator[bool]:
+        """Only the first team runs a branch on the team, so then the others' lanes do nothing."""
+        spread, teams = accumulator_layout(self.program.atom, self.program.strategy), self.program.strategy.teams
+        layout = Layout.of(thread=spread.digits("lane") + spread.digits("wave"), register=spread.digits("register"))
+        dtype, threads = lanes.number_type(op.fragment.dtype), layout.size("thread")
+        names = [Formula("lane", (), f"sum{each}", dtype) for each in range(layout.size("register"))]
+        places = [layout.coordinates(thread=np.arange(threads), register=each) for each in range(len(names))]
+        block = op.write(layout, names)
+        merging = any(isinstance(each, lanes.Meet) for each in block)
+        arrays = [self.fragments[op.fragment, team if merging else 0] for team in range(teams)]
+        for name, place in zip(names, places, strict=True):
+            self.lanes.held[name] = _rounded(np.concatenate([array[place] for array in arrays]), dtype)
+        self.values["team"] = np.arange(threads * teams) // threads if merging else 0
+        yield from self.run(block)
+        self.values["team"] = 0
+        for name, place in zip(names, places, strict=True):
+            arrays[0][place] = self.lanes.held[name][:threads]
 
     def execute(self, op: ir.Op) -> None:
         match op:
@@ -98,7 +129,7 @@ class _Waves:
                 self.values[op.variable.detail] = self.number(op.value)
             case ir.Copy():
                 outside = 0.0 if op.operand.edge.zero_fills else np.nan
-                self.place(op.destination, "acquired")()[:] = self.gather(op.source, op.source.matrix, outside)
+                self.place(op.destination, "acquired")()[:] = self.values_of(op.source, outside)
             case ir.Write():
                 self.place(op.destination, "acquired")()[:] = self.place(op.source)()
             case ir.Read():
@@ -119,17 +150,19 @@ class _Waves:
                 vector = self.place(op.accumulator)().swapaxes(0, op.axis)[self.number(op.start) :][: op.width]
                 vector[:] = np.concatenate([vector, np.full_like(vector, np.nan)])[self.number(op.by) :][: op.width]
             case ir.Compute():
-                result = self.apply(op.formula, self.place(op.source)(), op.window)
+                result = self.apply(op.formula, self.place(op.source)(), op.window, (0, 0))
                 self.place(op.destination)()[:] = _rounded(result, op.destination.dtype)
             case ir.Store():
                 source = _part(self.place(op.source)(), op.origin, op.window.shape)
-                self.scatter(op.window, self.apply(op.formula, source, op.window))
+                result = self.apply(op.formula, source, op.window, op.origin)
+                coded = op.window.matrix.dtype.bits == 8
+                self.scatter(op.window, result.astype(np.uint8).view(op.window.matrix.dtype.numpy) if coded else result)
             case ir.Reduce():
                 self.reduce(op)
             case ir.Transfer():
                 self.scatter(op.destination, self.gather(op.source, op.source.matrix, np.nan))
             case _:
-                raise CheckFailed(f"unknown operation {op}")
+                self.lanes.execute(op)
 
     def slot(self, slot: ir.Slot) -> _Slot:
         return self.ring[self.number(slot.index)]
@@ -137,14 +170,14 @@ class _Waves:
     def place(self, where: ir.Fragment | ir.View, state: str = "landed") -> Callable[[], np.ndarray]:
         """Fixes which data is meant now, and returns a function that reaches it, checking its slot's state then."""
         if isinstance(where, ir.Fragment):
-            array = self.fragments.setdefault(where, np.full(where.shape, self.undefined))
+            array = self.fragments.setdefault((where, self.values["team"]), np.full(where.shape, self.undefined))
             return lambda: array
-        slot = self.slot(where.slot)
+        slot, origin = self.slot(where.slot), (where.origin[0], where.origin[1] + self.number(where.skip))
 
         def reach() -> np.ndarray:
             if slot.state != state:
                 raise CheckFailed(f"{where.operand.name} is used in a slot that is {slot.state}, not {state}")
-            return _part(slot.tiles[where.operand.name], where.origin, where.shape)
+            return _part(slot.tiles[where.operand.name], origin, where.shape)
 
         return reach
 
@@ -172,17 +205,25 @@ class _Waves:
             window = ir.Window(op.result, (wrap(0), wrap(0)), (0, 0), matrix.extents)
             window = window.part((origin[0], origin[1]), (shape[0], shape[1]))
             parts = (attrs.evolve(matrix, address=matrix.address + size * i) for i in range(self.number(op.count)))
-            self.scatter(window, self.apply(op.formula, np.sum([self.gather(window, x, 0) for x in parts], 0), window))
+            sums = np.sum([self.gather(window, each, 0) for each in parts], 0)
+            self.scatter(window, self.apply(op.formula, sums, window, (0, 0)))
 
-    def apply(self, formula: Formula, source: np.ndarray, window: ir.Window) -> np.ndarray:
-        def visit(node: Formula, args: list[Any]) -> Any:
-            if node.op in ON_ARRAYS:
-                return ON_ARRAYS[node.op](*args)
-            if node.op == "load":
-                return self.gather(window, node.detail, np.nan)
-            return self.values[node.detail] if node.op == "scalar" else source
+    def apply(self, formula: Formula, source: np.ndarray, window: ir.Window, origin: tuple[int, int]) -> np.ndarray:
+        def leaf(node: Formula) -> Any:
+            match node.op:
+                case "accumulator":
+                    return source
+                case "element":
+                    fragment, rows, columns = node.detail
+                    return _part(self.place(fragment)(), (origin[0] + rows, origin[1] + columns), window.shape)
+                case "load":
+                    return self.gather(window, node.detail, np.nan)
+                case "position":
+                    steps = np.indices(window.shape)[node.detail] * window.step[node.detail]
+                    return self.number(window.origin[node.detail]) + steps
+            return np.ravel(self.lanes.leaf(node))[0]
 
-        return np.asarray(formula.fold(visit))
+        return np.broadcast_to(compute(formula, leaf), window.shape)
 
     def elements(self, window: ir.Window, matrix: ir.Matrix) -> tuple[np.ndarray, ...]:
         """The bytes and first bits of the window's elements, which are in the matrix, and which precede their row."""
@@ -199,11 +240,18 @@ class _Waves:
                 position, before_end = position - back, np.where(back, before_end[starts], before_end)
             positions.append(np.where(before_end, position, np.iinfo(np.int32).max))
         grid = np.broadcast_arrays(*np.ix_(*positions))
-        inner, outer = grid[matrix.contiguous], grid[1 - matrix.contiguous]
-        inside = (np.minimum(inner, outer) >= 0) & (np.maximum(inner, outer) < np.iinfo(np.int32).max)
-        first = self.number(matrix.address) + matrix.dtype.bytes((outer * self.number(matrix.pitch) + inner)[inside])
+        inside = (np.minimum(*grid) >= 0) & (np.maximum(*grid) < np.iinfo(np.int32).max)
+        blocks = [each // side if side else 0 * each for each, side in zip(grid, matrix.block, strict=True)]
+        outer, inner = blocks[:: 1 if matrix.contiguous else -1]
+        pitch, spacing = self.number(matrix.pitch), self.number(matrix.spacing)
+        first = self.number(matrix.address) + matrix.dtype.bytes((outer * pitch + inner * spacing)[inside])
         shifts = inner[inside] % matrix.dtype.packing * matrix.dtype.bits
-        return first[:, None] + np.arange(matrix.dtype.size), shifts.astype(np.uint8)[:, None], inside, inner < 0
+        return (
+            first[:, None] + np.arange(matrix.dtype.size),
+            shifts.astype(np.uint8)[:, None],
+            inside,
+            grid[matrix.contiguous] < 0,
+        )
 
     def gather(self, window: ir.Window, matrix: ir.Matrix, outside: float) -> np.ndarray:
         indices, shifts, inside, early = self.elements(window, matrix)
@@ -211,6 +259,15 @@ class _Waves:
         codes = self.memory[indices] >> shifts & 0xFF >> -matrix.dtype.bits % 8
         tile[inside] = codes.view(matrix.dtype.numpy).ravel()
         return tile
+
+    def values_of(self, window: ir.Window, outside: float) -> np.ndarray:
+        """An operand's, with the scales that travel with it."""
+        tile, scales = self.gather(window, window.matrix, outside), window.matrix.scales or ir.Scales(None, None)
+        zero, scale = (
+            self.gather(window, attrs.evolve(each, extents=window.matrix.extents), neutral) if each else neutral
+            for each, neutral in ((scales.zero, 0), (scales.scale, 1))
+        )
+        return np.asarray((tile - zero) * scale)
 
     def scatter(self, window: ir.Window, tile: np.ndarray) -> None:
         indices, shifts, inside, _ = self.elements(window, window.matrix)

@@ -6,7 +6,7 @@ same in every lane of a wave. A host-level variable is a kernel argument. `lanes
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -36,6 +36,7 @@ class Layer(NamedTuple):
     at: Expr  # which of them
     extent: Expr  # how many; the host knows this,
     stride: Expr  # and the bytes from one to the next, perhaps 0
+    name: str = ""
 
 
 @attrs.frozen(cache_hash=True)
@@ -433,6 +434,8 @@ class Program:
     operands: tuple[Operand, ...] = ()
     threads: int = 0  # of a pass of lane operations, which has no use for the strategy; 0 for any other program
     scratch: int = 0  # bytes of shared memory for lane operations, aligned to 16
+    # Names of a call that stand for something else in this program, such as an operand's copy in the workspace.
+    bindings: Mapping[str, Expr] = attrs.Factory(dict)
 
     @property
     def atom(self) -> Atom:

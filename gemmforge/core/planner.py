@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import numpy as np
 
-from gemmforge.core import ir, roles, skew, tiling
-from gemmforge.core.body import Gemm, with_epilogue
+from gemmforge.core import ir, lanes, roles, skew, splitting, tiling
+from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
 from gemmforge.core.expr import Expr, all_of, argument, bounded, wrap
 from gemmforge.core.kernel import Backend, Function, Kernel
 from gemmforge.core.launch import Entry
-from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, Shape
-from gemmforge.core.state import State
+from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem
+from gemmforge.core.state import Pass, State
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Strategy, Wishes
 from gemmforge.errors import Refusal
 
@@ -50,16 +50,14 @@ def rank(
     backend: Backend, problem: Problem, facts: Facts, wishes: Wishes | None = None, units: int | None = None
 ) -> Ranking:
     """The candidates for the problem's shape, on a device with this many compute units."""
-    shapeless = attrs.evolve(problem, shape=Shape(1, 1, 1))
-    strategies, model, multiples, refusals = _survey(backend, shapeless, facts, tuple((wishes or {}).items()))
+    strategies, model, multiples, refusals = _survey(backend, problem.shapeless, facts, tuple((wishes or {}).items()))
     if model is None:
         return Ranking((), np.empty(0), refusals)
     serves = (np.array(problem.shape) % multiples == 0).all(axis=1)
     if not serves.any():
         refusals = dict.fromkeys(strategies, f"it ignores a remainder that {problem.shape} has")
-    return Ranking(
-        strategies, np.where(serves, model.seconds(problem.shape, units or backend.target.units), np.inf), refusals
-    )
+    seconds = model.seconds(problem.shape, units or backend.target.units, problem.count)
+    return Ranking(strategies, np.where(serves, seconds, np.inf), refusals)
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,7 +66,8 @@ def _survey(
 ) -> tuple[list[Strategy], CostModel | None, np.ndarray, dict[Strategy, str]]:
     viable: dict[Strategy, Sequence[Choice]] = {}
     refusals = {}
-    offered = backend.strategies(problem, facts, dict(wishes))
+    offered = list(backend.strategies(problem, facts, dict(wishes)))
+    offered = splitting.variants(backend.target, problem, facts, offered, dict(wishes))
     for strategy in dict.fromkeys(attrs.evolve(each, **dict(wishes)) if wishes else each for each in offered):
         try:
             for a, b, d in _choices(backend, problem, facts, strategy):
@@ -86,6 +85,7 @@ def _choices(
     backend: Backend, problem: Problem, facts: Facts, strategy: Strategy
 ) -> list[tuple[Choice, Choice, Choice]]:
     tiling.check(problem, backend.target.atom(strategy.atom), strategy)
+    splitting.check(backend.target, problem, strategy)
     return choices(backend.edges, backend.target, problem, facts, strategy)
 
 
@@ -109,13 +109,19 @@ def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) 
     entry = "aligned" if facts == ALIGNED else "unaligned" if facts.ordinary else "general"
     name = f"gemm_{problem.a}_{problem.d}_{problem.layout}_{'x'.join(map(str, strategy.tile))}_{entry}"
     program = functools.partial(ir.Program, target=backend.target, problem=problem, facts=facts, strategy=strategy)
-    programs = [program(name, grid=gemm.walk.grid, body=state.block, operands=gemm.operands)]
-    if state.ledger.preparations:
+    ledger = state.ledger
+    programs = [program(name, grid=gemm.walk.grid, body=state.block, operands=gemm.operands, scratch=ledger.scratch)]
+    if ledger.preparations:
         programs.insert(0, program(f"{name}_prepare", **_prepare(state)))
-    if gemm.partials:
+    if gemm.layers:
         after = state.fork()
-        with_epilogue(after, gemm.partials.reduce)
-        programs.append(program(f"{name}_reduce", grid=gemm.partials.grid, body=after.block))
+        gemm.with_epilogue(after, gemm.walk.tile(state.fork(), wrap(0)), gemm.layers.reduce)
+        programs.append(program(f"{name}_reduce", grid=gemm.layers.grid, body=after.block))
+
+    def launched(passes: list[Pass]) -> list[ir.Program]:
+        return [program(f"{name}_{x.name}", grid=x.grid, body=x.body, threads=lanes.PASS_THREADS) for x in passes]
+
+    programs = [*launched(ledger.before), *programs, *launched(ledger.after)]
     condition = facts.condition(problem) & all_of(dict.fromkeys(state.ledger.requirements))
     return Entry(entry, facts, strategy, condition, state.ledger.workspace, (), tuple(state.ledger.decisions)), programs
 

@@ -14,8 +14,8 @@ import attrs
 
 from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, all_of, equal, variable
-from gemmforge.core.scaling import Scaling
-from gemmforge.core.types import BF16, F32, DType
+from gemmforge.core.scaling import Output, Scaling
+from gemmforge.core.types import BF16, F32, I32, DType
 from gemmforge.errors import RequestError
 
 MAX_SIZE = (1 << 31) - (1 << 16)  # of m, n and k: a whole tile past the end still has 32-bit coordinates
@@ -114,6 +114,7 @@ class Problem:
     count: int = 1  # of a batch's products, or of groups; only steers the plan
     triangle: Literal["", "lower", "upper"] = ""
     scaling: tuple[Scaling | None, Scaling | None] = (None, None)
+    output: Output = Output()
     deterministic: bool = True  # False allows sums in an order that varies from run to run
     batch_invariant: bool = False  # a row's bits do not depend on m
 
@@ -134,6 +135,12 @@ class Problem:
         """Without what only steers the plan."""
         return attrs.evolve(self, shape=Shape(1, 1, 1), count=1)
 
+    @property
+    def plain(self) -> bool:
+        """Whether it is one product of unscaled operands, with no more of an epilogue than C and a bias."""
+        more = (self.epilogue, self.batching, self.triangle, self.scaling, self.output)
+        return more == (Epilogue(), Batching(), "", (None, None), Output())
+
     def distances(self, array: str) -> list[str]:
         """The names of the bytes between that array's matrices."""
         return self.batching.strides(array) + [f"{array}_gap"] * (self.epilogue.gated and belongs_to_b(array))
@@ -141,8 +148,8 @@ class Problem:
     @property
     def scale(self) -> DType:
         """The type of alpha and beta, in which the epilogue is computed."""
-        narrow = self.accumulate.bits < 32 or (self.accumulate.integer and not self.d.integer)
-        return F32 if narrow else self.accumulate
+        scaled = any(each and each.scale for each in self.scaling) or self.output != Output() or self.d != I32
+        return F32 if self.accumulate.bits < 32 or (self.accumulate.integer and scaled) else self.accumulate
 
     def width(self, matrix: str, sizes: Mapping[str, Any]) -> Any:
         """The bytes that one of the matrix's rows takes, at these sizes."""

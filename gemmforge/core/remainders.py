@@ -23,6 +23,7 @@ class Dimension(NamedTuple):
     remaining: Expr  # from the tile's start to the matrix's end
     granule: int  # work comes in multiples of this
     origin: Integer = 0  # a tile that starts before the matrix is not clean either
+    size: int = 0  # of the tile, if that is not the strategy's
 
 
 Case = tuple[Integer, Extent]
@@ -57,7 +58,7 @@ def clean(state: State, dimensions: Sequence[Dimension]) -> Expr:
 
 def guarded(state: State, dimension: Dimension) -> Extent:
     """The one extent that serves every tile, for work that is not worth a branch."""
-    size = state.strategy.tile[dimension.axis]
+    size = _size(state, dimension)
     return Extent(size) if remainder(state, dimension.axis) == 0 else Extent(size, dimension.remaining)
 
 
@@ -72,14 +73,18 @@ def remainder(state: State, axis: int) -> int | None:
     return rest
 
 
+def _size(state: State, dimension: Dimension) -> int:
+    return dimension.size or state.strategy.tile[dimension.axis]
+
+
 def _clean(state: State, dimension: Dimension) -> Case:
-    size = state.strategy.tile[dimension.axis]
+    size = _size(state, dimension)
     return (dimension.remaining >= size) & (wrap(dimension.origin) >= 0), Extent(size)
 
 
 def _edge_cases(state: State, dimension: Dimension) -> list[Case]:
     """Cases that together serve any tile; the first whose condition holds is taken."""
-    size, granule = state.strategy.tile[dimension.axis], dimension.granule
+    size, granule = _size(state, dimension), dimension.granule
     if rest := remainder(state, dimension.axis):
         return [_clean(state, dimension), (1, Extent(-(-rest // granule) * granule, wrap(rest)))]
     if state.strategy.remainders[dimension.axis] != Mode.HALVING:

@@ -7,7 +7,7 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
 from gemmforge.core.expr import Expr, equal, negate, select
-from gemmforge.core.formula import ACCUMULATOR
+from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Overlap, Route
@@ -38,10 +38,10 @@ def _produce(state: State, gemm: Gemm) -> None:
 def _consume(state: State, gemm: Gemm) -> None:
     strategy, asynchronous = state.strategy, state.atom.asynchronous
     # With no fragments to overwrite, a step's multiplies can still be running while the next step's are issued.
-    lagging = asynchronous and set(strategy.routes) == {Route.SHARED} and strategy.stages > 1
+    lagging = asynchronous and set(strategy.routes) == {Route.SHARED} and strategy.stages > 1 and not gemm.period
     slot = _first_slot(state)
     previous = ir.Slot(state.declare("previous_slot", 0, hi=strategy.stages - 1)) if lagging else slot
-    deferred = _Deferred(state, gemm) if strategy.overlap == Overlap.DEFERRED else None
+    deferred = _Deferred(state, gemm) if strategy.overlap != Overlap.NONE else None
     with gemm.walk.loop(state) as (each_tile, index):
         tile = gemm.walk.tile(each_tile, index)
         gemm.start(each_tile, tile)
@@ -76,15 +76,17 @@ class _Deferred:
         strategy = state.strategy
         if not strategy.resident:
             raise Refusal("only a persistent workgroup has a next tile to defer its stores to")
-        if strategy.split != 1:
-            raise Refusal("parts of K differ in length, so the next tile may have no steps to defer stores to")
+        self.late = strategy.overlap == Overlap.LATE
+        if gemm.parts or gemm.partial or (gemm.result.matrix.dtype.bits < 16 and not self.late):
+            raise Refusal("only finished sums, or results of 16 or 32 bits, can be held for the next tile to store")
         self.gemm = gemm
-        self.held = attrs.evolve(gemm.accumulator, name="held", dtype=gemm.result.dtype)
+        dtype = gemm.accumulator.dtype if self.late else gemm.result.matrix.dtype
+        self.held = attrs.evolve(gemm.accumulator, name="held", dtype=dtype)
         first, second = (1, 0) if strategy.swap else (0, 1)
-        sizes = {first: gemm.granules[first], second: strategy.chunk or strategy.tile[second]}
+        sizes = {first: gemm.granules[first], second: strategy.chunk or gemm.walk.shape[second]}
         rows, columns = (
             [range(start, min(start + sizes[axis], size)) for start in range(0, size, sizes[axis])]
-            for axis, size in enumerate(strategy.tile[:2])
+            for axis, size in enumerate(gemm.walk.shape)
         )
         self.parts = [(each, other) for each in rows for other in columns]
         self.pending = state.declare("pending", 0, hi=len(self.parts))  # parts of the held tile to store
@@ -104,9 +106,9 @@ class _Deferred:
             )
 
     def hold(self, state: State, tile: Tile, last: Expr) -> None:
-        self.gemm.hold(state, tile, self.held)
-        for kept, origin in zip(self.tile.origin, tile.origin, strict=True):
-            state.assign(kept, origin)
+        self.gemm.hold(state, tile, self.held, self.late)
+        for kept, own in zip(*((*each.origin, *each.place.values()) for each in (self.tile, tile)), strict=True):
+            state.assign(kept, own)
         # A next tile whose origin of k differs may take one step less than this one.
         # Edge tiles go at once too, which keeps their code and its registers out of the loop.
         now = last | negate(self.gemm.is_clean(state, tile)) | (tile.steps - int(tile.lead.hi > 0) < len(self.parts))
@@ -116,7 +118,13 @@ class _Deferred:
             self.gemm.discard(at_once)
 
     def _store(self, part: tuple[range, range] | None, state: State) -> None:
-        self.gemm.store(state, self.tile, ACCUMULATOR, self.held, part)
+        def store(formula: Formula, state: State) -> None:
+            self.gemm.store(state, self.tile, formula, self.held, part)
+
+        if self.late:
+            self.gemm.with_epilogue(state, self.tile, store, self.held)
+        else:
+            store(ACCUMULATOR, state)
 
 
 def _first_slot(state: State) -> ir.Slot:

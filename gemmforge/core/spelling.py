@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from gemmforge.core import codes
 from gemmforge.core.formula import Formula, apply, choose
 from gemmforge.errors import Refusal
 
@@ -85,8 +86,6 @@ def spell(formula: Formula, operations: frozenset[str], target: str) -> Formula:
         if node.name in operations or node.op in (*ARITHMETIC, "accumulator", "scalar", "load"):
             return node
         if node.op in ("widen", "narrow") and node.name not in BASIC:
-            from gemmforge.core import codes
-
             return (codes.widened if node.op == "widen" else codes.narrowed)(node.args[0], node.detail).rewrite(change)
         if definition := _DEFINITIONS.get(node.name) or _DEFINITIONS.get(node.op):
             return definition(*node.args).rewrite(change)

@@ -1,23 +1,28 @@
-"""K split among workgroups: each stores its sums in the workspace, and a second launch adds them up in a fixed order.
+"""K split among workgroups: which steps of which tile each item of a walk takes.
 
-No workgroup waits for another, and no state outlives the call.
+Parts leave their sums in the workspace, and a later launch adds them up in a fixed order (see `sums`). So no workgroup
+waits for another, and no state outlives the call.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, round_up
-from gemmforge.core.formula import Formula
-from gemmforge.core.problem import MAX_ADDRESS, VECTOR, Problem
+from gemmforge.core.epilogue import Epilogue
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.problem import Batching, Facts, Problem
+from gemmforge.core.scaling import promotion
 from gemmforge.core.state import State
-from gemmforge.core.strategy import Strategy
-from gemmforge.core.types import DType
+from gemmforge.core.strategy import Mode, Overlap, Route, Strategy, Wishes
+from gemmforge.core.target import Target
+from gemmforge.core.tiling import fragment_rows, granules
+from gemmforge.core.types import F32, DType
+from gemmforge.errors import Refusal
 
 MIN_STEPS = 4  # in each part, when the launch chooses their number
-VECTORS = 256  # of sums that one workgroup adds up
-MAX_SUMS = ir.MAX_TILES * VECTOR  # bytes in one part, so that its vectors have 32-bit indices
+MAX_ITEMS = ir.MAX_TILES // 4
 
 
 def stored_type(problem: Problem, strategy: Strategy) -> DType:
@@ -30,22 +35,157 @@ def filling(room: Any, steps: Any, minimum: Any, maximum: Any) -> Any:
     return maximum(minimum(room, steps // MIN_STEPS), 1)
 
 
-class Partials:
-    """One matrix of sums for each part of K, shaped like D, with aligned rows."""
+def streamed(tiles: Any, room: Any, steps: Any, minimum: Any, maximum: Any) -> tuple[Any, Any]:
+    """The tiles that whole rounds leave over, and how many of their steps each workgroup takes; likewise."""
+    rest = tiles % room
+    return rest, maximum((rest * steps + room - 1) // room, minimum(steps, MIN_STEPS))
 
-    def __init__(self, state: State, result: ir.Matrix, count: Expr) -> None:
-        dtype, (rows, width) = state.problem.accumulate, result.extents[:: 1 if result.contiguous else -1]
-        pitch = argument(round_up(width, dtype.elements(VECTOR)))
-        self.result, self.count = result, count
-        state.require(rows <= MAX_SUMS // dtype.bytes(pitch))
-        self.size = argument(bounded(rows * dtype.bytes(pitch), 0, MAX_SUMS))
-        address = state.reserve(bounded(self.size * count, 0, MAX_ADDRESS))
-        self.first = attrs.evolve(result, name="partials", dtype=dtype, address=address, pitch=pitch, alignment=VECTOR)
-        self.grid = ceil_div(self.size, VECTORS * VECTOR)
 
-    def matrix(self, part: Expr) -> ir.Matrix:
-        return attrs.evolve(self.first, address=self.first.address + self.size * part)
+def reduces(target: Target, problem: Problem, strategy: Strategy) -> bool:
+    """Whether the target's own Reduce adds up the parts."""
+    own = "reduce" in target.operations and problem.plain and not problem.accumulate.integer
+    return own and strategy.split != 1 and not strategy.atomic
 
-    def reduce(self, formula: Formula, state: State) -> None:
-        start = bounded(ir.WORKGROUP * VECTORS, 0, ir.MAX_TILES)
-        state.emit(ir.Reduce(formula, self.first, self.count, self.size, start, VECTORS, self.result))
+
+def pairs(target: Target, problem: Problem, strategy: Strategy, halves: bool) -> bool:
+    """Whether a tile holds both of a gated product's values, given whether B's edge strategy `halves`.
+
+    Otherwise each value has tiles of its own, and the launch that adds up parts of K brings them together.
+    """
+    if not (problem.epilogue.gated and halves) or strategy.split != 1 or problem.batching.scatter or problem.triangle:
+        return False
+    atom = target.atom(strategy.atom)
+    piece = fragment_rows(strategy)[1] if strategy.routes[1] == Route.REGISTERS else granules(atom, strategy)[1]
+    return not (strategy.tile[1] % (2 * piece) or promotion(problem, atom.promote))
+
+
+def check(target: Target, problem: Problem, strategy: Strategy) -> None:
+    """Refuses a way of sharing out the work that does not suit the problem."""
+    parted, fixed = strategy.split != 1, [mode in (Mode.IGNORE, Mode.KNOWN) for mode in strategy.remainders]
+    if (fixed[0] and problem.batching.groups) or (fixed[1] and problem.epilogue.gated):
+        raise Refusal("the remainders of groups and of gated products are not those of the shape")
+    if problem.batching != Batching() and "stacks" not in target.operations:
+        raise Refusal(f"{target.name} multiplies one pair of matrices in a launch")
+    uneven = parted or strategy.stream or strategy.teams > 1 or problem.batching.groups or problem.triangle
+    if strategy.overlap != Overlap.NONE and (uneven or (problem.epilogue.gated and strategy.overlap != Overlap.LATE)):
+        raise Refusal("stores can be deferred only where all tiles have the same steps, and are stored whole")
+    if strategy.tile[2] % (granules(target.atom(strategy.atom), strategy)[2] * strategy.teams):
+        raise Refusal(f"a step of {strategy.tile[2]} along k is not whole atoms for each of {strategy.teams} teams")
+    if strategy.teams > 1 and "teams" not in target.operations:
+        raise Refusal(f"{target.name} does not split K among a workgroup's waves")
+    if (parted or strategy.stream) and not reduces(target, problem, strategy):
+        if not {"lanes", "stacks"} <= target.operations or problem.accumulate.complex:
+            raise Refusal(f"{target.name} cannot add up parts of K in {problem.accumulate}")
+    if problem.batch_invariant and (strategy.split == 0 or strategy.stream or strategy.atomic):
+        raise Refusal("these parts of K depend on m, which batch_invariant forbids")
+    if strategy.stream and (parted or not strategy.resident or problem.batching.groups or problem.epilogue.gated):
+        raise Refusal("stream-K needs persistent workgroups, no other split, and neither groups nor a gate")
+    if strategy.atomic and problem.deterministic:
+        raise Refusal("atomic updates come in any order, so they need deterministic=False")
+    if strategy.atomic and not (parted and problem.d == problem.accumulate == F32 and problem.epilogue == Epilogue()):
+        raise Refusal("atomic updates add parts of a split K to an f32 result without an epilogue")
+
+
+def variants(target: Target, problem: Problem, facts: Facts, offered: list[Strategy], wishes: Wishes) -> list[Strategy]:
+    """A plugin's candidates, and each with K split in the other ways, unless the plugin offers splits of its own."""
+    own = any(each.split != 1 or each.stream for each in offered) or "reduce" in target.operations
+
+    def others(strategy: Strategy) -> Iterator[Strategy]:
+        if facts.ordinary and not own and strategy.overlap == Overlap.NONE and not wishes.keys() & {"split", "stream"}:
+            yield from (attrs.evolve(strategy, split=0), attrs.evolve(strategy, stream=True))
+
+    def serves(strategy: Strategy) -> bool:
+        try:
+            check(target, problem, attrs.evolve(strategy, **wishes))
+        except Refusal:
+            return False
+        return True
+
+    found = [*offered, *filter(serves, (other for each in offered for other in others(each)))]
+    atomic = (attrs.evolve(each, atomic=True) for each in found if not problem.deterministic and each.split != 1)
+    return [*found, *filter(serves, atomic)]
+
+
+class Item(NamedTuple):
+    tile: Expr  # its number
+    part: Expr  # counted through all that leave sums in the workspace
+    first: Expr  # step
+    steps: Expr | None  # at most; None for all
+    direct: Expr  # whether it has all of K, and stores the result itself
+    exists: Expr = wrap(1)
+
+
+class Whole:
+    """An item for each tile. With `apart`, each leaves its sums in the workspace all the same."""
+
+    def __init__(self, tiles: Expr, apart: bool) -> None:
+        self.tiles, self.apart = tiles, apart
+        self.items = self.parts = tiles  # in the walk, and in the workspace
+        self.first_summed = wrap(0) if apart else tiles  # the tiles from here on are finished by a later launch
+        self.per_tile = wrap(1)
+
+    def item(self, state: State, index: Expr, name: str) -> Item:
+        return Item(index, index, wrap(0), None, wrap(not self.apart))
+
+    def parts_of(self, tile: Expr) -> tuple[Expr, Expr]:
+        """The first, and how many."""
+        return tile * self.per_tile, self.per_tile
+
+
+class Even(Whole):
+    """Every tile in the same number of parts, which are neighbours in the walk unless they are `layered`."""
+
+    def __init__(self, state: State, tiles: Expr, room: Expr, steps: Expr, layered: bool) -> None:
+        super().__init__(tiles, apart=True)
+        self.per_tile = wrap(state.strategy.split or filling(maximum(room, 0) // tiles, steps, minimum, maximum))
+        self.steps, self.layered = ceil_div(steps, self.per_tile), layered
+        if not layered:
+            state.require(tiles * self.per_tile <= MAX_ITEMS)
+            self.per_tile = argument(bounded(self.per_tile, 1, MAX_ITEMS))
+        self.items = self.parts = argument(bounded(tiles * self.per_tile, 1, MAX_ITEMS))
+
+    def item(self, state: State, index: Expr, name: str) -> Item:
+        if self.layered:
+            tile, part = index % self.tiles, state.declare(f"{name}_part", index // self.tiles)
+            index = part
+        else:
+            tile = state.declare(f"{name}_number", index // self.per_tile)
+            part = bounded(index - tile * self.per_tile, 0, self.per_tile.hi)
+        return Item(tile, index, part * argument(self.steps), argument(self.steps), wrap(0))
+
+
+class Stream(Whole):
+    """Whole rounds of whole tiles; then each workgroup takes an equal run of the steps that are left.
+
+    A run is no longer than a tile, so it is two items: the end of one tile, and perhaps the start of the next.
+    """
+
+    def __init__(self, state: State, tiles: Expr, room: Expr, steps: Expr, apart: bool) -> None:
+        super().__init__(tiles, apart)
+        self.room, self.steps = argument(maximum(room, 1)), argument(maximum(steps, 1))
+        state.require(self.room * self.steps <= MAX_ITEMS)
+        rest, run = streamed(tiles, self.room, self.steps, minimum, maximum)
+        self.run, self.first_summed = (
+            argument(bounded(run, 1, MAX_ITEMS)),
+            argument(bounded(tiles - rest, 0, MAX_ITEMS)),
+        )
+        self.items = argument(self.first_summed + select(rest > 0, 2 * self.room, 0))
+        self.parts = argument(select(rest > 0, self.room + rest, 0))
+
+    def item(self, state: State, index: Expr, name: str) -> Item:
+        direct, late = index < self.first_summed, maximum(index - self.first_summed, 0)
+        second = late >= self.room
+        runner = late - second * self.room
+        start = state.declare(f"{name}_run", bounded(runner * self.run, 0, MAX_ITEMS))
+        number = state.declare(f"{name}_left", start // self.steps + second)
+        offset = state.declare(f"{name}_into", bounded(start - number * self.steps, -MAX_ITEMS, MAX_ITEMS))
+        first = maximum(offset, 0)
+        steps = minimum(offset + self.run, self.steps) - first
+        exists = direct | ((steps > 0) & (self.first_summed + number < self.tiles))
+        tile = select(direct, index, minimum(self.first_summed + number, self.tiles - 1))
+        return Item(tile, runner + number, select(direct, 0, first), select(direct, self.steps, steps), direct, exists)
+
+    def parts_of(self, tile: Expr) -> tuple[Expr, Expr]:
+        number = tile - self.first_summed
+        first, last = (bounded(number * self.steps + each, 0, MAX_ITEMS) // self.run for each in (0, self.steps - 1))
+        return first + number, last - first + 1

@@ -66,11 +66,7 @@ class State:
         def spelled(value: Any) -> Any:
             if type(value) is tuple:
                 return tuple(map(spelled, value))
-            return (
-                spell(value, getattr(self.target, "operations", frozenset()), self.target.name)
-                if isinstance(value, Formula)
-                else value
-            )
+            return spell(value, self.target.operations, self.target.name) if isinstance(value, Formula) else value
 
         return type(op)(*map(spelled, attrs.astuple(op, recurse=False)))
 

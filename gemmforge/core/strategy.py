@@ -38,6 +38,7 @@ class Overlap(enum.StrEnum):
 
     NONE = "none"
     DEFERRED = "deferred"  # a finished tile waits in registers and is stored during the next one's first steps
+    LATE = "late"  # its sums wait there, so that the epilogue too runs beside those steps
 
 
 class Order(enum.StrEnum):
@@ -109,7 +110,7 @@ class Strategy:
     chunk: int = _field(lambda text: _count(text, 0), 0)  # stored at a time, along the atom's second axis; 0: all
     remainders: tuple[Mode, Mode, Mode] = _field(Mode, (Mode.SPLIT,) * 3, 3, "/")
     edges: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")
-    scales: tuple[str, str] = _field(str, (AUTO,) * 2, 2, "/")  # the way in which each operand's scales are applied
+    scales: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")  # the way in which each matrix's scales are applied
 
     def __str__(self) -> str:
         def spell(field: Any) -> str:

@@ -1,14 +1,16 @@
-"""The persistent iterator: which tiles of D a workgroup computes, in what order, and over which range of K."""
+"""The one iterator: which tiles of which product a workgroup computes, in what order, and over which range of K."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import attrs
 
-from gemmforge.core import ir
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, maximum, minimum, select, wrap
+from gemmforge.core import batching, ir, matrices, orders, splitting
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, round_up, select, wrap
+from gemmforge.core.matrices import HALF, Place
 from gemmforge.core.problem import MAX_SIZE, UNITS, K, M, N
-from gemmforge.core.splitting import filling
+from gemmforge.core.splitting import MAX_ITEMS
 from gemmforge.core.state import State
 
 MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last tile may start past the matrix
@@ -17,91 +19,159 @@ MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last til
 @attrs.frozen
 class Tile:
     origin: tuple[Expr, Expr]  # in D
-    remaining: tuple[Expr, Expr]  # rows and columns, in the tile's own steps, from there to D's end
+    remaining: tuple[Expr, Expr]  # rows and columns, in the tile's own steps, from there to D's end, or its group's
+    end: Expr  # that end, along m
+    place: Place
+    exists: Expr  # 0 for an item that is only there to keep the numbering simple; it has no steps
     lead: Expr  # the range of K starts this far before column 0; in a later part of K, that is negative
     steps: Expr  # along K
-    part: Expr  # of K
+    length: Expr  # of that range
+    part: Expr = attrs.field(factory=lambda: wrap(0))  # which of the workspace's sums it leaves,
+    direct: Expr = attrs.field(factory=lambda: wrap(1))  # unless it stores its result itself
+
+    def clipped(self, shape: tuple[int, int]) -> "Tile":
+        """With nothing remaining beyond its own shape."""
+        return attrs.evolve(
+            self, remaining=(minimum(self.remaining[0], shape[0]), minimum(self.remaining[1], shape[1]))
+        )
 
 
 class Walk:
-    """Clusters of workgroups take blocks of tiles in turn; a cluster of one takes single tiles.
+    """Clusters of workgroups take items in turn: each a block of tiles, and a range of K. A cluster may be of one.
 
-    Blocks are numbered down groups of `strategy.group` tiles along m, snaking along n, so that those in progress at one
-    time share their operands in the cache.
+    Blocks are numbered through each product in an order that has those in progress at one time share their operands in
+    the cache. With `halved`, each of a gated product's two matrices has blocks of its own.
     """
 
-    def __init__(self, state: State, operands: tuple[ir.Operand, ...], result: ir.Matrix, grain: int) -> None:
-        """With a `grain`, tiles start back at a multiple of that many bytes along the result's rows."""
-        self.strategy, self.operands, self.result, self.grain = state.strategy, operands, result, grain
-        cluster, sizes = self.strategy.cluster, [M, N]
+    def __init__(
+        self,
+        state: State,
+        operands: tuple[ir.Operand, ...],
+        results: Sequence[ir.Matrix],
+        shape: tuple[int, int],
+        grain: int,
+        halved: bool,
+        apart: bool,
+    ) -> None:
+        """Tiles have this `shape` in D, and with a `grain` start back at a multiple of that many bytes along its rows.
+
+        `results` are D and perhaps C. With `apart`, even whole tiles leave their sums in the workspace.
+        """
+        problem, strategy, result = state.problem, state.strategy, results[0]
+        self.strategy, self.operands, self.results, self.shape, self.grain = strategy, operands, results, shape, grain
+        cluster, sizes = strategy.cluster, [M, N]
         sizes[result.contiguous] += max(grain - result.alignment, 0) // result.dtype.size
-        self.counts = tuple(
-            argument(ceil_div(size, operand.shape[0] * operand.step * across) * operand.step)
-            for size, operand, across in zip(sizes, operands, cluster, strict=True)
+        down, across = (
+            argument(ceil_div(size, rows * operand.step * members) * operand.step)
+            for size, rows, operand, members in zip(sizes, shape, operands, cluster, strict=True)
         )
-        self.blocks = argument(bounded(self.counts[0] * self.counts[1], 1, ir.MAX_TILES // 4))
-        members = cluster[0] * cluster[1]
-        room = ceil_div(UNITS * self.strategy.resident - members + 1, members)
-        leads = (each.matrix.dtype.elements(each.grain) - 1 for each in operands if each.grain)
-        steps = ceil_div(K + sum(leads), self.strategy.tile[2])
-        self.parts = wrap(self.strategy.split or filling(maximum(room, 0) // self.blocks, steps, minimum, maximum))
-        self.part_steps = ceil_div(steps, self.parts)
-        self.count = argument(bounded(self.blocks * self.parts, 1, ir.MAX_TILES // 4))
-        self.stride = argument(minimum(self.count, select(room > 0, room, 1))) if self.strategy.resident else self.count
-        self.grid = self.stride * members
-        self.member = ir.WORKGROUP % members
+        span = (shape[0] * cluster[0], shape[1] * cluster[1])
+        self.bands = batching.Bands(state, span[0], orders.height(strategy)) if problem.batching.groups else None
+        self.triangle = orders.Triangle(problem.triangle, (down, across), span) if problem.triangle else None
+        self.counts = self.triangle.counts if self.triangle else (self.bands.room if self.bands else down, across)
+        self.batch, self.halves = matrices.batch(state), 1 + halved
+        tiles = math.prod(self.batch.values(), start=self.counts[0] * self.counts[1] * self.halves)
+        if not problem.plain:
+            state.require(tiles <= MAX_ITEMS)
+        self.blocks = argument(bounded(self.counts[0] * self.counts[1], 1, MAX_ITEMS))
+        self.members = cluster[0] * cluster[1]
+        room = ceil_div(UNITS * strategy.resident - self.members + 1, self.members)
+        self.cut = self._cut(state, argument(bounded(tiles, 1, MAX_ITEMS)), room, apart or halved)
+        self.count = self.cut.items
+        self.stride = argument(minimum(self.count, select(room > 0, room, 1))) if strategy.resident else self.count
+        self.grid = self.stride * self.members
+        self.member = ir.WORKGROUP % self.members
         # The chip deals workgroups out over its dies; renumbering keeps neighbouring tiles on one die's cache.
-        index, dies = ir.WORKGROUP // members, state.target.dies
+        index, dies = ir.WORKGROUP // self.members, state.target.dies
         die = index % dies
         renumbered = die * (self.stride // dies) + minimum(die, self.stride % dies) + index // dies
         self.first = bounded(renumbered, 0, self.count.hi - 1)
+        self.stop = self.count
+        if self.bands:  # every workgroup has at least one item, since a pipeline may start on it early
+            used = round_up(self.bands.count(), orders.height(strategy))
+            row = argument(bounded(across * self.halves * self.cut.per_tile, 1, MAX_ITEMS))
+            self.stop = maximum(bounded(used * row, 0, MAX_ITEMS), self.stride)
+
+    def _cut(self, state: State, tiles: Expr, room: Expr, apart: bool) -> splitting.Whole:
+        leads = (each.matrix.dtype.elements(each.grain) - 1 for each in self.operands if each.grain)
+        steps = ceil_div(K + sum(leads), self.strategy.tile[2])
+        if self.strategy.stream:
+            return splitting.Stream(state, tiles, room, steps, apart)
+        if self.strategy.split == 1:
+            return splitting.Whole(tiles, apart)
+        layered = splitting.reduces(state.target, state.problem, self.strategy)
+        return splitting.Even(state, tiles, room if self.strategy.resident else UNITS // self.members, steps, layered)
 
     @contextmanager
     def loop(self, state: State) -> Iterator[tuple[State, Expr]]:
-        """Yields the state of the loop over this workgroup's tiles, and the index to give to `tile`."""
+        """Yields the state of the loop over this workgroup's items, and the index to give to `tile`."""
         if not self.strategy.resident:
             yield state, self.first
             return
-        with state.loop("tile", self.first, self.count, self.stride) as (body, index):
+        if self.bands:
+            self.bands.read_count(state)
+        with state.loop("tile", self.first, self.stop, self.stride) as (body, index):
             yield body, index
 
     def is_last(self, index: Expr) -> Expr:
-        return index + self.stride >= self.count if self.strategy.resident else wrap(1)
+        return index + self.stride >= self.stop if self.strategy.resident else wrap(1)
 
     def tile(self, state: State, index: Expr, name: str = "tile") -> Tile:
-        """Computes where a tile lies, into variables whose names start with `name`."""
-        down, across = self.counts
-        height = max(self.strategy.group // self.strategy.cluster[0], 1)
-        index, part = bounded(index, 0, self.count.hi), wrap(0)
-        if self.strategy.split != 1:
-            index, part = index % self.blocks, state.declare(f"{name}_part", index // self.blocks)
-        group = index // argument(minimum(across * height, self.count))
-        within = bounded(index - group * argument(minimum(across * height, self.count)), 0, self.count.hi)
-        last, last_height = equal(group, argument((down - 1) // height)), (down - 1) % height + 1
-        column = select(last, within // last_height, within // height)
-        row = group * height + within - column * select(last, argument(last_height), height)
-        block = (row, select(equal(group % 2, 0), column, across - 1 - column))
-        members = (self.member % self.strategy.cluster[0], self.member // self.strategy.cluster[0])
+        """Computes where an item lies, into variables whose names start with `name`."""
+        item = self.cut.item(state, bounded(index, 0, self.count.hi), name)
+        tile, depth = self.whole(state, item.tile, self.member, name), self.strategy.tile[2]
+        tile = attrs.evolve(tile, part=item.part, direct=item.direct, exists=tile.exists & item.exists)
+        if item.steps is None and tile.exists.lo:
+            return tile
+        lead, steps = tile.lead, tile.steps
+        if item.steps is not None:
+            skipped = minimum(bounded(item.first, 0, K.hi), steps)
+            lead, steps = lead - skipped * depth, minimum(steps - skipped, item.steps)
+        steps = bounded(select(tile.exists, steps, 0), 0, steps.hi)
+        if not splitting.reduces(state.target, state.problem, self.strategy):  # so that less is live, and done again
+            lead, steps = state.declare(f"{name}_start", lead), state.declare(f"{name}_steps", steps)
+        length = bounded(minimum(maximum(K + lead, 0), steps * depth), 0, K.hi + tile.lead.hi)
+        return attrs.evolve(tile, lead=lead, steps=steps, length=length)
+
+    def whole(self, state: State, number: Expr, member: Expr, name: str) -> Tile:
+        """One member's tile of a block, with all of K."""
+        place = {HALF: number % 2} if self.halves > 1 else {}
+        number, exists, end = number // self.halves, wrap(1), M
+        if self.batch:
+            product = state.declare(f"{name}_product", number // self.blocks)
+            number = bounded(number - product * self.blocks, 0, MAX_ITEMS)
+            place |= matrices.numbered(self.batch, product)
+            place |= batching.pointers(state, (*(each.matrix for each in self.operands), *self.results), place)
+        count = self.count if splitting.reduces(state.target, state.problem, self.strategy) else self.blocks
+        block = orders.position(self.strategy, number, *self.counts, count)
+        if self.triangle:
+            pair, along = (bounded(each, 0, MAX_ITEMS) for each in block)
+            block, exists = self.triangle.unfold(
+                state.declare(f"{name}_pair", pair), state.declare(f"{name}_along", along)
+            )
+            exists = state.declare(f"{name}_exists", exists)
+        members = (member % self.strategy.cluster[0], member // self.strategy.cluster[0])
 
         # A cluster's tiles are the same class of rows in neighbouring bands, so that they move alike.
-        origins, lead = [], wrap(0)
-        for operand, number, member, width in zip(self.operands, block, members, self.strategy.cluster, strict=True):
-            band = operand.shape[0] * operand.step
-            number = bounded(number, 0, ir.MAX_TILES)
-            start = bounded(number // operand.step * width + member, 0, (MAX_SIZE + MAX_OVERHANG) // band) * band
-            origins.append(start + number % operand.step)
+        origins, lead, result = [], wrap(0), self.results[0]
+        for operand, rows, at, own, width in zip(
+            self.operands, self.shape, block, members, self.strategy.cluster, strict=True
+        ):
+            band, at = rows * operand.step, bounded(at, 0, ir.MAX_TILES)
+            start = bounded(at // operand.step * width + own, 0, (MAX_SIZE + MAX_OVERHANG) // band) * band
+            origins.append(start + at % operand.step)
+        if self.bands:
+            place["group"], start, end = self.bands.band(state, bounded(block[0], 0, MAX_ITEMS))
+            origins[0], exists = start + members[0] * self.shape[0], start < end
         if self.grain:
-            inner = self.result.contiguous
-            origins[inner] -= self.result.misalignment(origins[1 - inner], self.grain) // self.result.dtype.size
+            inner, moved = result.contiguous, matrices.placed(result, place)
+            origins[inner] -= moved.misalignment(origins[1 - inner], self.grain) // result.dtype.size
         m, n = (state.declare(f"{name}_{letter}", origin) for letter, origin in zip("mn", origins, strict=True))
+        place = {key: state.declare(f"{name}_at_{key}", value) for key, value in place.items()}
         for operand, origin in zip(self.operands, (m, n), strict=True):
             if operand.grain:
-                back = operand.matrix.misalignment(origin, operand.grain) // operand.matrix.dtype.size
-                lead = state.declare(f"{name}_lead", back)
-        remaining = (ceil_div(M - m, self.operands[0].step), ceil_div(N - n, self.operands[1].step))
-        depth = bounded(K, int(state.facts.ordinary), K.hi) + lead
-        steps = ceil_div(depth, self.strategy.tile[2])
-        if self.strategy.split != 1:
-            skipped = minimum(bounded(part * argument(self.part_steps), 0, K.hi), steps)
-            lead, steps = lead - skipped * self.strategy.tile[2], minimum(steps - skipped, argument(self.part_steps))
-        return Tile((m, n), remaining, lead, bounded(steps, 0, steps.hi), part)
+                matrix = matrices.placed(operand.matrix, place)
+                lead = state.declare(f"{name}_lead", matrix.misalignment(origin, operand.grain) // matrix.dtype.size)
+        remaining = (ceil_div(end - m, self.operands[0].step), ceil_div(N - n, self.operands[1].step))
+        steps = ceil_div(bounded(K, int(state.facts.ordinary), K.hi) + lead, self.strategy.tile[2])
+        return Tile((m, n), remaining, end, place, exists, lead, bounded(steps, 0, steps.hi), K + lead)
