@@ -41,13 +41,13 @@ def tensor_gemm(a, b, d, m, n, k, lda, ldb, ldd, TILE: tl.constexpr, MASK_K: tl.
     tl.store(d + rows * ldd + columns, total.to(tl.bfloat16), (rows < m) & (columns < n))
 
 
-def compile_triton(mask_k: bool, arch="gfx950", tile=TILE, waves=4, function=gemm):
+def compile_triton(mask_k: bool, arch="gfx950", tile=TILE, waves=4, function=gemm, stages=2):
     """With every hint that a call on aligned tensors below 2 GiB gives, and no cache."""
     constants = {"TILE": tile, "MASK_K": mask_k}
     signature = dict.fromkeys("abd", "*bf16") | dict.fromkeys(("m", "n", "k", "lda", "ldb", "ldd"), "i32")
     hints = {(i,): [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * (i < 3) for i in range(len(signature))}
     source = triton.compiler.ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
-    options = {"num_warps": waves, "num_stages": 2, "matrix_instr_nonkdim": 16}
+    options = {"num_warps": waves, "num_stages": stages, "matrix_instr_nonkdim": 16}
     target = triton.backends.compiler.GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True

@@ -104,6 +104,11 @@ def _print_code(data: dict[str, Any]) -> None:
     if loop := data["main_loop"]:
         print("\nMain loop: {} instructions, lines {} to {}".format(sum(loop["instructions"].values()), *loop["lines"]))
         print(", ".join(f"{count} {name}" for name, count in loop["instructions"].items()))
+    if loop := data["loop_cycles"]:
+        trip = "In the cycle model, a trip of {waves} waves takes {cycles:,.0f} cycles"
+        print(f"{trip}, and the {{multiplier}} unit multiplies for {{multiplying:.1%}}".format_map(loop))
+        for title, key in (("It is idle for", "idle"), ("Units at work", "busy")):
+            print(f"{title}: {', '.join(f'{name} {share:.1%}' for name, share in loop[key].items()) or 'nothing'}")
     print("\nLayouts, in one atom")
     for each in data["layouts"]:
         if each["lanes"] is None:

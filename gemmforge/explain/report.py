@@ -73,12 +73,23 @@ def explain(backend: Backend, problem: Problem, wishes: Wishes, entry: str | Non
         "refusals": _refusals({**refused, **ranking.refusals}, winner),
         "edges": _edges(backend, problem, facts, winner),
         "cycles": cycles[winner].as_data(target),
+        "loop_cycles": loop_cycles(backend, kernel, problem.dense_call()),
         "tiles": _tiles(program),
         "layouts": _layouts(program),
         "banks": None if reads is None else list(map(_banks, reads)),
         "shared_bytes": max(each.get("shared_bytes", 0) for each in kernel.module.resources.values()),
         **listing.annotate(kernel.module.assembly, program.atom.name),
     }
+
+
+def loop_cycles(backend: Backend, kernel: Kernel, call: Mapping[str, int]) -> Data | None:
+    """The main loop of the kernel's first entry, in the assembler's cycle model if it has one, for this call."""
+    if not hasattr(backend.assembler, "loop_cycles"):
+        return None
+    apart = {name: call[name] + (place << 40) for place, name in enumerate(("a", "b", "workspace"), 1)}
+    call = {**call, **apart, "units": backend.target.units, "alpha": 1, "beta": 0}
+    loops = (backend.assembler.loop_cycles(kernel.module, each.bind(call)) for each in kernel.entries[0].launches)
+    return max(filter(None, loops), key=lambda loop: loop["multiply_adds"], default=None)
 
 
 def _entry(problem: Problem, entry: str | None) -> tuple[Problem, Facts]:

@@ -104,12 +104,16 @@ class _Scheduler:
         self.clock = self.shadow = 0  # now, and when the last matrix instruction issued
 
     def _spacings(self) -> dict[Pipe, int]:
-        """What is not urgent runs at half its pipe's rate at most. What is spread ends half its latency early."""
+        """What is not urgent runs at half its pipe's rate at most. What is spread must still arrive before the next
+        trip takes it, at that rate from its start or, if there is a lazy barrier, midway.
+        """
+        counts = Counter(instruction.pipe for instruction in self.instructions)
         span = sum(self.instructions[index].pipe.interval for index in self.spine)
-        return {
-            pipe: max(2 * pipe.interval - pipe.issue, pipe.spread * (span - pipe.latency // 2) // count - pipe.issue)
-            for pipe, count in Counter(each.pipe for each in self.instructions).items()
-        }
+        midway, spacings = any(pipe.lazy for pipe in counts), {}
+        for pipe, count in counts.items():
+            early = pipe.latency // 2 if midway else max(pipe.latency - count * 2 * pipe.interval, 0)
+            spacings[pipe] = max(2 * pipe.interval, pipe.spread * (span - early) // count) - pipe.issue
+        return spacings
 
     def _deadlines(self) -> list[int]:
         fixed, end = {}, 0

@@ -50,7 +50,12 @@ def test_the_parts_add_up(arch):
     assert sum(first <= line <= last for line in data["multiply_lines"]) == each_step * max(strategy["unroll"], 1)
     if arch.startswith("gfx"):
         assert {each["instruction"] for each in data["banks"]} < set(data["main_loop"]["instructions"])
-    assert "Multiplies are green" in page.render(json.loads(json.dumps(data)))
+        loop = data["loop_cycles"]
+        assert first <= loop["lines"][0] < loop["lines"][1] == last
+        assert loop["multiply_adds"] == math.prod(strategy["tile"]) * max(strategy["unroll"], 1) * loop["workgroups"]
+        assert loop["multiplying"] + sum(loop["idle"].values()) == pytest.approx(1)
+    drawn = page.render(json.loads(json.dumps(data)))
+    assert "Multiplies are green" in drawn and ("in the cycle model" in drawn) == arch.startswith("gfx")
 
 
 def test_it_explains_what_generate_writes(capsys, tmp_path):

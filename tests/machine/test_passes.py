@@ -159,21 +159,24 @@ def test_suits_keeps_registers_out_of_each_others_bank():
     assert (first.index, second.index) == (0, 3)
 
 
-def shadowed(pipe, count, multiplies):
+def shadowed(pipe, count, multiplies, *others):
     """The schedule of independent instructions, whose results the next trip needs, among multiplies of 16 cycles."""
     program = Program()
     block, total = add_block(program), program.register((A,))
     block.instructions += [op("L", [program.register((V,))], pipe=pipe) for _ in range(count)]
     matrix = Pipe("matrix", interval=16, matrix=True)
     block.instructions += [op("M", [total], [total], matrix) for _ in range(multiplies)]
+    block.instructions += others
     schedule(program, V, 64)
     return "".join(names(block))
 
 
-def test_spread_loads_are_spaced_over_the_block_but_for_half_their_latency():
-    pipe = Pipe("load", latency=128, interval=8, queued=True, counter=LOAD.counter)
-    assert shadowed(pipe, 4, 20) == "ML" * 4 + "M" * 16
-    assert shadowed(attrs.evolve(pipe, spread=True), 4, 20) == "MLMMM" * 4 + "M" * 4
+def test_spread_loads_are_spaced_over_the_block_and_end_early_beside_a_lazy_barrier():
+    pipe = Pipe("load", latency=128, interval=16, queued=True, counter=LOAD.counter)
+    assert shadowed(pipe, 4, 20) == "MLM" * 4 + "M" * 12
+    spread, barrier = attrs.evolve(pipe, spread=True), op("B", pipe=Pipe("barrier", lazy=True))
+    assert shadowed(spread, 4, 20) == "MLMMMM" * 4
+    assert shadowed(spread, 4, 20, barrier).replace("B", "") == "MLMMM" * 4 + "M" * 4
 
 
 def test_a_lead_leaves_less_of_each_shadow():

@@ -4,8 +4,6 @@ import numpy as np
 
 from gemmforge.core import ir
 from gemmforge.core.kernel import SharedRead
-from gemmforge.core.layout import COLUMN
-from gemmforge.core.problem import VECTOR
 from gemmforge_amd_common.context import Context
 
 
@@ -13,12 +11,9 @@ def shared_reads(program: ir.Program) -> list[SharedRead]:
     context, reads = Context(program), []
     banks, lanes = context.features.banks, np.arange(context.lanes)
     for operand in program.operands:
-        storage, dtype = context.storage[operand.name], operand.matrix.dtype
-        if storage.transposing:
-            name, width = storage.transposing.name, storage.transposing.width
-        else:
-            width = min(dtype.bytes(storage.reads.run("register", COLUMN)), VECTOR)
-            name = f"ds_read_b{8 * width}"
+        storage = context.storage[operand.name]
+        dtype, width = storage.dtype, storage.width
+        name = storage.transposing.name if storage.transposing else f"ds_read_b{8 * width}"
         name = context.features.dialect.spellings.get(name, name)
         addresses = storage.start + dtype.bytes(storage.layout.offset(*storage.reads.coordinates(lane=lanes)))
         reads.append(
