@@ -246,3 +246,14 @@ def test_spoiling_the_default_loop_costs_a_tenth_or_more(spoil):
 @pytest.mark.parametrize(("arch", "layout"), [("gfx950", "crr"), ("gfx942", "rcr")])
 def test_the_loop_for_odd_strides_is_close_to_the_aligned_one(arch, layout):
     assert rate(arch, layout) / rate(arch, layout, 4095) <= 1.3
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+def test_it_reads_a_peer_s_loop_without_its_arguments():
+    pytest.importorskip("triton")
+    from amd_peer import compile_triton
+
+    theirs = compile_triton(True, "gfx950", (64, 64, 64))
+    loop = model(theirs.asm["amdgcn"], "gfx950", 256, dynamic_lds=theirs.metadata.shared)
+    assert loop.multiply_adds == 64**3 * loop.workgroups and loop.guessed == 0
+    assert loop.multiplying <= 0.36  # 16 KiB for 128 cycles of multiplying, at 44 KiB in 1,000 cycles
