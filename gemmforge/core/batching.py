@@ -39,7 +39,7 @@ class Band(NamedTuple):
 
 
 class Bands:
-    """Each group's rows in bands of one height. A pass lists them in order, so that a tile finds its own in one load."""
+    """Each group's rows in bands of one height. A pass lists them in order, so a tile finds its own in one load."""
 
     def __init__(self, state: State, height: int, multiple: int) -> None:
         """The list has room for the most bands that there can be, rounded up to `multiple`."""

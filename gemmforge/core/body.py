@@ -10,6 +10,7 @@ from gemmforge.core import batching, ir, lanes, matrices, splitting, sums
 from gemmforge.core.edges import Choice, EdgeStrategy
 from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, substitute, variable, wrap
 from gemmforge.core.formula import Formula
+from gemmforge.core.kernel import Finish
 from gemmforge.core.layout import Layout
 from gemmforge.core.matrices import HALF
 from gemmforge.core.problem import MAX_PITCH, READS_C, K, M
@@ -26,13 +27,13 @@ from gemmforge.errors import Refusal
 class Gemm:
     """for tile in walk: start; for step in range(tile.steps): load, multiply; finish."""
 
-    def __init__(self, state: State, choices: tuple[Choice, Choice, Choice]) -> None:
+    def __init__(self, state: State, choices: tuple[Choice, Choice, Choice], custom: Finish | None = None) -> None:
         problem, strategy = state.problem, state.strategy
         for choice in choices:
             route = " then ".join(each.name for each in (choice.adapter, choice.edge) if each)
             state.decide(f"{choice.access.name.upper()} edges: {route}")
         self.operands = tuple(_operand(state, axis, choice) for axis, choice in enumerate(choices[:2]))
-        self.result, self.stores = Result(state), choices[2]
+        self.result, self.stores, self.custom = Result(state), choices[2], custom
         for choice, matrix in zip(choices, (*(x.matrix for x in self.operands), self.result.matrix), strict=True):
             # Calls that do not meet the entry's facts are put to this test too, so its pitch promises nothing.
             pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
@@ -175,6 +176,12 @@ class Gemm:
         def without_c(state: State) -> None:
             self.store(state, tile, self._coded(tile, False), self.accumulator)
 
+        def with_custom(state: State) -> None:
+            assert self.custom
+            self.hold(state, tile, self.accumulator, raw=False)
+            self.custom(state, tile, self.accumulator)
+            self.store(state, tile, Formula("accumulator", dtype=self.accumulator.dtype), self.accumulator)
+
         def by_lanes(state: State) -> None:
             state.emit(lanes.Elements(self.accumulator, functools.partial(self._put, state.fork(), tile)))
 
@@ -192,7 +199,9 @@ class Gemm:
                 inside.emit(ir.Note("epilogue"))
                 apart = equal(tile.direct, 0) if not state.strategy.atomic else 0
                 cases = [(apart, leave), (self.result.by_lanes | self._on_diagonal(state, tile), by_lanes)]
-                return inside.branch([*cases, (_reads_c(state), with_c), (1, without_c)])
+                return inside.branch(
+                    [*cases, (bool(self.custom), with_custom), (_reads_c(state), with_c), (1, without_c)]
+                )
 
     def hold(self, state: State, tile: Tile, held: ir.Fragment, raw: bool) -> None:
         """Keeps the result in registers for `store`: after the epilogue, or as `raw` sums."""
@@ -200,10 +209,11 @@ class Gemm:
         def compute(formula: Formula, state: State) -> None:
             window = self.result_window(tile, *self.extents(state, tile))
             state.emit(ir.Compute(formula, self.accumulator, attrs.evolve(window, shape=held.shape), held))
-            if any(matrix.name == "c" for matrix in formula.leaves("load")):
+            if held != self.accumulator and any(matrix.name == "c" for matrix in formula.leaves("load")):
                 self.discard(state)
 
-        self._shift(state, tile)
+        if held != self.accumulator:
+            self._shift(state, tile)
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
             if raw:

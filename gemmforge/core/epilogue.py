@@ -52,6 +52,7 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
     inputs: tuple[Input, ...] = ()
     gated: bool = False
+    custom: bool = False  # a caller's own tile IR follows it, of which the problem says nothing more
 
     @classmethod
     def record(

@@ -9,7 +9,7 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 | integer | the expression `detail`, which fits an i32 |
 | lane | the lane variable that `detail` names (see `lanes`) |
 | accumulator | in a Store or Compute: the element of its source |
-| element | there: `detail` is (a fragment laid out as the accumulator, rows to add, columns to add): in the same lane |
+| element | there: `detail` is (a fragment laid out as the accumulator, rows, columns): that far on, in this lane |
 | load | there: the Matrix `detail` at the element's own position; one that is not `plain` is read through `locate` |
 | position | there: the element's row (`detail` 0) or column (1) in its matrix |
 

@@ -96,7 +96,8 @@ class _Waves:
                 case lanes.Elements():
                     yield from self.hand_over(op)
                 case ir.Copy() | ir.Write() | ir.Read() | ir.Mask() | ir.Zero() | ir.Mma() | ir.Shift() | ir.Compute():
-                    for self.values["team"] in reversed(range(self.program.strategy.teams)):
+                    for team in reversed(range(self.program.strategy.teams)):
+                        self.values["team"] = team
                         self.execute(op)
                 case _:
                     self.execute(op)

@@ -14,7 +14,9 @@ from gemmforge.core.target import Target
 
 if TYPE_CHECKING:
     from gemmforge.core.edges import EdgeStrategy
-    from gemmforge.core.ir import Program
+    from gemmforge.core.ir import Fragment, Program
+    from gemmforge.core.state import State
+    from gemmforge.core.tiles import Tile
 
 
 @attrs.frozen
@@ -71,6 +73,7 @@ class Assembler(Protocol):
 
 Selector = Callable[["Program"], Function]
 Allocator = Callable[[Function], Function]
+Finish = Callable[["State", "Tile", "Fragment"], None]
 
 
 @attrs.frozen(eq=False)
@@ -83,3 +86,4 @@ class Backend:
     allocate: Allocator
     edges: tuple[EdgeStrategy, ...]
     assembler: Assembler
+    finish: Finish | None = None  # a caller's own tile IR, between the epilogue and the store

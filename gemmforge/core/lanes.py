@@ -1,7 +1,7 @@
 """The part of the tile IR that says what each lane does, on 32-bit words, and functions that write it in any type.
 
 A lane variable is a formula's leaf: it keeps its value round a loop and can be given another. Addresses and guards are
-expressions that may differ between lanes, through THREAD or an Index; the conditions of If and Loop still may not differ
+expressions that may differ between lanes, through THREAD or an Index; the conditions of If and Loop may not differ
 within a wave. These operations can stand anywhere in a program, and a pass has no others. A target that selects them
 has "lanes" among its `operations`.
 """
@@ -44,7 +44,7 @@ class Let(ir.Computing):
 
 @attrs.frozen
 class Index(ir.Computing):
-    """Gives a variable of expressions an i32 within its bounds. Unless its level is LANE, a wave's lanes agree on it."""
+    """Gives a variable of expressions an i32 within its bounds. Below the level LANE, a wave's lanes agree on it."""
 
     variable: Expr
     value: Formula

@@ -69,13 +69,15 @@ def check(target: Target, problem: Problem, strategy: Strategy) -> None:
     uneven = parted or strategy.stream or strategy.teams > 1 or problem.batching.groups or problem.triangle
     if strategy.overlap != Overlap.NONE and (uneven or (problem.epilogue.gated and strategy.overlap != Overlap.LATE)):
         raise Refusal("stores can be deferred only where all tiles have the same steps, and are stored whole")
+    if problem.epilogue.custom and (uneven or strategy.overlap != Overlap.NONE or problem.scale != problem.accumulate):
+        raise Refusal("a caller's own tile IR needs all of a tile's sums in one team's accumulator")
     if strategy.tile[2] % (granules(target.atom(strategy.atom), strategy)[2] * strategy.teams):
         raise Refusal(f"a step of {strategy.tile[2]} along k is not whole atoms for each of {strategy.teams} teams")
     if strategy.teams > 1 and "teams" not in target.operations:
         raise Refusal(f"{target.name} does not split K among a workgroup's waves")
-    if (parted or strategy.stream) and not reduces(target, problem, strategy):
-        if not {"lanes", "stacks"} <= target.operations or problem.accumulate.complex:
-            raise Refusal(f"{target.name} cannot add up parts of K in {problem.accumulate}")
+    adds = {"lanes", "stacks"} <= target.operations and not problem.accumulate.complex
+    if (parted or strategy.stream) and not (adds or reduces(target, problem, strategy)):
+        raise Refusal(f"{target.name} cannot add up parts of K in {problem.accumulate}")
     if problem.batch_invariant and (strategy.split == 0 or strategy.stream or strategy.atomic):
         raise Refusal("these parts of K depend on m, which batch_invariant forbids")
     if strategy.stream and (parted or not strategy.resident or problem.batching.groups or problem.epilogue.gated):
