@@ -20,10 +20,10 @@ _NEWER_FIELDS = ("stream", "atomic", "teams", "walk")
 
 def untried(problem: Problem, strategy: Strategy) -> bool:
     """Whether the kernel has anything that only the emulator has run: all but single, plain products of floats."""
-    plain = Problem(problem.a, problem.a, problem.d, problem.c, problem.bias, problem.accumulate, problem.layout)
     defaults = attrs.fields_dict(Strategy)
     return (
-        attrs.evolve(problem.shapeless, deterministic=True, batch_invariant=False) != plain.shapeless
+        not problem.plain
+        or problem.a != problem.b
         or not {problem.a, problem.d, problem.c, problem.bias} <= {BF16, F16, TF32, F32, F64, None}
         or any(getattr(strategy, name) != defaults[name].default for name in _NEWER_FIELDS)
         or strategy.overlap not in (Overlap.NONE, Overlap.DEFERRED)

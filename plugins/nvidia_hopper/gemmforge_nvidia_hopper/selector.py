@@ -203,7 +203,7 @@ class Selector(Control):
         registers, dtype = self.registers(fragment), lanes.number_type(fragment.dtype)
         sums = [Formula("lane", (), f"{fragment.name}_{register.number}", dtype) for register in registers]
         self.writer.lane_variables |= zip(sums, registers, strict=True)
-        threads = (*layout.digits("lane"), *layout.digits("wave"), (self.strategy.teams, None, 0))
+        threads = (*layout.digits("lane"), *layout.digits("wave"))
         block = op.write(Layout.of(thread=threads, register=layout.digits("register")), sums)
         with self.writer.sealed(ir.assigned(block)):
             self.block(block)

@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import attrs
+
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, Level, bounded, maximum, minimum, round_up, select, wrap
 from gemmforge.core.layout import ROW
-from gemmforge.core.problem import VECTOR
+from gemmforge.core.problem import VECTOR, M
 from gemmforge.core.strategy import Strategy
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import tma, vectors
@@ -113,15 +115,14 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
 def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
     """The copy engine knows where the matrix ends, but not where a group does: those last rows are for the lanes."""
     matrix, valid = piece.matrix, piece.valid[0]
-    if any(each.level > Level.HOST for each in (matrix.base, *matrix.extents)):
-        drain_vectors(selector, piece, staging)
-    elif selector.program.problem.batching.groups and valid is not None:
-        with selector.when(valid >= piece.shape[0]):
-            _copy_boxes(selector, piece, staging)
+    grouped = matrix.extents[0].level > Level.HOST
+    if grouped:
+        piece = attrs.evolve(piece, matrix=attrs.evolve(matrix, extents=(M, matrix.extents[1])))
+    with selector.when(valid >= piece.shape[0] if grouped and valid is not None else wrap(1)):
+        _copy_boxes(selector, piece, staging)
+    if grouped and valid is not None:
         with selector.when((valid > 0) & (valid < piece.shape[0])):
             drain_vectors(selector, piece, staging)
-    else:
-        _copy_boxes(selector, piece, staging)
 
 
 def _copy_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:

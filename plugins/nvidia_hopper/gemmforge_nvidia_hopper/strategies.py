@@ -52,10 +52,10 @@ SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fi
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
     """Those that should fit the registers; failing any, all that were wished for, so that a refusal says why."""
     offered = list(_offered(problem, facts, wishes))
-    return [each for each in offered if _spare_registers(problem, each) >= _headroom(problem, each)] or offered
+    return [each for each in offered if spare_registers(problem, each) >= _headroom(problem, each)] or offered
 
 
-def _spare_registers(problem: Problem, strategy: Strategy) -> int:
+def spare_registers(problem: Problem, strategy: Strategy) -> int:
     """Of a consumer, beside its fragments."""
     (m, n, depth), threads = strategy.tile, Threads.of(strategy)
     lanes, width = strategy.waves[strategy.swap] * WARPGROUP, strategy.tile[not strategy.swap]
@@ -90,6 +90,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
     if not all(8 <= each.bits <= 32 for each in (problem.d, problem.c, problem.bias) if each):
         return
     clusters = _wished(wishes, "cluster", [(1, 1), (2, 1), (1, 2)] if facts.ordinary else [(1, 1)])
+    streams = facts.ordinary and min(problem.a.bits, problem.b.bits) <= 8 and not wishes.keys() & {"split", "stream"}
     for swap in _wished(wishes, "swap", [False, True]):
         order = -1 if swap else 1
         if not (fed := _fed(problem, order)):
@@ -112,6 +113,8 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 edges=edges,
             )
             yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
+            if streams and "interleave" not in edges:
+                yield from _fitted(problem, facts, attrs.evolve(strategy, stream=True, **wishes), wishes)
             if (
                 facts.ordinary
                 and rows <= (192 if expanding else 128)
@@ -191,9 +194,9 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
 
     chunks = _wished(wishes, "chunk", [0, 256 // size, 128 // size])
     chunk = max(chunks, key=lambda chunk: min(stages(chunk), 4 if m * n > 128 * 128 else 5))
-    accumulator, spare = m * n // (waves * WARPGROUP), _spare_registers(problem, strategy)
+    accumulator, spare = m * n // (waves * WARPGROUP), spare_registers(problem, strategy)
     # Stores inside the loop need more for their addresses, the more so if lanes make them, or load C as well.
     deferring = accumulator * size // 4 + (40 if strategy.edges[2] == "shift" or problem.c else 16)
-    defers = facts.ordinary and strategy.resident and strategy.split == 1 and spare >= deferring
+    defers = facts.ordinary and strategy.resident and strategy.split == 1 and not strategy.stream and spare >= deferring
     for overlap in (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
         yield attrs.evolve(strategy, stages=max(stages(chunk), 1), chunk=chunk, overlap=overlap)

@@ -8,6 +8,7 @@ share their misalignment and have a legal stride, and their map starts at the 16
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -174,10 +175,12 @@ def objection(access: Access, classes: bool = False) -> str | None:
     batching, gated = access.problem.batching, access.problem.epilogue.gated and access.name == "b"
     if batching.pointers and not access.scratch:
         return "a tensor map needs an address that the host knows"
-    if (access.step > 1 or access.grain) and (batching.groups or batching.dimensions or gated):
+    if (access.step > 1 or access.grain) and batching.dimensions:
         return "interleaved tiles serve single matrices"
-    if classes and (gated or (batching.strides(access.name) and not access.k_major)):
+    if classes and access.problem.distances(access.name) and not access.k_major:
         return "of several matrices, it serves only those that lie end to end and are contiguous along k"
+    if classes:
+        return None
     if gated and not access.k_major and access.shape[1] * access.dtype.size % 64:
         return "each half of a tile's rows must be a multiple of 32 bytes"
     if gated and access.k_major and access.shape[0] % (16 * access.strategy.cluster[0]):
@@ -185,18 +188,18 @@ def objection(access: Access, classes: bool = False) -> str | None:
     return None
 
 
-def _unstacked(matrix: ir.Matrix) -> tuple[ir.Matrix, list[ir.Layer]]:
-    """The first matrix of a stack, and the layers that tiles move along, the innermost first.
+def _unstacked(matrix: ir.Matrix, layers: Iterable[ir.Layer]) -> tuple[ir.Matrix, list[ir.Layer]]:
+    """The first matrix along these layers of its stack, and the layers as a tensor map has them, the innermost first.
 
     A layer whose stride is 0 becomes one of a single matrix, since the driver documents no map with such a stride.
     """
-    moving = [layer for layer in matrix.stack[::-1] if layer.at.level > Level.HOST and layer.stride.hi]
-    first = attrs.evolve(matrix, address=sum((-layer.at * layer.stride for layer in moving), matrix.address), stack=())
-    counts = [select(layer.stride > 0, maximum(layer.extent, 1), 1) for layer in moving]
-    return first, [
-        ir.Layer(minimum(layer.at, argument(count - 1)), count, select(layer.stride > 0, layer.stride, VECTOR))
-        for layer, count in zip(moving, counts, strict=True)
-    ]
+    address, mapped = matrix.address, []
+    for layer in layers:
+        address -= layer.at * layer.stride
+        count = select(layer.stride > 0, maximum(layer.extent, 1), 1)
+        at, stride = minimum(layer.at, argument(count - 1)), select(layer.stride > 0, layer.stride, VECTOR)
+        mapped.append(layer._replace(at=at, extent=count, stride=stride))
+    return attrs.evolve(matrix, address=address, stack=()), mapped[::-1]
 
 
 def piled(matrix: ir.Matrix) -> tuple[Expr, Expr, Expr]:
@@ -205,7 +208,7 @@ def piled(matrix: ir.Matrix) -> tuple[Expr, Expr, Expr]:
     Unaligned matrices differ in their misalignment, and so only then do the classes of their rows share tensor maps.
     """
     first, rows, dense = wrap(0), matrix.extents[0], wrap(1)
-    for layer in _unstacked(matrix)[1]:
+    for layer in _unstacked(matrix, matrix.stack)[1]:
         dense &= (layer.extent < 2) | equal(layer.stride, rows * matrix.dtype.bytes(matrix.pitch))
         first, rows = first + layer.at * argument(rows), minimum(rows * layer.extent, MAX_SIZE + 1)
     return first, rows, dense & (rows <= MAX_SIZE)
@@ -218,9 +221,11 @@ def source(
 
     Where `short` is 1, the box is the matrix's last and has only the rows that are left.
     """
-    (matrix, layers), size = _unstacked(window.matrix), window.matrix.dtype.size
+    classes, size = isinstance(arrangement, Classes), window.matrix.dtype.size
+    moving = (layer for layer in window.matrix.stack if classes or layer.at.level > Level.HOST)
+    matrix, layers = _unstacked(window.matrix, moving)
     row, column = in_memory_order(matrix, window.position(*in_memory_order(matrix, (box.row, box.column))))
-    if layers and isinstance(arrangement, Classes):
+    if layers and classes:
         first, total, _ = piled(window.matrix)
         matrix = attrs.evolve(matrix, extents=(bounded(total, 1, MAX_SIZE), matrix.extents[1]))
         row, layers = bounded(row + first, 0, (1 << 31) - 1), []
@@ -249,8 +254,9 @@ def load(selector: Selector, op: ir.Copy, grain: int) -> None:
     operand, writer, view = op.operand, selector.writer, op.destination
     assert isinstance(view, ir.View)
     arrangement, (place, mask) = selector.arrangements[operand], selector.sharers(operand)
-    if view.shape[0] * math.prod(arrangement.pieces) != operand.shape[0]:
-        raise Refusal(f"{operand.edge.name} cannot copy {view.shape[0]} of a tile's {operand.shape[0]} rows")
+    if view.shape == operand.shape and isinstance(arrangement, Panels):
+        arrangement = attrs.evolve(arrangement, pieces=(1, 1))
+    assert view.shape[0] * math.prod(arrangement.pieces) == operand.shape[0]
     row, column = in_memory_order(operand.matrix, view.origin)
     start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
     trim = Trim(op.source, arrangement, anywhere=selector.program.problem.batching.groups and operand.axis == 0)

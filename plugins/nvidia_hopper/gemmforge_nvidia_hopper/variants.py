@@ -1,28 +1,60 @@
-"""How the strategies on offer change for batches, groups and teams."""
+"""How the strategies on offer change for batches, fused epilogues and teams."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import attrs
 
 from gemmforge.core.problem import LINE, Facts, Problem
-from gemmforge.core.strategy import Mode, Overlap, Strategy, Wishes
+from gemmforge.core.strategy import Overlap, Strategy, Wishes
 from gemmforge_nvidia_hopper import strategies
-from gemmforge_nvidia_hopper.target import ATOM_ROWS
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARPGROUP
 
 CROWD = 4  # workgroups on an SM, if each has a small tile of a batch: one's latencies then hide behind the others' work
 SMALL_WIDTHS = (8, 16, 24, 32, 48, 64)
 UNSTAGED_WIDTH = 32  # up to which unaligned results leave straight from the registers
+LATE_CHUNK = 32
+STREAMED = ((128, 128), (128, 192), (128, 256))  # along the atom's axes
 
 
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
     offered = strategies.candidates(problem, facts, wishes)
     if small := list(_small(problem, facts, wishes)):
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
-    if problem.batching.groups and facts.ordinary:
-        # A group's last rows are stored by the lanes. With a clean body, that code stays out of the loop along K.
-        offered = [attrs.evolve(each, remainders=(Mode.SPLIT, *each.remainders[1:])) for each in offered]
-    return offered
+    if problem.epilogue.steps and facts.ordinary:
+        offered += _late(problem, facts, wishes)
+    if not problem.plain and facts.ordinary and not wishes.keys() & {"stream", "split"}:
+        offered += _streamed(offered)
+    return [_with_scratch(problem, each) for each in offered] if wishes.get("teams", 1) > 1 else offered
+
+
+def _late(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
+    """The epilogue's function runs beside the next tile's first steps, if registers can hold a second tile of sums.
+
+    Each step gets a part that takes the special function unit no longer than the step takes the matrix unit.
+    """
+
+    def fits(strategy: Strategy) -> bool:
+        sums = math.prod(strategy.tile[:2]) // (strategy.waves[strategy.swap] * WARPGROUP)
+        whole = strategy.split == 1 and strategy.overlap == Overlap.NONE and strategy.resident == 1
+        return whole and strategy.edges[2] == "tma" and strategies.spare_registers(problem, strategy) >= sums + 16
+
+    offered = strategies.candidates(problem, facts, {"chunk": LATE_CHUNK, "split": 1, **wishes})
+    return [attrs.evolve(each, overlap=Overlap.LATE) for each in offered if fits(each)]
+
+
+def _streamed(offered: list[Strategy]) -> list[Strategy]:
+    whole = (each for each in offered if each.split == 1 and each.overlap == Overlap.NONE and each.cluster == (1, 1))
+    return [attrs.evolve(each, stream=True) for each in whole if each.tile[:2][:: -1 if each.swap else 1] in STREAMED]
+
+
+def _with_scratch(problem: Problem, strategy: Strategy) -> Strategy:
+    """Takes from the ring what teams need to add up their sums."""
+    m, n, depth = strategy.tile
+    scratch = problem.accumulate.bytes(m * n * (strategy.teams - 1))
+    slot = problem.a.bytes(m * depth) + problem.b.bytes(n * depth)
+    return attrs.evolve(strategy, stages=max(strategy.stages - -(-scratch // slot), 1))
 
 
 def _is_small(strategy: Strategy) -> bool:
