@@ -39,7 +39,6 @@ class Gemm:
             pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
             state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))
         m, n, k = granules(state.atom, strategy)
-        self.granules = (m, n, k * strategy.teams)
         self.accumulator = ir.Fragment("accumulator", state.atom.types[2], strategy.tile[:2])
         # Sums that need scaling, or more bits, every so much of k are first made apart from the accumulator.
         self.period = promotion(problem, state.atom.promote)
@@ -55,6 +54,7 @@ class Gemm:
         # A gated product's two matrices each fill half of B's tile, so that a lane holds both values of each result.
         self.paired = splitting.pairs(state.target, problem, strategy, choices[1].edge.halves) and not self.result.apart
         shape, halved = (strategy.tile[0], strategy.tile[1] // (1 + self.paired)), problem.epilogue.gated > self.paired
+        self.granules = (m, min(n, shape[1]), k * strategy.teams)
         results = [each for each in (self.result.matrix, self.result.c) if each]
         self.walk = Walk(state, self.operands, results, shape, self.stores.access.grain, halved, self.result.apart)
         cut, layered = self.walk.cut, splitting.reduces(state.target, problem, strategy)

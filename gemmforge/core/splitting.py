@@ -12,12 +12,13 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.layout import COLUMN
 from gemmforge.core.problem import Batching, Facts, Problem
 from gemmforge.core.scaling import promotion
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode, Overlap, Route, Strategy, Wishes
 from gemmforge.core.target import Target
-from gemmforge.core.tiling import fragment_rows, granules
+from gemmforge.core.tiling import accumulator_layout, fragment_rows, granules
 from gemmforge.core.types import F32, DType
 from gemmforge.errors import Refusal
 
@@ -56,6 +57,10 @@ def pairs(target: Target, problem: Problem, strategy: Strategy, halves: bool) ->
         return False
     atom = target.atom(strategy.atom)
     piece = fragment_rows(strategy)[1] if strategy.routes[1] == Route.REGISTERS else granules(atom, strategy)[1]
+    if atom.asynchronous:  # it reads the whole tile in place, so the halves need only leave each lane its own columns
+        spread = accumulator_layout(atom, strategy)
+        digits = (each for name in ("lane", "wave") for each in spread.digits(name) if each.axis == COLUMN)
+        piece = max((each.size * each.stride for each in digits), default=1)
     return not (strategy.tile[1] % (2 * piece) or promotion(problem, atom.promote))
 
 
