@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import attrs
 
 from gemmforge.core.problem import LINE, Facts, Problem
-from gemmforge.core.strategy import Overlap, Strategy, Wishes
+from gemmforge.core.strategy import Mode, Overlap, Strategy, Wishes
 from gemmforge_nvidia_hopper import strategies
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARPGROUP
 
