@@ -54,11 +54,6 @@ def minimum(x: Any, y: Any) -> Any:
     return formula.apply("min", x, y) if _recording(x, y) else np.minimum(x, y)
 
 
-def equal(x: Any, y: Any) -> Any:
-    """Use this, and not ==."""
-    return formula.equal(x, y) if _recording(x, y) else np.equal(x, y)
-
-
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     if _recording(condition):
         return formula.where(condition, then, otherwise)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from gemmforge import math
-from gemmforge.core.formula import Formula, alike
+from gemmforge.core.formula import RECORDING, Formula, alike
 from gemmforge.core.types import DType, dtype
 from gemmforge.errors import RequestError
 
@@ -62,6 +62,7 @@ class Epilogue:
         if len(inputs) > MAX_INPUTS:
             raise RequestError(f"an epilogue takes at most {MAX_INPUTS} inputs, not {len(inputs)}")
         arguments = [Formula("argument", (), number, scale) for number in range(1 + gated + len(inputs))]
+        recording = RECORDING.set(True)
         try:
             result = function(*arguments)
             if not isinstance(result, Formula | int | float):
@@ -71,6 +72,8 @@ class Epilogue:
                 f"the epilogue cannot be recorded: {error}. It is called with {len(arguments)} value(s), and may use "
                 "Python's arithmetic, numbers and gemmforge.math; pass it tensors through `inputs`"
             ) from error
+        finally:
+            RECORDING.reset(recording)
         result = alike(result, arguments[0])[0]
         if result.dtype.integer < scale.integer:
             raise RequestError(

@@ -30,7 +30,10 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from contextvars import ContextVar
+from numbers import Real
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -41,6 +44,7 @@ from gemmforge.core.types import F32, I32, DType
 
 Value = TypeVar("Value")
 _NODES: WeakValueDictionary[tuple[Any, ...], Formula] = WeakValueDictionary()
+RECORDING = ContextVar("recording", default=False)  # a user's function is running, whose == compares values
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Number], Formula]:
@@ -48,7 +52,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Number], F
 
 
 class Formula:
-    """Python's operators build these, and convert as C does. A comparison is an i32, 0 or 1; `equal` is for ==."""
+    """Python's operators build these, and convert as C does. A comparison is an i32, 0 or 1, but see RECORDING for ==."""
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "op")
     __array_ufunc__ = None
@@ -92,6 +96,10 @@ class Formula:
     def __neg__(self) -> Formula:
         return self * -1
 
+    def __invert__(self) -> Formula:
+        """Of a comparison, as in numpy."""
+        return where(self, 0, 1)
+
     def __abs__(self) -> Formula:
         return apply("abs", self)
 
@@ -112,6 +120,14 @@ class Formula:
     def __ge__(self, other: Number) -> Formula:
         return choose("le", other, self, 1, 0)
 
+    def __eq__(self, other: Any) -> Any:
+        return equal(self, other) if RECORDING.get() and isinstance(other, Formula | Real) else self is other
+
+    def __ne__(self, other: Any) -> Any:
+        same = self == other
+        return where(same, 0, 1) if isinstance(same, Formula) else not same
+
+    __hash__ = object.__hash__
     __radd__, __rsub__ = __add__, _operator("sub", True)
     __mul__ = __rmul__ = _operator("mul")
     __and__ = __rand__ = _operator("and")
@@ -173,6 +189,8 @@ Number = Formula | float
 def constant(value: complex, dtype: DType) -> Formula:
     """An i32 may be given as unsigned."""
     if dtype.integer:
+        if not -(1 << 31) <= value.real < 1 << 32:
+            raise TypeError(f"{value} does not fit an i32")
         return Formula("constant", (), int(value.real) % (1 << 32), dtype)
     with np.errstate(over="ignore"):
         return Formula("constant", (), int.from_bytes(np.array(value, dtype.numpy_name).tobytes(), "little"), dtype)
@@ -185,6 +203,8 @@ def integer(value: Integer) -> Formula:
 
 def alike(*numbers: Number) -> tuple[Formula, ...]:
     """In their widest type. A Python float makes that a float type, but no wider than f32."""
+    if strange := [x for x in numbers if not isinstance(x, Formula | Real)]:
+        raise TypeError(f"a {type(strange[0]).__name__} is not one real number")
     types = (x.dtype if isinstance(x, Formula) else I32 if isinstance(x, int | np.integer) else F32 for x in numbers)
     dtype = max(types, key=lambda each: (not each.integer, each.bits, each.complex))
     return tuple(x.to(dtype) if isinstance(x, Formula) else constant(x, dtype) for x in numbers)
@@ -193,6 +213,8 @@ def alike(*numbers: Number) -> tuple[Formula, ...]:
 def apply(op: str, *numbers: Number) -> Formula:
     """An operation whose arguments and result have one type."""
     args = alike(*numbers)
+    if op in ("and", "or", "xor", "shl", "shr", "sar") and not args[0].dtype.integer:
+        raise TypeError(f"{op} takes integers and comparisons")
     return Formula(op, args, None, args[0].dtype)
 
 
@@ -207,7 +229,7 @@ def equal(x: Number, y: Number) -> Formula:
 
 
 def where(condition: Formula, then: Number, otherwise: Number) -> Formula:
-    if condition.op == "select" and condition.args[2:] == alike(1, 0):
+    if condition.op == "select" and all(map(operator.is_, condition.args[2:], alike(1, 0))):
         return choose(condition.detail, condition.args[0], condition.args[1], then, otherwise)
     return choose("eq", condition, 0, otherwise, then)
 

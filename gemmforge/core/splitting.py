@@ -61,7 +61,7 @@ def pairs(target: Target, problem: Problem, strategy: Strategy, halves: bool) ->
         spread = accumulator_layout(atom, strategy)
         digits = (each for name in ("lane", "wave") for each in spread.digits(name) if each.axis == COLUMN)
         piece = max((each.size * each.stride for each in digits), default=1)
-    return not (strategy.tile[1] % (2 * piece) or promotion(problem, atom.promote))
+    return not (strategy.tile[1] % (2 * piece) or (promotion(problem, atom.promote) and not target.promotes))
 
 
 def check(target: Target, problem: Problem, strategy: Strategy) -> None:

@@ -4,12 +4,12 @@ from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy
 from gemmforge.core.formula import Formula
 from gemmforge.core.strategy import Route
-from gemmforge.errors import Refusal
 
 from .selector import Selector
 from .target import TYPES
 
 _FLOATS = {"add": "({0} + {1})", "mul": "({0} * {1})", "fma": "({0} * {1} + {2})"}
+_TESTS = {"lt": "<", "le": "<=", "eq": "=="}
 
 
 class Guards(EdgeStrategy):
@@ -51,8 +51,10 @@ class Guards(EdgeStrategy):
                         return selector.argument(node.detail)
                     case "load":
                         return load(node.detail)
-                if node.op not in _FLOATS:
-                    raise Refusal(f"the epilogue has no {node.op}")
+                    case "constant":
+                        return f"(word){{.bits = {node.detail}u}}.value"
+                    case "select":
+                        return f"({args[0]} {_TESTS[node.detail]} {args[1]} ? {args[2]} : {args[3]})"
                 return _FLOATS[node.op].format(*args)
 
             value = op.formula.fold(visit)
