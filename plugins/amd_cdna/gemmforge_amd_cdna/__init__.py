@@ -21,6 +21,7 @@ from gemmforge_amd_common.banks import shared_reads
 from gemmforge_amd_common.devices import emulators
 from gemmforge_amd_common.edges import Bounds, Predicate
 from gemmforge_amd_common.hip import HIP
+from gemmforge_amd_common.regroup import Regroup
 
 
 @hookimpl
@@ -45,7 +46,9 @@ def gemmforge_register_allocator(target: Target) -> Allocator | None:
 
 @hookimpl
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
-    return [Bounds(), Predicate(), Realign(), ShiftPointer()] if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    return [Bounds(), Predicate(), Realign(), ShiftPointer(), Regroup(realigns=False), Regroup(realigns=True)]
 
 
 @hookimpl

@@ -30,7 +30,7 @@ def _wait(counts: Mapping[Counter, int]) -> Instruction:
 
 
 # Intervals are each SIMD's share of a unit that all four use. Loads do not reuse their address registers, since a
-# page fault replays them. Only scalar instructions issue in an MFMA's second slot; a 16-byte store to LDS takes five.
+# page fault replays them. Only scalar instructions issue in an MFMA's second slot.
 DIALECT = Dialect(
     wave_size=64,
     scalar_sources=1,
@@ -46,7 +46,7 @@ DIALECT = Dialect(
         Kind.STORE: Pipe("store", interval=48, queued=True, counter=VMCNT),
         Kind.LDS_READ: Pipe("LDS read", latency=192, interval=16, queued=True, counter=LGKMCNT, lead=8),
         Kind.LDS_NARROW_READ: Pipe("LDS read", latency=192, interval=4, queued=True, counter=LGKMCNT, lead=8),
-        Kind.LDS_WRITE: Pipe("LDS write", 20, latency=96, interval=32, queued=True, counter=LGKMCNT, lead=8),
+        Kind.LDS_WRITE: Pipe("LDS write", latency=96, interval=32, queued=True, counter=LGKMCNT, lead=8),
         Kind.CONTROL: _CONTROL,
         Kind.BARRIER: Pipe("barrier", queued=True),
     },

@@ -33,7 +33,7 @@ def store(context: Context, op: ir.Store, reach_of: Reacher, widest: int) -> Non
     window, numbers, dtype = op.window, Numbers(context), op.window.matrix.dtype
     reach = _reach(context, window, reach_of)
     for run, values in _results(numbers, op, op.origin, dtype, reach_of, widest):
-        count = _elements(window, window.matrix.contiguous, len(run), widest)
+        count = min(len(run), _elements(window, dtype, widest))
         for first in range(0, len(run), count):
             reach.store(numbers.packed(values[first : first + count], dtype), run[first], count * dtype.size)
 
@@ -54,11 +54,8 @@ def _results(
     numbers: Numbers, op: ir.Store | ir.Compute, origin: tuple[int, int], dtype: DType, reach_of: Reacher, widest: int
 ) -> Iterator[tuple[Run, Sequence[Number]]]:
     """Each run, and its results ready to be packed."""
-    context, window, axis = numbers.context, op.window, op.window.matrix.contiguous
-    inputs = {
-        matrix: _Input(context, attrs.evolve(window, matrix=matrix), reach_of, widest)
-        for matrix in op.formula.leaves("load")
-    }
+    context, window = numbers.context, op.window
+    inputs = {matrix: _Input(context, matrix, window, reach_of, widest) for matrix in op.formula.leaves("load")}
 
     def leaves(run: Run, node: Formula) -> list[Number]:
         if node.op in ("accumulator", "element"):
@@ -83,7 +80,7 @@ def _results(
 
     waiting: deque[tuple[Run, int]] = deque()
     for run in _runs(context, origin, window):
-        waiting.append((run, sum(each.request(run, axis) for each in inputs.values())))
+        waiting.append((run, sum(each.request(run) for each in inputs.values())))
         while waiting and (not inputs or sum(registers for _, registers in waiting) > _IN_FLIGHT):
             yield finish(waiting.popleft()[0])
     for run, _ in waiting:
@@ -106,26 +103,23 @@ def _reach(context: Context, window: ir.Window, reach_of: Reacher) -> Reach:
     return (reach_of if Offsets.spans(window) else Pointers)(context, window)
 
 
-def _elements(window: ir.Window, axis: int, length: int, widest: int) -> int:
-    """How many elements of a run along `axis` one access can take: an edge must never cut through it."""
-    matrix, valid = window.matrix, window.valid[axis]
-    if matrix.contiguous != axis or matrix.spacing.constant != 1:
-        return 1
-    count = max(1, min(length, widest // matrix.dtype.size))
-    return count if valid is None else max(1, min(count, matrix.alignment // matrix.dtype.size))
+def _elements(window: ir.Window, dtype: DType, widest: int) -> int:
+    """How many of a run one access of this type can take. It need not be aligned, but no edge may cut through it."""
+    matrix, count = window.matrix, max(1, widest // dtype.size)
+    return count if window.valid[matrix.contiguous] is None else min(count, matrix.alignment // matrix.dtype.size)
 
 
 class _Input:
     """A matrix that the formula reads. Each of its elements is loaded once, however many results share it."""
 
-    def __init__(self, context: Context, window: ir.Window, reach_of: Reacher, widest: int) -> None:
-        matrix = window.matrix
+    def __init__(self, context: Context, matrix: ir.Matrix, window: ir.Window, reach_of: Reacher, widest: int) -> None:
         if matrix.dtype.bits < 8:
             raise Refusal(f"a formula cannot load elements of {matrix.dtype}")
-        self.context, self.widest = context, widest
-        self.sides = [
-            side * (axis == matrix.contiguous or matrix.pitch.hi > 0) for axis, side in enumerate(matrix.block)
-        ]
+        self.context, axis = context, window.matrix.contiguous
+        strides = (matrix.pitch, matrix.spacing)[:: 1 if matrix.contiguous else -1]
+        self.sides = [side * (stride.hi > 0) for side, stride in zip(matrix.block, strides, strict=True)]
+        dense = self.sides[axis] == 1 and strides[axis].constant == 1
+        self.count = _elements(window, matrix.dtype, widest) if dense else 1  # of one load
         origin, self.leads, shape, valid = zip(
             *map(_blocks, self.sides, window.origin, window.shape, window.valid), strict=True
         )
@@ -141,10 +135,10 @@ class _Input:
         )
         return Place(*zip(*parts, strict=True))
 
-    def request(self, run: Run, axis: int) -> int:
-        """Starts the loads that a run along `axis` needs, and returns how many registers they take."""
+    def request(self, run: Run) -> int:
+        """Starts the loads that a run needs, and returns how many registers they take."""
         dtype, places, taken = self.window.matrix.dtype, [self._place(each) for each in run], 0
-        count = _elements(self.window, axis, len(run), self.widest) if self.sides[axis] == 1 else 1
+        count = min(self.count, len(run))
         for first in range(0, len(run), count):
             if places[first] not in self.loaded:
                 data = self.context.code.vgpr(-(-count * dtype.size // 4))

@@ -55,12 +55,12 @@ class Kernargs:
             done += count
 
     def gathered(self, program: Program) -> Program:
-        """With each block's loads in groups, each of which is waited for once."""
+        """With each block's loads of those that are not kept in groups, each of which is waited for once."""
         for block in program.blocks:
             result: list[Instruction] = []
             place, words = 0, 0
             for instruction in block.instructions:
-                if not instruction.name.startswith("s_load"):
+                if not instruction.name.startswith("s_load") or program.owners[instruction.writes[0]].pinned:
                     result.append(instruction)
                     continue
                 if words >= _TOGETHER:

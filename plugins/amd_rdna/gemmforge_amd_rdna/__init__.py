@@ -18,6 +18,7 @@ from gemmforge_amd_common.banks import shared_reads
 from gemmforge_amd_common.devices import emulators
 from gemmforge_amd_common.edges import Bounds, Predicate
 from gemmforge_amd_common.hip import HIP
+from gemmforge_amd_common.regroup import Regroup
 from gemmforge_amd_rdna.backend import RdnaAssembler, select
 from gemmforge_amd_rdna.chips import FAMILY, TARGETS
 from gemmforge_amd_rdna.open_questions import GFX1250
@@ -50,7 +51,7 @@ def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
     if target.family != FAMILY:
         return None
     movers = [Tensor(), TensorOfCodes()] * target.details.moves_tensors
-    return [*movers, Bounds(), Predicate(), Realign(), ShiftPointer()]
+    return [*movers, Bounds(), Predicate(), Realign(), ShiftPointer(), Regroup(realigns=False), Regroup(realigns=True)]
 
 
 @hookimpl
