@@ -22,11 +22,22 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]
     offered = strategies.candidates(problem, facts, wishes)
     if small := list(_small(problem, facts, wishes)):
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
+    if problem.epilogue.gated and facts.ordinary and not wishes.keys() & {"tile", "waves"} and wishes.get("swap", True):
+        offered += _skinny_pairs(problem, facts, wishes)
     if problem.epilogue.steps and facts.ordinary:
         offered += _late(problem, facts, wishes)
     if not problem.plain and facts.ordinary and not wishes.keys() & {"stream", "split"}:
         offered += _streamed(offered)
-    return [_with_scratch(problem, each) for each in offered] if wishes.get("teams", 1) > 1 else offered
+    return [with_scratch(problem, each) for each in offered] if wishes.get("teams", 1) > 1 else offered
+
+
+def _skinny_pairs(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
+    """For few rows: one wave takes 64 columns of each of a gated product's matrices, and so has both values."""
+    for width in (8, 16, 32, 64):
+        tile = (width, 2 * ATOM_ROWS, min(problem.b.elements(LINE), 128))
+        yield from strategies.candidates(
+            problem, facts, {"tile": tile, "swap": True, "waves": (1, 1), "split": 1, **wishes}
+        )
 
 
 def _late(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
@@ -49,7 +60,7 @@ def _streamed(offered: list[Strategy]) -> list[Strategy]:
     return [attrs.evolve(each, stream=True) for each in whole if each.tile[:2][:: -1 if each.swap else 1] in STREAMED]
 
 
-def _with_scratch(problem: Problem, strategy: Strategy) -> Strategy:
+def with_scratch(problem: Problem, strategy: Strategy) -> Strategy:
     """Takes from the ring what teams need to add up their sums."""
     m, n, depth = strategy.tile
     scratch = problem.accumulate.bytes(m * n * (strategy.teams - 1))

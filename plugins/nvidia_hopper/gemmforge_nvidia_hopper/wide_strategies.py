@@ -7,9 +7,10 @@ import attrs
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.strategy import Lowering, Mode, Strategy, Wishes
-from gemmforge.core.types import BF16, F16, F32, F64
+from gemmforge.core.types import F32, F64
 from gemmforge_nvidia_hopper.budget import BARRIER, shared_limit
 from gemmforge_nvidia_hopper.strategies import MAX_STAGES
+from gemmforge_nvidia_hopper.variants import CROWD, with_scratch
 
 ATOMS = {F32: "fma.f32", F64: "mma.m16n8k8.f64"}
 # The sizes along the atom's axes, and the waves.
@@ -44,6 +45,7 @@ TILES = {
         (32, 16, 64): 1,
     },
 }
+SMALL_TILES = {F32: ((32, 32, 32), (16, 16, 16)), F64: ((32, 32, 32), (32, 16, 16))}  # for batches; of one wave
 GENERAL_TILE = (64, 64, 16)
 
 
@@ -51,9 +53,10 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
     dtype = problem.a
     if dtype not in ATOMS or {problem.b, problem.accumulate} != {dtype}:
         return
-    if not {problem.d, problem.c, problem.bias} <= {BF16, F16, F32, F64, None}:
+    if any(each and (each.bits < 8 or each.complex) for each in (problem.d, problem.c, problem.bias)):
         return
-    tiles = TILES[dtype] if facts.ordinary else {GENERAL_TILE: 2}
+    crowded = SMALL_TILES[dtype] if problem.batching.dimensions and "tile" not in wishes else ()
+    tiles = TILES[dtype] | dict.fromkeys(crowded, 1) if facts.ordinary else {GENERAL_TILE: 2}
     ways = [_edges(problem, facts, name) for name in "ab"]
     splits = (1, 0) if facts.ordinary else (1,)
     swaps = [wishes["swap"]] if "swap" in wishes else [False, True]
@@ -67,6 +70,7 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
             atom=ATOMS[dtype],
             swap=swap,
             lowering=Lowering.ROLES,
+            resident=CROWD if (rows, width, depth) in crowded else 1,
             split=split,
             remainders=(Mode.GENERAL, Mode.GENERAL, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
             edges=(a, b, "predicate"),
@@ -75,12 +79,13 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
         # Misaligned rows come with up to 32 bytes more, and each tile starts on a swizzle period.
         m, n, k = (size + 32 // dtype.size * ("shift" in "".join(strategy.edges)) for size in strategy.tile)
         slot = sum(-(-size * k * dtype.size // 1024) * 1024 for size in (m, n)) + 2 * BARRIER
-        yield attrs.evolve(strategy, stages=max(min(shared_limit(strategy) // slot, MAX_STAGES), 1))
+        yield with_scratch(problem, attrs.evolve(strategy, stages=min(shared_limit(strategy) // slot, MAX_STAGES)))
 
 
 def _edges(problem: Problem, facts: Facts, name: str) -> list[str]:
-    if facts.ordinary and facts.alignment(problem, name) == VECTOR:
+    mapped = facts.ordinary and not problem.batching.pointers
+    if mapped and facts.alignment(problem, name) == VECTOR:
         offered = ["rows" if problem.a == F32 else "tma"]
     else:
-        offered = ["realign", *["shift"] * facts.ordinary]
+        offered = ["realign", *["shift"] * mapped]
     return offered + ["transpose"] * (problem.a == F32 and problem.dimensions(name)[1] == "k")
