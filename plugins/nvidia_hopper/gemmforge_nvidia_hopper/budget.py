@@ -8,7 +8,7 @@ import attrs
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.expr import Level, variable
 from gemmforge.core.problem import Problem
-from gemmforge.core.splitting import stored_type
+from gemmforge.core.splitting import pairs, stored_type
 from gemmforge.core.strategy import Strategy
 from gemmforge.core.target import Atom
 from gemmforge.errors import Refusal
@@ -81,18 +81,18 @@ class SharedMemory:
     @classmethod
     def of(cls, problem: Problem, strategy: Strategy, edges: Mapping[str, tuple[EdgeStrategy, int]]) -> "SharedMemory":
         """`edges` has each operand's edge strategy and alignment."""
-        arrangements = []
+        arrangements, halved = [], pairs(SM90, problem, strategy, edges["b"][0].halves)
         for axis, (name, (edge, alignment)) in enumerate(edges.items()):
             if not isinstance(edge, BoxLoads):
                 raise Refusal(f"{edge.name} does not say how its tiles lie in shared memory")
             dtype, share = problem.dtype(name), strategy.cluster[1 - axis]
-            k_major = problem.dimensions(name)[1] == "k" or (dtype.bits == 8 and strategy.edges[axis] == "transpose")
+            k_major = (problem.dimensions(name)[1] == "k") ^ (dtype.bits == 8 and strategy.edges[axis] == "transpose")
             shape = (strategy.tile[axis], strategy.tile[2] // dtype.packing)  # 4-bit codes are copied as bytes
             own = edge.arrange(shape if k_major else shape[::-1], dtype.size, alignment, k_major, share)
-            arrangements.append(tma.halved(own, k_major) if name == "b" and problem.epilogue.gated else own)
+            arrangements.append(tma.halved(own, k_major) if name == "b" and halved else own)
         a, b = (_whole_periods(each.bytes) for each in arrangements)
-        tables = scales.tables(problem, strategy.tile, a + b)
-        slot = a + b + _whole_periods(sum(each.bytes for each in tables.values()))
+        tables = scales.tables(problem, strategy.tile, halved, a + b)
+        slot = a + b + _whole_periods(sum(each.bytes * each.pieces for each in tables.values()))
         staging = slot * strategy.stages
         barriers = (
             staging

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from gemmforge.core import ir
@@ -64,6 +65,7 @@ class Reader:
         self.selector, self.writer, self.view = selector, selector.writer, view
         self.codes, self.fed = view.operand.matrix.dtype, selector.atom.types[0]
         self.layout = selector.dealt(selector.atom.accumulator, ROW)
+        self._in_bytes = attrs.evolve(view, skip=view.skip // 2)
         self.quad = selector.lane % 4
         scaling = carried(selector.program.problem)[view.operand.axis]
         self.parts = {part: Entries(selector, view, part, self.fed) for part in (scaling.parts if scaling else ())}
@@ -95,7 +97,7 @@ class Reader:
 
     def _packed(self, row: Expr, k: int) -> list[Register]:
         """An atom's row of 4-bit codes, which all four lanes that share it read."""
-        vector = self._load("ld.shared.v4.b32", self.selector.element_address(self.view, row, k // 32 * 16))
+        vector = self._load("ld.shared.v4.b32", self.selector.element_address(self._in_bytes, row, k // 32 * 16))
         return vector[k % 32 // 8 :][:2]
 
     def _whole(self, top: Integer, rows: list[Expr], k: int) -> list[Register]:

@@ -135,6 +135,8 @@ class Expand(Tma):
             return "it expands i4, u4, e2m1, i8, u8, e4m3 and e5m2 operands to bf16 or f16"
         if access.route != Route.DIRECT:
             return "the operand must pass through registers"
+        if access.strategy.tile[2] % (32 * access.strategy.teams):
+            return "it reads 32 of k at a time"
         if access.scaling and access.scaling.block[1] % access.atom.shape[2]:
             return f"its groups along k are multiples of {access.atom.shape[2]}"
         return None

@@ -12,6 +12,7 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.matrices import HALF
 from gemmforge.core.problem import Problem
 from gemmforge.core.scaling import carried
 from gemmforge.core.types import E8M0, F32, DType
@@ -37,7 +38,8 @@ class Table:
     entries: tuple[int, int]
     along: int  # the axis of the runs
     length: int  # of each, in entries
-    offset: int = 0  # in the slot
+    offset: int  # in the slot
+    pieces: int  # tables like this, one after the other: a gated product has one for each half of B's tile
 
     @property
     def runs(self) -> int:
@@ -64,42 +66,41 @@ class Table:
         return outer * (self.entries[self.along] // self.length) + inner // self.length, inner % self.length
 
 
-def tables(problem: Problem, tile: tuple[int, int, int], offset: int = 0) -> dict[tuple[int, str], Table]:
+def tables(problem: Problem, tile: tuple[int, int, int], halved: bool, offset: int) -> dict[tuple[int, str], Table]:
     """By operand and part, one after the other from `offset`."""
     found = {}
     for axis, (scaling, applied) in enumerate(zip(problem.scaling, carried(problem), strict=True)):
         if scaling and (travelling := scaling if scaling.applied == "promotion" else applied):
-            shape, along = (tile[axis], tile[2]), int(scaling.layout == "r")
+            pieces = 1 + (halved and axis)
+            shape, along = (tile[axis] // pieces, tile[2]), int(scaling.layout == "r")
             rows, depth = map(math.gcd, shape, scaling.block)
             entries = (shape[0] // rows, shape[1] // depth)
             length = entries[along] if (rows, depth)[along] == scaling.block[along] else 1
             for part, dtype in travelling.parts.items():
-                found[axis, part] = Table(dtype, (rows, depth), entries, along, length, offset)
-                offset += found[axis, part].bytes
+                found[axis, part] = Table(dtype, (rows, depth), entries, along, length, offset, pieces)
+                offset += found[axis, part].bytes * pieces
     return found
 
 
-def _start(window: ir.Window, part: str, position: tuple[Any, Any]) -> Expr:
+def _start(window: ir.Window, part: str, position: tuple[Any, Any], further: Integer = 0) -> Expr:
+    """In global memory: of the window's own matrix, or of the one that is `further` halves on."""
     matrix: ir.Matrix = getattr(window.matrix.scales, part)
-    return matrix.address + matrix.locate(*window.position(*position))
+    gap = sum(layer.stride for layer in matrix.stack if layer.name == HALF)
+    return matrix.address + wrap(further) * gap + matrix.locate(*window.position(*position))
 
 
-def _in_slot(selector: Selector, view: ir.View, table: Table) -> Expr:
-    return selector.tile_address(view.operand, view.slot) - selector.memory.tiles[view.operand.axis] + table.offset
+def _in_slot(selector: Selector, view: ir.View, table: Table, piece: Integer) -> Expr:
+    slot = selector.tile_address(view.operand, view.slot) - selector.memory.tiles[view.operand.axis]
+    return slot + table.offset + piece * table.bytes
 
 
 def copy(selector: Selector, op: ir.Copy) -> None:
     """Entries outside the matrix become zeros, as whatever lies there may be NaN."""
     writer, window, view, axis = selector.writer, op.source, op.destination, op.operand.axis
     assert isinstance(view, ir.View)
+    piece, pieces = (rows // view.shape[0] for rows in (view.origin[0], op.operand.shape[0]))
     for part, table in ((part, table) for (own, part), table in selector.memory.tables.items() if own == axis):
-        if (
-            any(
-                grain > 1 and (x.divisor % grain or step > 1)
-                for x, step, grain in zip(window.origin, window.step, table.grain, strict=True)
-            )
-            or window.step[table.along] > 1
-        ):
+        if max(window.step) > 1 or any(x.divisor % grain for x, grain in zip(window.origin, table.grain, strict=True)):
             raise Refusal("tiles that are moved or interleaved would straddle the blocks of scales")
         across = min(1 << (table.words - 1).bit_length(), WARPGROUP)
         valid = [wrap(size) if end is None else end for size, end in zip(window.shape, window.valid, strict=True)]
@@ -112,13 +113,13 @@ def copy(selector: Selector, op: ir.Copy) -> None:
                 left_over = start % WORD + count * table.dtype.size - word * WORD
                 writer.emit(
                     "cp.async.ca.shared.global",
-                    writer.address(_in_slot(selector, view, table) + (run * table.words + word) * WORD),
+                    writer.address(_in_slot(selector, view, table, piece) + (run * table.words + word) * WORD),
                     writer.address(start - start % WORD + word * WORD, 64),
                     WORD,
                     writer.register(select(inside, maximum(minimum(left_over, WORD), 0), 0)),
                     guard=writer.guard((run < table.runs) & (word < table.words)),
                 )
-    if axis == max((own for own, _ in selector.memory.tables), default=None):
+    if axis == max((own for own, _ in selector.memory.tables), default=None) and piece == pieces - 1:
         writer.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", writer.address(selector.full_barrier(view.slot)))
 
 
@@ -134,9 +135,11 @@ class Entries:
     def __call__(self, row: Integer, k: int) -> Register:
         view, table, writer = self.view, self.table, self.selector.writer
         assert view.source is not None
-        run, place = table.locate(view.origin[0] + row, view.origin[1] + k)
-        slack = _start(view.source, self.part, table.first(run)) % WORD
-        address = _in_slot(self.selector, view, table) + run * table.words * WORD + slack + place * table.dtype.size
+        rows, row = view.source.shape[0], wrap(row) + view.origin[0]
+        run, place = table.locate(row % rows, view.origin[1] + view.skip + k)
+        slack = _start(view.source, self.part, table.first(run), row // rows - view.origin[0] // rows) % WORD
+        address = _in_slot(self.selector, view, table, row // rows) + run * table.words * WORD
+        address += slack + place * table.dtype.size
         if address not in self._loaded:
             self._loaded[address] = _load(writer, address, table.dtype, self.dtype)
         return self._loaded[address]
