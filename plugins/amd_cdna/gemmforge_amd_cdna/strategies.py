@@ -60,7 +60,8 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         compact = (2 * atom.shape[0], 2 * atom.shape[1], max(_COMPACT_DEPTH, atom.shape[2] * atom.burst))
         for tile in [wishes["tile"]] if "tile" in wishes else [compact] if by_elements(facts, wishes) else tiles:
             own = narrow.deepest(target, atom, tile[2], wishes)
-            yield _complete(target, problem, facts, own, {"tile": tile, "routes": routes, **wishes})
+            strategy = _complete(target, problem, facts, own, {"tile": tile, "routes": routes, **wishes})
+            yield from narrow.regroupings(problem, own, strategy, wishes)
 
 
 def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[tuple[Route, ...]]:
@@ -77,7 +78,7 @@ def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[
 
 def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
     """Fills in the fields that are not given."""
-    (m, n, _), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
+    (m, n, depth), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
     # Promotion computes on both accumulators, so they stay in VGPRs; and one wave multiplies while another promotes.
     usual = (2, 2) if accumulators == 1 or m * n <= _PROMOTED_SUMS else (4, 2) if m > n else (2, 4)
     threads = atom.lanes * math.prod(fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], usual)))
@@ -96,7 +97,8 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
     room -= across * words[1]
-    parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), down)
+    least = 2 if depth == atom.shape[2] * atom.burst else 1  # or all of a step's reads would bunch at its end
+    parts = next((p for p in range(least, down) if down % p == 0 and down // p * words[0] <= room), down)
     fields.setdefault("subtile", (m // parts if parts > 1 else 0, 0))
 
     def edge(name: str, route: Route | None) -> str:

@@ -13,6 +13,7 @@ from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Level, evaluate, variable
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import VECTOR
+from gemmforge.core.scaling import promotion
 from gemmforge.core.target import Atom, CopyAtom, Target
 from gemmforge.core.types import U8, DType
 from gemmforge.errors import Refusal
@@ -109,6 +110,9 @@ class Context:
         for operand in program.operands:
             self.storage[operand.name] = self._storage(operand, self.slot_bytes)
             self.slot_bytes = self.storage[operand.name].end
+            for each in parts(operand.matrix).values():  # SGPRs are short, so nothing derived from these is kept
+                for value in (each.address, each.pitch, operand.matrix.pitch, operand.matrix.extents[1], self.wave):
+                    self.integers.kernargs.passing |= value.variables
 
     def remembered(self, key: Any, make: Callable[[], T]) -> T:
         """For what is costly to derive and emits no code."""
@@ -179,6 +183,8 @@ class Context:
         size = atom.accumulator.size("register") * self.sum_bits // 32
         files = (VGPR,) if atom.vector else self.features.dialect.accumulator_files
         down, across = (each.spread.atoms(0, each.spread.rows) for each in self.storage.values())
+        if promotion(self.program.problem) and len(down) * len(across) * size <= VGPR.count // 4:
+            files = (VGPR,)  # where the vector unit reaches them
         return {(i, j): self.code.program.register(files, size, size) for i in down for j in across}
 
     @cached_property

@@ -15,6 +15,7 @@ from gemmforge_amd_common import copies, epilogue, expansion, numbers, scales, t
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
 from gemmforge_amd_common.isa import Kind
 from gemmforge_amd_common.reach import Offsets, Pointers
+from gemmforge_amd_common.regroup import scale_traffic
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
 
@@ -117,10 +118,11 @@ class Bounds(AmdEdge):
         traffic = 1 if access.alignment == VECTOR else 1 + 128 / access.dtype.bytes(width)
         if access.name == "d":
             return Overhead(traffic=traffic)
-        load = direct_load(access.target, access.alignment)
-        factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else 1
+        load, staging = direct_load(access.target, access.alignment), 3 if access.atom.lanes == 64 else 1
+        factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else staging
         reads = access.atom.lanes**0.5 if access.atom.vector else 1  # a row or column of lanes reads the same elements
         step = factor * rows * access.dtype.bytes(width) / 1024
+        traffic += scale_traffic(access)
         return Overhead(step=step, traffic=traffic, reads=reads, latency=expansion_cycles(access))
 
 

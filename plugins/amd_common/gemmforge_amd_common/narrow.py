@@ -1,12 +1,13 @@
 """What narrow and scaled operands change about a strategy, in both families: its atom, its tiles and its waves."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from gemmforge.core.problem import Problem
 from gemmforge.core.scaling import carried, promotion
-from gemmforge.core.strategy import Wishes
+from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.tiling import best_atom
 from gemmforge.core.types import BF16, F16
@@ -61,6 +62,16 @@ def waves(problem: Problem, atom: Atom, tile: Tile, usual: tuple[int, int]) -> t
     return (count // along, along) if axis else (along, count // along)
 
 
+def regroupings(problem: Problem, atom: Atom, strategy: Strategy, wishes: Wishes) -> Iterator[Strategy]:
+    """The strategy, and then the same with either operand's scales regrouped first, if the atom applies them."""
+    names = {"bounds": "regroup", "tensor-codes": "regroup", "realign": "realign-regroup"}
+    ways = [
+        [edge, names[edge]] if scaling and atom.scale_block and edge in names and "edges" not in wishes else [edge]
+        for edge, scaling in zip(strategy.edges, (*carried(problem), None), strict=True)
+    ]
+    return (attrs.evolve(strategy, edges=(a, b, d)) for a, b, d in itertools.product(*ways))
+
+
 def operand_bytes(problem: Problem, tile: Tile, threads: int) -> list[int]:
     """Of a slot, for A and for B, with their scales and zero points."""
     sizes = []
@@ -70,7 +81,9 @@ def operand_bytes(problem: Problem, tile: Tile, threads: int) -> list[int]:
             shape = (rows, max(tile[2] // (scaling.block[1] or tile[2]), 1))
             lines, length = shape if scaling.layout == "r" else shape[::-1]
             sizes[-1] += (
-                sum(word_loads(lines, length, each, threads)[1] for each in scaling.parts.values()) * threads * WORD
+                sum(word_loads(lines, length, each, each.size, threads)[1] for each in scaling.parts.values())
+                * threads
+                * WORD
             )
     return sizes
 

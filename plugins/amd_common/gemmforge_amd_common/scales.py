@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, ceil_div, minimum, select, wrap
+from gemmforge.core.expr import Expr, bounded, ceil_div, minimum, opaque, select, wrap
 from gemmforge.core.layout import COLUMN, ROW, Layout
+from gemmforge.core.matrices import HALF, placed
 from gemmforge.core.types import I8, U8, DType
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.tiling import Spread
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from gemmforge_amd_common.context import Context
 
 WORD = 4
+MAX_REGROUPED = 1 << 24  # rows times steps, of scales that `regroup` has laid out
 
 
 def parts(matrix: ir.Matrix) -> dict[str, ir.Matrix]:
@@ -29,9 +31,9 @@ def parts(matrix: ir.Matrix) -> dict[str, ir.Matrix]:
     return {name: each for name, each in found.items() if each}
 
 
-def word_loads(lines: int, length: int, dtype: DType, threads: int) -> tuple[int, int]:
+def word_loads(lines: int, length: int, dtype: DType, alignment: int, threads: int) -> tuple[int, int]:
     """The aligned words that a line can touch, and the loads with which each thread helps to fetch all lines."""
-    words = -(-(dtype.bytes(length - 1) + WORD) // WORD)
+    words = -(-(dtype.bytes(length) + WORD - min(alignment, WORD)) // WORD)
     return words, -(-lines * words // threads)
 
 
@@ -78,18 +80,27 @@ class Patch:
     def shape(self) -> tuple[int, int]:
         return self.spread.rows, max(self.tile[1] // self.matrix.block[1], 1)
 
-    def window(self, codes: ir.Window) -> ir.Window:
-        """The bytes that go with a window of the codes."""
+    def window(self, codes: ir.Window, half: int | None = None) -> ir.Window:
+        """The bytes that go with a window of the codes, or with the same one of a gated operand's other half."""
         matrix, size = parts(codes.matrix)[self.part], self.matrix.dtype.size
+        if half is not None and self.spread.rows < self.tile[0]:
+            matrix = placed(matrix, {layer.name: layer.at for layer in matrix.stack} | {HALF: wrap(half)})
         down, across = (size if axis == matrix.contiguous else 1 for axis in (ROW, COLUMN))
-        rows, depth = codes.valid
+        (rows, depth), regrouped = codes.valid, matrix.spacing.constant != 1
+        column = codes.origin[1] // matrix.block[1] * across
+        if regrouped:
+            steps = opaque(codes.origin[1] // self.tile[1])  # so that no multiple of the spacing waits in an SGPR
+            column = bounded(steps * matrix.spacing, 0, MAX_REGROUPED) * (self.shape[1] * size)
+        together = self.shape[1] if regrouped else 1  # blocks that can be read if the first can
         return ir.Window(
             ir.Matrix(matrix.name, U8, matrix.address, codes.matrix.extents, matrix.contiguous, matrix.pitch * size, 1),
-            (codes.origin[0] * down, codes.origin[1] // matrix.block[1] * across),
+            (codes.origin[0] * down, column),
             (self.shape[0] * down, self.shape[1] * across),
             (
                 None if rows is None else rows * down,
-                None if depth is None else ceil_div(depth, codes.shape[1] // self.shape[1]) * across,
+                None
+                if depth is None
+                else ceil_div(depth, self.tile[1] // self.shape[1] * together) * together * across,
             ),
         )
 
@@ -102,7 +113,7 @@ class Patch:
             view.origin[1],
         )
         (half, atom), count = divmod(atom, layout.size("atom")), layout.size("register")
-        start, window = self.start + half * self.size, self.window(view.source)
+        start, window = self.start + half * self.size, self.window(view.source, half)
         together = count if outer == ROW else 1
 
         def source(thread: Any, index: tuple[int, int]) -> Any:
@@ -137,7 +148,9 @@ class Words(Patch):
     @property
     def _counts(self) -> tuple[int, int]:
         inner = self.matrix.contiguous
-        return word_loads(self.shape[1 - inner], self.shape[inner], self.matrix.dtype, self.threads)
+        return word_loads(
+            self.shape[1 - inner], self.shape[inner], self.matrix.dtype, self.matrix.alignment, self.threads
+        )
 
     @property
     def words(self) -> int:

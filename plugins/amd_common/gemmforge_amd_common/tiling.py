@@ -173,18 +173,25 @@ def lds_layout(reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
     line = extent if whole else min(extent & -extent, dtype.elements(_LINE))
     across = [digit for digit in reads.digits("lane") if digit.axis == 1 - inner]
     others = (digit for name, digits in reads.inputs if name != "lane" for digit in digits if digit.axis != inner)
-    digits = [(line, inner, 1), *across, *sorted(others, key=lambda digit: digit.stride), (extent // line, inner, line)]
+    digits = [*across, *sorted(others, key=lambda digit: digit.stride), (extent // line, inner, line)]
 
-    plain = Layout.of(offset=digits)
-    swizzled = (attrs.evolve(plain, swizzle=swizzle) for swizzle in _swizzles(line, dtype.elements(VECTOR)))
-    return fewest_conflicts((plain, *swizzled), reads, inner, dtype, banks)
+    vector, orders = dtype.elements(VECTOR), [[(line, inner, 1)]]
+    if line % (4 * vector) == 0:  # for lanes that each take two vectors in a row: the even ones, and then the odd ones
+        orders.append([(vector, inner, 1), (line // vector // 2, inner, 2 * vector), (2, inner, vector)])
+    swizzles = (None, *_swizzles(line, vector))
+    layouts = (Layout.of(offset=[*order, *digits], swizzle=swizzle) for order in orders for swizzle in swizzles)
+    return fewest_conflicts(layouts, reads, inner, dtype, banks)
 
 
 def fewest_conflicts(layouts: Iterable[Layout], reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
     """The first of the LDS layouts that serve `reads` best."""
     position = reads.coordinates(lane=np.arange(reads.size("lane")))
-    width = read_width(reads, inner, dtype)
-    return min(layouts, key=lambda layout: banks.conflicts(dtype.bytes(layout.offset(*position)), width))
+    width, tried = read_width(reads, inner, dtype), {}
+    for layout in layouts:
+        tried[layout] = banks.conflicts(dtype.bytes(layout.offset(*position)), width)
+        if tried[layout] == 1:
+            break
+    return min(tried, key=tried.__getitem__)
 
 
 def _swizzles(line: int, least: int) -> Iterator[Swizzle]:

@@ -68,7 +68,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
             tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS]
         for tile in tiles[:1] if by_elements(facts, wishes) else tiles:
             fields = {"tile": tile, "routes": routes, "swap": swap, **wishes}
-            yield _complete(target, problem, facts, atom, fields)
+            yield from narrow.regroupings(problem, atom, _complete(target, problem, facts, atom, fields), wishes)
 
 
 def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
@@ -95,6 +95,8 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     sums = accumulators * m * n // threads * target.details.sum_bits(atom) // 32
     free = (registers if sums > FIRST_BANK_SUMS else min(registers, VGPR.count)) - sums
     room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD
+    if sums > registers - 2 * VGPR.count > 0:  # only the first bank is left, and more would leave no room to read ahead
+        room = min(room, VGPR.count // 2)
     down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))
     room -= across * words[1]
     parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), max(down, 1))

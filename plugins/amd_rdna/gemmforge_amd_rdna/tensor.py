@@ -18,6 +18,7 @@ from gemmforge_amd_common.context import COPIES, Context, transposing_read
 from gemmforge_amd_common.copies import in_bytes
 from gemmforge_amd_common.edges import expansion_cycles, expansion_refusal
 from gemmforge_amd_common.reach import Guards
+from gemmforge_amd_common.regroup import scale_traffic
 from gemmforge_amd_common.scales import WORD, Patch
 from gemmforge_amd_common.tiling import Banks, fewest_conflicts
 
@@ -103,13 +104,14 @@ class TensorOfCodes(Tensor):
         return super().refusal(access) or expansion_refusal(access)
 
     def overhead(self, access: Access) -> Overhead:
-        return super().overhead(access)._replace(latency=expansion_cycles(access))
+        traffic = super().overhead(access).traffic + scale_traffic(access)
+        return Overhead(traffic=traffic, latency=expansion_cycles(access))
 
 
 def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start: int, lds_pitch: int = 0) -> None:
     """Each wave copies its share of one axis to a stretch of its own, whose lines are dense or `lds_pitch` apart."""
     code, integers, matrix, guards = context.code, context.integers, window.matrix, Guards(window)
-    size, shape = matrix.dtype.size, list(window.shape)
+    size, shape, brief = matrix.dtype.size, list(window.shape), not lds_pitch
     shape[shared], left = divmod(shape[shared], context.threads // context.lanes)
     if left or math.prod(shape) * size % WORD or lds_pitch - shape[guards.inner] * size > _LONGEST_GAP:
         raise Refusal(f"the waves' tensor loads cannot share {window.shape[0]} of a tile's rows in whole words")
@@ -117,6 +119,9 @@ def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start
     if shared in guards.valid:
         valid[shared] = maximum(minimum(valid[shared] - first, shape[shared]), 0)
     width, rows = shape[guards.inner], shape[guards.outer]
+    valid_width, valid_rows = valid[guards.inner], valid[guards.outer]
+    if matrix.pitch.constant == width and brief:  # lines that lie end to end go faster as one
+        width, rows, valid_width, valid_rows = width * rows, 1, valid_width * valid_rows, wrap(1)
     lds_pitch = lds_pitch or width * size
     # The gap and the bytes between gaps, as the fields count them: dwords less one, and a power of two from 8.
     gap = lds_pitch - width * size
@@ -125,8 +130,8 @@ def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start
         wrap(word)
         for word in (
             padding | (size.bit_length() - 1) << 16,
-            valid[guards.inner] * (1 << 16),
-            valid[guards.outer] * (1 << 16),
+            valid_width * (1 << 16),
+            valid_rows * (1 << 16),
             width << 16,
             rows,
             matrix.pitch,
@@ -134,24 +139,33 @@ def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start
             0,
         )
     )
-    second_group = integers.shared(
-        (words, "tensor"),
-        frozenset[str]().union(*(word.variables for word in words)),
-        lambda: code.copy(code.sgpr(len(words)), [integers.word(word) for word in words]),
-    )
-
     moving, constant = _along_k(matrix, window.origin[1])
     share = matrix.locate(0, first) if shared else matrix.locate(first, 0)
     fixed = matrix.address + matrix.locate(window.origin[0], 0) + share + _IMAGE
-    place = slot.index * context.slot_bytes + opaque(context.wave * rows * lds_pitch) + start
 
     def counted() -> Register:
         group = code.sgpr(4)
         integers.choose(group[0], guards.enabled, 1, 0)  # how many tiles to copy
         return group
 
-    first_group = integers.shared((matrix.name, guards.enabled), (fixed + guards.enabled).variables, counted)
-    code.copy(first_group[1:], [integers.word(place), *integers.words(opaque(moving + constant) + opaque(fixed), 2)])
+    # The descriptors of codes stay in SGPRs. There is no room for more, so all scales take turns in the same ones.
+    kept = {i: word for i, word in enumerate(words) if not brief or word.op == "const"}
+
+    def filled(group: Register, chosen: dict[int, Expr]) -> Register:
+        for i, word in chosen.items():
+            code.copy(group[i], [integers.word(word)])
+        return group
+
+    variables = frozenset[str]().union(*(word.variables for word in kept.values()))
+    second_group = integers.shared((*kept.items(), "tensor"), variables, lambda: filled(code.sgpr(len(words)), kept))
+    filled(second_group, {i: word for i, word in enumerate(words) if i not in kept})
+    owner, variables = (
+        ("scales", guards.enabled.variables) if brief else (matrix.name, (fixed + guards.enabled).variables)
+    )
+    first_group = integers.shared((owner, guards.enabled), variables, counted)
+    place, more = (slot.index * context.slot_bytes + opaque(context.wave * rows * lds_pitch) + start).split()
+    code.emit("s_add_u32", first_group[1], integers.word(place), more)
+    code.copy(first_group[2:], integers.words(opaque(moving + constant) + opaque(fixed), 2))
     code.emit("tensor_load_to_lds", first_group, second_group, reads=[context.free]).joins = COPIES
 
 
