@@ -6,28 +6,36 @@ from typing import TYPE_CHECKING, Any
 from gemmforge.errors import CheckFailed, DeviceError, Error, Refusal, RequestError, Unavailable
 
 if TYPE_CHECKING:
-    from gemmforge.runtime.api import Kernel, generate, kernel_for, load, matmul, prepare
+    from gemmforge import math
+    from gemmforge.quantized import Quantized, prepack, quantize
+    from gemmforge.runtime.api import Kernel, generate, grouped_matmul, kernel_for, load, matmul, prepare
 
 __all__ = [
     "CheckFailed",
     "DeviceError",
     "Error",
     "Kernel",
+    "Quantized",
     "Refusal",
     "RequestError",
     "Unavailable",
     "generate",
+    "grouped_matmul",
     "kernel_for",
     "load",
+    "math",
     "matmul",
+    "prepack",
     "prepare",
+    "quantize",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Imports numpy and the generator at first use, so that the command line starts quickly."""
-    if name == "torch":
-        return importlib.import_module("gemmforge.torch")
+    if name in ("math", "torch"):
+        return importlib.import_module(f"gemmforge.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'gemmforge' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module("gemmforge.runtime.api"), name))
+    home = "quantized" if name in ("Quantized", "prepack", "quantize") else "runtime.api"
+    return globals().setdefault(name, getattr(importlib.import_module(f"gemmforge.{home}"), name))

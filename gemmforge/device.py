@@ -1,5 +1,6 @@
 """What a plugin implements to run kernels: on a chip or in an emulator."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,12 +8,20 @@ from typing import Any
 import attrs
 import numpy as np
 
+from gemmforge.core.epilogue import MAX_INPUTS
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch, Launch
 
-MOVING = ("a", "b", "c", "d", "bias", "workspace", "alpha", "beta")  # what may change between runs of a prepared launch
+# What may change between runs of a prepared launch. Most calls have only the first eight.
+MOVING = (
+    *("a", "b", "c", "d", "bias", "workspace", "alpha", "beta"),
+    *(f"{operand}_{part}" for part in ("scale", "zero") for operand in "bad"),
+    *("offsets", "gather", "scatter", "row_scale", "amax", "seed"),
+    *(f"x{number}" for number in range(MAX_INPUTS)),
+    *(f"{operand}_{part}" for part in ("order", "sums", "total") for operand in "ba"),
+)
 PERIOD = 256  # addresses move by multiples of this
-Prepared = Callable[[tuple[Any, ...], int], None]  # takes the values of MOVING and a stream
+Prepared = Callable[[tuple[Any, ...], int], None]  # takes MOVING's values, up to the call's last, and a stream
 
 
 class Device(ABC):
@@ -37,8 +46,12 @@ class Device(ABC):
     def prepare(self, handle: Any, launch: Launch, call: Mapping[str, Any]) -> Prepared:
         """The launch for calls that differ from this one only in MOVING. Override it to do the packing once."""
 
+        @functools.lru_cache(maxsize=1)
+        def bind(moving: tuple[Any, ...]) -> BoundLaunch:
+            return launch.bind({**call, **dict(zip(MOVING, moving, strict=False))})
+
         def run(moving: tuple[Any, ...], stream: int) -> None:
-            bound = launch.bind({**call, **dict(zip(MOVING, moving, strict=True))})
+            bound = bind(moving)
             if bound.grid:
                 self.launch(handle, bound, stream)
 

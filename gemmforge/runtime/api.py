@@ -15,17 +15,16 @@ from gemmforge.core.launch import Entry
 from gemmforge.core.packed import Packed
 from gemmforge.core.problem import Problem
 from gemmforge.core.strategy import Strategy
-from gemmforge.device import Device
 from gemmforge.errors import RequestError, Unavailable
-from gemmforge.runtime import dispatch, host, launcher, manifest, options, work
-
-DeviceOption = str | Device | None
+from gemmforge.quantized import Quantized
+from gemmforge.runtime import ahead, dispatch, host, launcher, lists, manifest, options, work
+from gemmforge.runtime.lists import LISTS
 
 
 def _front(array: Any) -> Any:
-    """The module that serves such arrays, with `arrays`, `operand` and `matmul`. torch.compile traces this."""
-    if isinstance(array, (np.ndarray, Packed)):
-        return host
+    """The module that serves such arrays: see `host`. torch.compile traces this."""
+    if isinstance(array, (np.ndarray, Packed, Quantized)):
+        return _front(array.data) if isinstance(array, Quantized) else host
     if not hasattr(array, "__dlpack__"):
         raise RequestError(f"operands are numpy arrays, torch tensors or DLPack arrays, not {type(array).__name__}")
     try:
@@ -35,73 +34,92 @@ def _front(array: Any) -> Any:
     return gemmforge.torch
 
 
-def matmul(
-    a: Any,
-    b: Any,
-    *,
-    c: Any = None,
-    alpha: complex = 1.0,
-    beta: complex | None = None,
-    bias: Any = None,
-    out: Any = None,
-    dtype: Any = None,
-    out_dtype: Any = None,
-    accumulate: Any = None,
-    conjugate: str | None = None,
-    device: DeviceOption = None,
-    strategy: options.StrategyOption = None,
-) -> Any:
-    """`alpha · a @ b + beta · c + bias`, with shapes as in `numpy.matmul` and layouts read from the strides.
+def matmul(a: Any, b: Any, **keywords: Any) -> Any:
+    """`epilogue(alpha · a @ b + beta · c + bias)`, with shapes as in `numpy.matmul` and layouts read from the strides.
+
+    `a` and `b` are arrays or `Quantized` matrices; or lists of them, which give a list.
 
     Keywords:
         c: broadcasts to the result. With `beta=0` it is never read.
         alpha, beta: both 1 by default; whole numbers for an integer result.
-        bias: n elements, added to every row.
+        bias: one element for each column of `b`, added to every row.
         out: receives the result. It may be `c`, and may overlap any operand.
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
+        gate: `"interleaved"` or `"halves"`: the product's columns are pairs, which give `activation(gate) * up`.
+        epilogue: a function over `gemmforge.math`, of the value (or of a pair, without an activation) and `inputs`.
+        inputs: arrays and numbers for that function, each of which broadcasts to the result.
+        clamp: `(lowest, highest)`, applied last; None for no limit.
+        triangle: `"lower"` or `"upper"`. The other elements of `out` stay; those of a new result are 0.
         dtype: the types to multiply in, such as `"tf32"` for f32 arrays; by default the arrays' own.
         out_dtype: by default the type of `out`, or else of the inputs.
         accumulate: the type of the sums; by default f32, or i32, f64 or a complex type for such inputs.
         conjugate: `"a"`, `"b"` or `"ab"`, to multiply the complex conjugates of those.
+        deterministic: False allows sums in an order that varies from run to run.
+        batch_invariant: True makes a row's bits independent of the other rows and of their number.
         device: such as `"cuda:0"` or `"emulator:gfx950"`. By default the tensors' own, or else the first GPU.
         strategy: fields to fix, such as `"tile=128x128x64,stages=3"`, or a whole `Strategy`.
     """
+    if isinstance(a, LISTS) or isinstance(b, LISTS):
+        products = lists.items({"a": a, "b": b, **keywords})
+        return _front(products[0]["a"]).listed(products) if products else []
+    return _front(a).matmul(a, b, **keywords)
+
+
+def grouped_matmul(
+    a: Any,
+    experts: Any,
+    offsets: Any,
+    *,
+    gather: Any = None,
+    scatter: Any = None,
+    row_scale: Any = None,
+    **keywords: Any,
+) -> Any:
+    """Multiplies each group of `a`'s rows by its own matrix, in one launch that reads the groups' sizes on the device.
+
+    It takes `matmul`'s keywords, with a `bias` of E × n. Rows that get no product stay as they are in `out`, and are 0
+    in a new result.
+
+    Args:
+        a: rows × k.
+        experts: E × k × n.
+        offsets: E integers: group g is rows `offsets[g - 1]` to `offsets[g]`, and the first starts at 0.
+        gather: row i of the product is made from `a[gather[i]]`, or from zeros if that number is out of range.
+        scatter: row i goes to `out[scatter[i]]`, or nowhere if that number is out of range. No number may repeat.
+        row_scale: row i is multiplied by `row_scale[i]`, after the epilogue.
+    """
+    if offsets is None:
+        raise RequestError("offsets is an array with each group's end row, not None")
     return _front(a).matmul(
-        a,
-        b,
-        c=c,
-        alpha=alpha,
-        beta=beta,
-        bias=bias,
-        out=out,
-        dtype=dtype,
-        out_dtype=out_dtype,
-        accumulate=accumulate,
-        conjugate=conjugate,
-        device=device,
-        strategy=strategy,
+        a, experts, offsets=offsets, gather=gather, scatter=scatter, row_scale=row_scale, **keywords
     )
 
 
-def kernel_for(a: Any, b: Any, *, device: DeviceOption = None, **keywords: Any) -> "Kernel | None":
-    """The kernel of one entry that `matmul` runs for these arguments, without running it; None for an empty result."""
+def kernel_for(a: Any, b: Any, **keywords: Any) -> "Kernel | None":
+    """The kernel of one entry that `matmul` runs for these arguments, without running it; None for an empty result.
+
+    With `offsets`, it is `grouped_matmul`'s.
+    """
     front = _front(a)
     if keywords.get("out") is None:
         a, b = front.operand(a), front.operand(b)
-    job = work.plan(front.arrays(a, device), a, b, **keywords).job
+    job = work.plan(ahead.Phantoms(front.arrays(a, keywords.get("device"))), a, b, **keywords).job
     return Kernel(job.kernel) if job else None
 
 
-def prepare(b: Any, max_m: int = 8192, *, device: DeviceOption = None, out_dtype: Any = None) -> None:
-    """Builds and loads all that `matmul(a, b)` needs for a contiguous `a` of b's type and up to `max_m` rows.
+def prepare(b: Any, max_m: int = 8192, **keywords: Any) -> None:
+    """Builds and loads all that `matmul(a, b, **keywords)` needs for a contiguous `a` of up to `max_m` rows.
 
-    That covers every other matrix with b's shape, strides and alignment, and calls with a bias of the result's type,
-    of the sums' or of a 16-bit b's. Under autocast, it is for b as cast.
+    That covers every other matrix with b's shape, strides and alignment; and, if no bias is given, calls with a bias
+    of the result's type, of the sums' or of a 16-bit a's. `a` has b's type, as autocast leaves it, or the first of a
+    pair given as `dtype`. Beside `Quantized` weights it is bf16, or f16 if their scales are.
     """
     if not hasattr(max_m, "__index__") or max_m < 1:
         raise RequestError(f"max_m is a whole number from 1, not {max_m!r}")
-    front = _front(b)
-    arrays = front.arrays(b, device)
-    work.prepare(arrays.device, arrays.view(front.operand(b)), operator.index(max_m), out_dtype)
+    if keywords.keys() & {"c", "out", "strategy"}:
+        raise RequestError("prepare takes no c, out or strategy: make one such call to build its kernel")
+    front, keywords = _front(b), {name: each for name, each in keywords.items() if name not in ("alpha", "beta")}
+    ahead.prepare(front.arrays(b, keywords.get("device")), front.operand(b), operator.index(max_m), keywords)
 
 
 @attrs.frozen(repr=False)
@@ -152,7 +170,7 @@ class Kernel:
         """Takes `matmul`'s keywords but `strategy`. An operand in another layout is copied."""
         if "strategy" in keywords:
             raise RequestError("a kernel's strategy is fixed when it is generated")
-        return _front(a).matmul(a, b, kernel=self.built, **keywords)
+        return matmul(a, b, kernel=self.built, **keywords)
 
     def write(self, folder: str | os.PathLike[str], name: str | None = None) -> dict[str, Path]:
         """Writes the files, and returns the paths of `assembly`, `binary`, `launcher`, `header`, `manifest`."""

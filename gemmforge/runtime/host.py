@@ -9,11 +9,13 @@ import numpy as np
 
 from gemmforge import registry
 from gemmforge.core.packed import Packed
-from gemmforge.core.types import DType, dtype
+from gemmforge.core.types import I32
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
-from gemmforge.runtime.views import View
-from gemmforge.runtime.work import Job, plan
+from gemmforge.runtime import lists, outputs, work
+from gemmforge.runtime.job import Job
+from gemmforge.runtime.parts import parts
+from gemmforge.runtime.views import View, element_type
 
 _SWAPPED = -1  # as an address, which no kernel can use: the array gets copied
 
@@ -29,14 +31,22 @@ class HostArrays:
             return View(array.codes.ctypes.data, tuple(shape), array.codes.strides, array.dtype)
         if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
             raise RequestError(f"operands are all plain numpy arrays or all on a GPU; one is a {type(array).__name__}")
-        return View(
-            array.ctypes.data if array.dtype.isnative else _SWAPPED, array.shape, array.strides, dtype(array.dtype)
-        )
+        address = array.ctypes.data if array.dtype.isnative else _SWAPPED
+        return View(address, array.shape, array.strides, element_type(array.dtype))
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-        return np.empty(shape, dtype.numpy)
+    def new(self, like: View, zeroed: bool = False) -> np.ndarray:
+        make = np.zeros if zeroed else np.empty
+        if 0 in like.shape or like == View.dense(like.shape, like.dtype):
+            return make(like.shape, like.dtype.numpy)
+        return np.ndarray(like.shape, like.dtype.numpy, make(like.bounds()[1], np.uint8), strides=like.strides)
+
+    def constant(self, number: float, dtype: str) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.array(number, dtype)
 
     def assign(self, target: np.ndarray, source: np.ndarray) -> None:
+        if source.dtype == np.int64:
+            source = source.clip(np.iinfo(I32.numpy).min, np.iinfo(I32.numpy).max)
         # ml_dtypes converts its narrow types to numpy's, but not all to each other.
         through = source.dtype != target.dtype and source.itemsize == 1
         np.copyto(target, source.astype(np.float32) if through else source, casting="unsafe")
@@ -45,28 +55,39 @@ class HostArrays:
         return array if isinstance(array, Packed) else Packed.of(array, axis)
 
     def run(self, job: Job, operands: Mapping[str, Any], alpha: float, beta: float) -> None:
-        device, result = self.device, operands["d"]
+        device = self.device
+        mirrors: dict[View, int] = {}
         with ExitStack() as cleanup:
 
             def hold(address: int) -> int:
                 cleanup.callback(device.free, address)
                 return address
 
-            addresses = {"d": hold(device.upload(result, writable=True))}
-            for name, operand in operands.items():
+            def mirror(operand: Any, written: bool) -> int:
+                """One for each view, so that C may be D."""
+                if isinstance(operand, list):
+                    table = np.array([mirror(each, written) for each in operand], np.uint64)
+                    return hold(device.upload(table))
                 array = operand.codes if isinstance(operand, Packed) else operand
-                if name == "c" and self.view(array) == self.view(result):
-                    addresses[name] = addresses["d"]
-                elif name != "d":
-                    addresses[name] = hold(device.upload(array)) if array.size else 0
+                if array.size and (view := self.view(array)) not in mirrors:
+                    mirrors[view] = hold(device.upload(array, writable=written))
+                    results.extend([(mirrors[view], array)] * written)
+                return mirrors[view] if array.size else 0
+
+            results: list[tuple[int, np.ndarray]] = []
+            written = [name for name, part in parts(job.kernel.problem).items() if part.written and name in operands]
+            addresses = {
+                name: mirror(operands[name], name in written) for name in (*written, *operands.keys() - written)
+            }
             if job.workspace:
                 addresses["workspace"] = hold(device.allocate(job.workspace))
             for launch in job.launches(addresses, alpha, beta):
                 device.launch(job.handle, launch)
-            device.download(addresses["d"], result)
+            for address, array in results:
+                device.download(address, array)
 
 
-def arrays(_: np.ndarray, device: str | Device | None) -> HostArrays:
+def arrays(_: Any, device: str | Device | None) -> HostArrays:
     return HostArrays(registry.device(device))
 
 
@@ -75,8 +96,21 @@ def operand(array: Any) -> Any:
     return array
 
 
-def matmul(a: np.ndarray, b: Any, *, device: str | Device | None = None, out: Any = None, **keywords: Any) -> Any:
-    if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise RequestError("out is read-only")
-    library = arrays(a, device)
-    return plan(library, a, b, out=out, **keywords).finish(library)
+def matmul(a: Any, b: Any, **keywords: Any) -> Any:
+    _check_writable(keywords)
+    library = arrays(a, keywords.get("device"))
+    return work.plan(library, a, b, **keywords).finish(library)
+
+
+def listed(products: list[dict[str, Any]]) -> list[Any]:
+    for each in products:
+        _check_writable(each)
+    return lists.matmul(arrays(None, products[0].get("device")), products, matmul, True)
+
+
+def _check_writable(keywords: Mapping[str, Any]) -> None:
+    for name in ("out", "amax", "a_sums", "b_sums"):
+        if any(
+            isinstance(each, np.ndarray) and not each.flags.writeable for each in outputs.arrays(keywords.get(name))
+        ):
+            raise RequestError(f"{name} is read-only")

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,9 @@ from gemmforge.errors import RequestError
 from gemmforge.runtime import launcher
 from gemmforge.runtime.cache import digest, replace
 from gemmforge.runtime.options import parse_shape
+from gemmforge.runtime.parts import SCALES, integers
 
 FORMAT, VERSION = "gemmforge kernel", 1
-INTEGERS = frozenset(("m", "n", "k", *"abcd", "bias", "workspace", "lda", "ldb", "ldc", "ldd", "reads_c", "units"))
-SCALES = ("alpha", "beta", "alpha_imag", "beta_imag")
-
-
-def _read_expression(data: Any) -> expr.Expr:
-    value = expr.from_data(data)
-    if not value.variables <= INTEGERS:
-        raise ValueError(f"a call has no {', '.join(map(repr, value.variables - INTEGERS))}")
-    return value
 
 
 @cache
@@ -47,13 +40,13 @@ def _converter() -> cattrs.Converter:
         if kind == "tensor_maps":
             value = converter.structure(value, tuple[TensorMap[expr.Expr], ...])
         elif kind in ("i32", "i64", "pointer") and not isinstance(value, str):
-            value = _read_expression(value)
+            value = expr.from_data(value)
         elif kind not in ("i32", "f32", "f64") or value not in SCALES:
             raise ValueError(f"no argument is of kind {kind!r} with value {value!r}")
         return Argument(str(data["name"]), kind, value)
 
     forms: dict[type, tuple[Any, Any]] = {
-        expr.Expr: (expr.to_data, _read_expression),
+        expr.Expr: (expr.to_data, expr.from_data),
         DType: (str, dtype),
         Shape: (str, parse_shape),
         Strategy: (str, lambda text: Strategy(**parse_wishes(text))),
@@ -160,4 +153,16 @@ def _load(path: Path) -> Kernel:
             raise RequestError(f"{file} has changed since it was written: generate the kernel again")
         return content
 
-    return from_data(data, read("assembly").decode(), read("binary"))
+    kernel = from_data(data, read("assembly").decode(), read("binary"))
+    if unknown := {name for value in _expressions(kernel) for name in value.variables} - {*integers(kernel.problem)}:
+        raise RequestError(f"its plan reads {', '.join(sorted(unknown))}, which its calls do not have")
+    return kernel
+
+
+def _expressions(kernel: Kernel) -> Iterator[expr.Expr]:
+    for entry in kernel.entries:
+        yield from (entry.condition, entry.workspace, *(launch.grid for launch in entry.launches))
+        for value in (argument.value for launch in entry.launches for argument in launch.arguments):
+            for each in value if isinstance(value, tuple) else ():
+                yield from (each.base, *each.extents, *each.strides, *each.box)
+            yield from [value] if isinstance(value, expr.Expr) else []

@@ -73,18 +73,31 @@ def problem(
     conjugate: str | None = None,
 ) -> Problem:
     """`dtype` is one type, or A's and B's as a pair or as `bf16,u4`. The other types default from it."""
-    a, b = operand_types(dtype)
+    found = typed(operand_types(dtype), out_dtype, accumulate, conjugate)
+    if epilogue not in (None, "", "bias"):
+        raise RequestError(f"unknown epilogue {epilogue!r}; the only one is bias")
+    layout, bias = str(layout).strip().lower(), found.d if epilogue else None
+    return attrs.evolve(found, bias=bias, layout=layout, shape=parse_shape(shape))
+
+
+def typed(
+    operands: tuple[types.DType, types.DType],
+    out_dtype: Any = None,
+    accumulate: Any = None,
+    conjugate: str | None = None,
+    scaled: bool = False,
+) -> Problem:
+    """With types alone. Integers that are `scaled` by floats give floats."""
+    a, b = operands
     result, sums = types.defaults(a, b)
+    result = types.BF16 if scaled and result.integer else result
     d = result if out_dtype is None else types.dtype(out_dtype).stored
     named = sums if accumulate is None else types.dtype(accumulate)
     if (named.integer, named.complex) != (sums.integer, sums.complex):
         raise RequestError(f"products of {a} and {b} are not summed in {named}; leave accumulate out for {sums}")
-    if d.complex != sums.complex or d.integer > sums.integer:
+    if d.complex != sums.complex or (d.bits > 8 and d.integer > result.integer):
         raise RequestError(f"products of {a} and {b} cannot be stored as {d}; leave out_dtype out for {result}")
-    if epilogue not in (None, "", "bias"):
-        raise RequestError(f"unknown epilogue {epilogue!r}; the only one is bias")
-    layout, bias = str(layout).strip().lower(), d if epilogue else None
-    return Problem(a, b, d, None, bias, named, layout, parse_shape(shape), conjugated(conjugate) * sums.complex)
+    return Problem(a, b, d, accumulate=named, conjugate=conjugated(conjugate) * sums.complex)
 
 
 def operand_types(dtype: Any) -> tuple[types.DType, types.DType]:

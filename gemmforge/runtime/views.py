@@ -1,15 +1,27 @@
 """Strided arrays, described apart from any array library, and how a kernel can read them in place."""
 
+import functools
 import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmforge.core import types
+from gemmforge.core.packed import packed_pitch
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.types import DType
 
 _OVERLAP_WORK: Any = 1000  # numpy's measure of effort, after which two views count as overlapping
+# No kernel reads these, but rows' numbers and masks come in them.
+WIDE_INTEGERS, BOOL = (DType("i64", 64, "int64"),), DType("bool", 8, "bool")
+_CONVERTED = {each.numpy_name: each for each in (*WIDE_INTEGERS, BOOL)}
+
+
+@functools.cache
+def element_type(spelling: Any) -> DType:
+    """Of an array of numpy or torch."""
+    return _CONVERTED.get(str(spelling).rpartition(".")[2]) or types.dtype(spelling)
 
 
 class View(NamedTuple):
@@ -17,6 +29,34 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # bytes
     dtype: DType  # of a 4-bit type: an element to a byte, until `Arrays.pack` has put two there
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], dtype: DType, letter: str = "r") -> "View":
+        """A new array, whose last two axes have this layout."""
+        if letter == "c" and len(shape) > 1:
+            return cls.dense((*shape[:-2], *shape[:-3:-1]), dtype, "r").transposed()
+        return cls(0, shape, tuple(math.prod(shape[axis + 1 :]) * dtype.size for axis in range(len(shape))), dtype)
+
+    @classmethod
+    def packed(cls, shape: tuple[int, ...], dtype: DType, letter: str) -> "View":
+        """The same, as `Arrays.pack` makes it."""
+        if letter == "c":
+            return cls.packed((*shape[:-2], *shape[:-3:-1]), dtype, "r").transposed()
+        return cls.dense((*shape[:-1], packed_pitch(shape[-1], dtype)), dtype, "r")._replace(shape=shape)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides in elements."""
+        return tuple(stride // self.dtype.size for stride in self.strides)
+
+    def transposed(self) -> "View":
+        shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (self.shape, self.strides))
+        return View(self.address, shape, strides, self.dtype)
+
+    def varies(self) -> str:
+        """Along which of its last two axes, m and n."""
+        axes = zip("mn", self.shape[-2:], self.strides[-2:], strict=True)
+        return "".join(name for name, extent, stride in axes if extent > 1 and stride)
 
     def insert(self, axis: int) -> "View":
         """With a new axis of one element, which becomes number `axis`, counted from the end."""
@@ -68,8 +108,10 @@ class View(NamedTuple):
         for letter, outer, inner in (("r", -2, -1), ("c", -1, -2)):
             if empty or self.shape[inner] == 1 or self.strides[inner] == size:
                 free = empty or self.shape[outer] == 1
-                padded = max(-(-self.shape[inner] * size // VECTOR), 8) * VECTOR
-                found[letter] = (padded if free else self.strides[outer]) // size * self.dtype.packing
+                unit = self.dtype.aligned(VECTOR)
+                padded = max(-(-self.shape[inner] // unit), 8) * unit
+                if free or not self.strides[outer] % self.dtype.bytes(self.dtype.packing):
+                    found[letter] = padded if free else self.dtype.elements(self.strides[outer])
         return found
 
     def best_layout(self, letters: list[str]) -> str:

@@ -6,18 +6,24 @@ their like with the C++ tensor guards of torch.compile, ahead of every check in 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmforge.core.types import DType
 from gemmforge.device import MOVING, PERIOD, Prepared
-from gemmforge.runtime import work
-from gemmforge.torch.tensors import TorchArrays
+from gemmforge.runtime import asking, outputs, recording, work
+from gemmforge.runtime.ahead import Phantoms
+from gemmforge.runtime.geometry import oriented
+from gemmforge.runtime.job import Job
+from gemmforge.runtime.request import DEFAULTS, Options, inputs
+from gemmforge.torch.tensors import TorchArrays, torch_type
 
 _MOST_RECIPES = 4096
 _MOST_ALIKE = 8  # shortcuts for one pair of shapes
-_NAMES = ("a", "b", "c", "d", "bias")
+_NAMES = MOVING[:5]
+_USUAL = MOVING.index("beta") + 1
 
 # What torch's own generated code calls, since the public forms take microseconds. A build without a GPU lacks two.
 _C: Any = torch._C
@@ -26,49 +32,40 @@ _current_device: Callable[[], int | None] = getattr(_C, "_cuda_getDevice", lambd
 _allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cuda
 
 
-class Options(NamedTuple):
-    """The keywords of `matmul` that are neither tensors nor scales."""
-
-    out_dtype: Any = None
-    accumulate: Any = None
-    device: Any = None
-    strategy: Any = None
-    dtype: Any = None
-    conjugate: Any = None
-    kernel: Any = None
-
-
-DEFAULTS = Options()
-
-
 class _Recipe:
-    """What every call of one signature does."""
+    """What every call of one signature does. Its slots are those of `_NAMES`, and then the further arrays'."""
 
-    def __init__(self, operands: list[Any], beta: float, options: Options) -> None:
-        a, b, c, out, bias = operands
-        keywords = options._asdict()
+    def __init__(self, names: tuple[str, ...], operands: list[Any], beta: float, options: Options) -> None:
         self.options = options  # keeps alive what the signature names by id
-        self.arrays = arrays = TorchArrays.of(a, keywords.pop("device"))
-        planned = work.plan(arrays, a, b, c=c, beta=beta, bias=bias, out=out, **keywords)
+        self.arrays = arrays = TorchArrays.of(operands[0], options.device)
+        given = dict(zip(names, operands, strict=True))
+        planned = work.planned(Phantoms(arrays), given, 1.0, beta, options)
         self.job, self.place, self.index = planned.job, arrays.place, arrays.place.index
-        used = [planned.operands.get(name) for name in _NAMES]
-        used[3] = planned.operands.get("d", planned.result)
-        self.temporaries = [
-            (slot, tuple(each.shape), each.stride(), each.dtype)
-            for slot, each in enumerate(used)
-            if each is not None and each is not operands[slot]
+        self.names = (*names, *(name for name in planned.made if name not in names))
+        made = ((self.names.index(name), planned.operands[name], filling) for name, filling in planned.made.items())
+        self.temporaries = [(slot, like.shape, like.steps, torch_type(like.dtype), how) for slot, like, how in made]
+        self.written = [
+            names.index(name) for name in outputs.written(planned.operands, options) if given.get(name) is not None
         ]
+        self.returned = [names.index(name) for name in planned.returned]
+        self.codes = planned.codes
         self.spans = [0 if each is None else _span(arrays, each) for each in operands]
         self.distances = self.near([0 if each is None else each.data_ptr() for each in operands])
         self.workspace = self.job.workspace if self.job else 0
-        self.reads_c = used[2] is not None
+        self.used = [(slot, name) for slot, name in enumerate(self.names) if name in planned.operands]
+        self.reads_c = "c" in planned.operands
+        last = max(MOVING.index(name) for _, name in self.used)
+        self.further = [self.names.index(name) if name in self.names else 0 for name in MOVING[_USUAL : last + 1]]
         self.launches: dict[tuple[int, ...], list[Prepared]] = {}  # by the addresses modulo PERIOD
-        self.direct: list[Prepared] | None = None  # the only launches, once a call without a batch has packed them
+        self.direct: list[Prepared] | None = None  # the only launches, once a call without loops has packed them
 
     def near(self, addresses: list[int]) -> list[int | None]:
-        """How far each operand lies from `out`, where they could overlap: the plan depends on that."""
-        start, reach = addresses[3], self.spans[3]
-        return [at - start if -span < at - start < reach else None for at, span in zip(addresses, self.spans)]  # noqa: B905
+        """How far each operand lies from each that is written, where they could overlap: the plan depends on that."""
+        spans, found = self.spans, []
+        for slot in self.written:
+            start, reach = addresses[slot], spans[slot]
+            found += [at - start if -span < at - start < reach else None for at, span in zip(addresses, spans)]  # noqa: B905
+        return found
 
     @property
     def repeatable(self) -> bool:
@@ -78,13 +75,11 @@ class _Recipe:
         return self.direct is not None and not copies and apart and _current_device() == self.index
 
     def run(self, operands: list[Any], alpha: float, beta: float) -> None:
-        """The general way: on the CPU, over a batch, or for the first time."""
+        """The general way: on the CPU, in loops, or for the first time."""
         job, arrays = self.job, self.arrays
         if job is None:
             return
-        named = {name: each for name, each in zip(_NAMES, operands, strict=True) if each is not None}
-        if not self.reads_c:
-            named.pop("c", None)
+        named = {name: operands[slot] for slot, name in self.used}
         if not arrays.resident:
             arrays.run(job, named, alpha, beta)
             return
@@ -92,14 +87,15 @@ class _Recipe:
             named["workspace"] = torch.empty(self.workspace, dtype=torch.uint8, device=self.place)
         stream = _current_stream(self.index)
         for call in job.calls({name: each.data_ptr() for name, each in named.items()}, alpha, beta):
-            moving, launches = tuple(call[name] for name in MOVING), self._packed(job, call)
+            moving = tuple(call.get(name, 0) for name in MOVING[: _USUAL + len(self.further)])
+            launches = self._packed(job, call)
             for launch in launches:
                 launch(moving, stream)
-        if not job.batch:
+        if not job.loops:
             self.direct = launches
 
-    def _packed(self, job: work.Job, call: Mapping[str, Any]) -> list[Prepared]:
-        residues = tuple(call[name] % PERIOD for name in _NAMES)
+    def _packed(self, job: Job, call: Mapping[str, Any]) -> list[Prepared]:
+        residues = tuple(call[name] % PERIOD for _, name in self.used)
         if residues not in self.launches:
             self.launches[residues] = [
                 self.arrays.device.prepare(job.handle, each, call) for each in job.entry.launches
@@ -130,6 +126,7 @@ class _Shortcut:
 
 _recipes: dict[Any, _Recipe] = {}
 _shortcuts: dict[Any, list[_Shortcut]] = {}
+_scales: dict[Any, DType] = {}  # in which a signature's function computes
 
 
 def repeat(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, out: Tensor | None) -> Tensor | None:
@@ -149,7 +146,7 @@ def repeat(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, out: Tensor 
     if _current_device() != recipe.index or (shortcut.requires_grad and torch.is_grad_enabled()):
         return None
     if out is None:
-        _, shape, strides, dtype = recipe.temporaries[0]
+        _, shape, strides, dtype, _ = recipe.temporaries[0]
         out = _allocate(shape, strides, dtype)
         at_d = out.data_ptr()
     else:
@@ -165,13 +162,26 @@ def repeat(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, out: Tensor 
     return out
 
 
-def _recipe(key: Any, operands: list[Any], beta: float, options: Options) -> _Recipe:
+def _recipe(key: Any, names: tuple[str, ...], operands: list[Any], beta: float, options: Options) -> _Recipe:
     recipe = _recipes.get(key)
     if recipe is None:
         if len(_recipes) >= _MOST_RECIPES:
             _recipes.clear()
-        recipe = _recipes[key] = _Recipe(operands, beta, options)
+        recipe = _recipes[key] = _Recipe(names, operands, beta, options)
     return recipe
+
+
+def _recorded(key: Any, names: tuple[str, ...], operands: list[Any], options: Options) -> Options:
+    """With the caller's function as it is now. It may act differently in each call, so it cannot be part of a key."""
+    if (scale := _scales.get(key)) is None:
+        if len(_scales) >= _MOST_RECIPES:
+            _scales.clear()
+        arrays = TorchArrays.of(operands[0], options.device)
+        given = ((name, each) for name, each in zip(names, operands, strict=True) if each is not None)
+        held = {name: oriented(name, arrays.view(each), options).dtype for name, each in given}
+        scale = _scales[key] = asking.typed(held, options).scale
+    epilogue = recording.recorded(options, scale, len(inputs(names)))
+    return options._replace(epilogue=epilogue, activation=None, clamp=None)
 
 
 def multiply(
@@ -184,13 +194,19 @@ def multiply(
     options: Options,
     out: Tensor | None = None,
     shortcut: bool = False,
-) -> Tensor:
+    further: Mapping[str, Tensor] | None = None,
+) -> Any:
     """Records nothing for autograd. `beta` is 0 without `c`. With `shortcut`, `repeat` may serve such calls later."""
     if (a.is_conj() or b.is_conj()) and options.kernel is None:  # the kernel conjugates, so nothing is copied
         options, shortcut = options._replace(conjugate="a" * a.is_conj() + "b" * b.is_conj()), False
         a, b = (each.conj() if each.is_conj() else each for each in (a, b))
     operands: list[Any] = [a, b, c, out, bias]
     addresses, signature = [], [not beta, None if options is DEFAULTS else _hashable(options)]
+    names: tuple[str, ...] = _NAMES
+    if further:
+        names += tuple(further)
+        operands += further.values()
+        signature.append(names)
     try:
         for each in operands:
             if each is None:
@@ -202,19 +218,27 @@ def multiply(
                 lazy = each.is_neg() or each.is_conj()
                 signature += each.shape, each.stride(), each.dtype, each.device, lazy, address % PERIOD
     except RuntimeError:  # a tensor without strides, of which planning says more
-        _Recipe(operands, beta, options)
+        _Recipe(names, operands, beta, options)
         raise
-    key = tuple(signature)
-    recipe = _recipes.get(key) or _recipe(key, operands, beta, options)
-    if out is not None:
+    key: Any = tuple(signature)
+    if options.epilogue is not None:
+        options = _recorded(key, names, operands, options)
+        key = key, options.epilogue
+    recipe = _recipes.get(key) or _recipe(key, names, operands, beta, options)
+    if recipe.written:
         if (distances := recipe.near(addresses)) != recipe.distances:
-            recipe = _recipe((key, *distances), operands, beta, options)
-        _C._increment_version((out,))
+            recipe = _recipe((key, *distances), names, operands, beta, options)
+        own = {slot: operands[slot] for slot in recipe.written}
+        _C._increment_version(tuple(own.values()))
+    if recipe.codes:
+        operands, addresses = [*operands, None, None], [*addresses, 0, 0]
 
-    for slot, shape, strides, dtype in recipe.temporaries:
+    for slot, shape, strides, dtype, filling in recipe.temporaries:
         temporary = torch.empty_strided(shape, strides, dtype=dtype, device=recipe.place)
-        if slot != 3:
+        if filling == "copy":
             recipe.arrays.assign(temporary, operands[slot])
+        elif filling == "zeros":
+            temporary.zero_()
         operands[slot], addresses[slot] = temporary, temporary.data_ptr()
 
     if recipe.direct is None:
@@ -224,7 +248,9 @@ def multiply(
             addresses[2] = 0
         # Freed on return, and safely: torch's allocator hands it out again only to later work on this stream.
         workspace = torch.empty(recipe.workspace, dtype=torch.uint8, device=recipe.place) if recipe.workspace else None
-        moving = (*addresses, 0 if workspace is None else workspace.data_ptr(), alpha, beta)
+        moving = (*addresses[:5], 0 if workspace is None else workspace.data_ptr(), alpha, beta)
+        if recipe.further:
+            moving += tuple([addresses[slot] for slot in recipe.further])
         stream = _current_stream(recipe.index)
         for launch in recipe.direct:
             launch(moving, stream)
@@ -236,15 +262,17 @@ def multiply(
         if len(alike) < _MOST_ALIKE:
             alike.append(_Shortcut(recipe, a, b, bias, out))
 
-    result: Tensor = operands[3]
-    if out is None or result is out:
-        return result
-    recipe.arrays.assign(out.detach(), result)
-    return out
+    for slot in recipe.returned:
+        recipe.arrays.assign(own[slot], operands[slot])
+    if recipe.codes:
+        return outputs.quantized(
+            recipe.codes, *map(dict(zip(recipe.names, operands, strict=False)).get, outputs.RESULT)
+        )
+    return operands[3] if out is None else out
 
 
 def _hashable(options: Options) -> Any:
-    key = (*options[:-1], id(options.kernel))
+    key = (options[:-2], options.epilogue is None, id(options.kernel))
     try:
         hash(key)
     except TypeError:  # such as a strategy given as a dict

@@ -7,12 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gemmforge.core import types
+from gemmforge.core.scaling import implied
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
+from gemmforge.quantized import Quantized
+from gemmforge.runtime import lists, outputs, request
 from gemmforge.runtime.options import conjugated, scales
-from gemmforge.torch.eager import DEFAULTS, Options
+from gemmforge.runtime.request import DEFAULTS, Options
+from gemmforge.torch import composed, fused, op
 from gemmforge.torch.op import cast, product
-from gemmforge.torch.tensors import TorchArrays
+from gemmforge.torch.tensors import TorchArrays, constant
+
+_PLAIN = ("a", "b", "c", "d", "bias")
 
 
 def _imported(array: Any) -> Any:
@@ -43,25 +50,39 @@ def _exported(tensor: Tensor, like: Any) -> Any:
         return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor
 
 
-def _foreign(a: Any, b: Any, c: Any, bias: Any, alpha: float, beta: float, options: Options, out: Any) -> Any:
-    if a is None or b is None:
-        raise RequestError("a and b are arrays, not None")
-    left, right, addend, row, target = map(_imported, (a, b, c, bias, out))
-    if out is not target:
+def _foreign(given: dict[str, Any], alpha: float, beta: float, options: Options) -> Any:
+    tensors, written = {name: _imported(each) for name, each in given.items()}, outputs.written(given, options)
+    foreign = [name for name in written if given[name] is not tensors[name]]
+    for name in foreign:
         try:
-            out[None][:0] = 0  # writes nothing; DLPack itself would let us change an immutable array
+            given[name][None][:0] = 0  # writes nothing; DLPack itself would let us change an immutable array
         except (TypeError, ValueError):
-            raise RequestError(f"out is a {type(out).__name__} that cannot be written to") from None
-    computed, like = product(left, right, addend, row, alpha, beta, options, target), a if out is None else out
-    for each in (a, b, c, bias):  # another library must not overwrite or reuse an operand that is still being read
-        if each is not None and not isinstance(each, (Tensor, type(like))):
-            _exported(computed.new_empty(1, dtype=torch.uint8), each)
-    result = _exported(computed, like)
-    if out is None:
-        return result
-    if out is not target and _reversed(out):
-        out[...] = result
-    return out
+            kind = type(given[name]).__name__
+            raise RequestError(f"{request.shown(name)} is a {kind} that cannot be written to") from None
+    computed, like = _product(tensors, alpha, beta, options), given.get("d", given["a"])
+    first = outputs.arrays(computed)[0]
+    for each in given.values():  # another library must not overwrite or reuse an operand that is still being read
+        if not isinstance(each, Tensor) and (first is not computed or not isinstance(each, type(like))):
+            _exported(first.new_empty(1, dtype=torch.uint8), each)
+    result = _exported(computed, like) if first is computed else computed
+    for name in foreign:
+        if _reversed(given[name]):
+            given[name][...] = _exported(tensors[name], given[name])
+    return given.get("d", result)
+
+
+def _product(given: dict[str, Tensor], alpha: float, beta: float, options: Options) -> Any:
+    plain = (
+        not (options.fused or options.triangle or options.packed or any(options.codes)) and options.out_block is None
+    )
+    if plain and all(name in _PLAIN for name in given) and not _coded(options.out_dtype):
+        return product(given["a"], given["b"], given.get("c"), given.get("bias"), alpha, beta, options, given.get("d"))
+    return composed.product(given, alpha, beta, options)
+
+
+@fused.constant
+def _coded(out_dtype: Any) -> bool:
+    return out_dtype is not None and bool(implied(out_dtype) or types.dtype(out_dtype).packing > 1)
 
 
 class _Arrays(TorchArrays):
@@ -76,12 +97,12 @@ def arrays(array: Any, device: str | Device | None) -> TorchArrays:
     """For planning without running."""
     if array is None:
         raise RequestError("a and b are arrays, not None")
-    return _Arrays.of(_imported(array), device)
+    return _Arrays.of(_imported(array.data if isinstance(array, Quantized) else array), device)
 
 
 def operand(array: Any) -> Any:
     """A or B as a call without `out` would multiply it: cast, under autocast."""
-    return None if array is None else cast(_imported(array))
+    return array if array is None or isinstance(array, Quantized) else cast(_imported(array))
 
 
 def matmul(
@@ -93,13 +114,7 @@ def matmul(
     beta: float | None = None,
     bias: Any = None,
     out: Any = None,
-    dtype: Any = None,
-    out_dtype: Any = None,
-    accumulate: Any = None,
-    conjugate: str | None = None,
-    device: str | Device | None = None,
-    strategy: Any = None,
-    kernel: Any = None,
+    **keywords: Any,
 ) -> Any:
     """See `gemmforge.matmul`."""
     if type(alpha) is float and (beta is None or type(beta) is float):
@@ -108,13 +123,6 @@ def matmul(
         if any(isinstance(each, Tensor) and each.requires_grad for each in (alpha, beta)) and torch.is_grad_enabled():
             raise RequestError("alpha and beta are numbers and get no gradient: multiply by a learned scale outside")
         alpha, beta = scales(alpha, beta, c is not None, any("complex" in str(getattr(x, "dtype", "")) for x in (a, b)))
-    if conjugate is not None and kernel is None:  # as a view, of which autograd knows
-        names = conjugated(conjugate)
-        a, b = a.conj() if "a" in names else a, b.conj() if "b" in names else b
-        conjugate = None
-    usual = out_dtype is None and accumulate is None and device is None and strategy is None and kernel is None
-    usual = usual and dtype is None
-    options = DEFAULTS if usual else Options(out_dtype, accumulate, device, strategy, dtype, conjugate, kernel)
     tensors = (
         isinstance(a, Tensor)
         and isinstance(b, Tensor)
@@ -122,4 +130,42 @@ def matmul(
         and (bias is None or isinstance(bias, Tensor))
         and (out is None or isinstance(out, Tensor))
     )
-    return (product if tensors else _foreign)(a, b, c, bias, alpha, beta, options, out)
+    if tensors and not keywords:
+        return product(a, b, c, bias, alpha, beta, DEFAULTS, out)
+
+    def made(number: float, dtype: str) -> Tensor:
+        return constant(_imported(a.data if isinstance(a, Quantized) else a).device, number, dtype)
+
+    left, right, target, further, options = request.read(a, b, out, keywords, made)
+    if options.conjugate is not None and options.kernel is None:  # as a view, of which autograd knows
+        names = conjugated(options.conjugate)
+        left, right = left.conj() if "a" in names else left, right.conj() if "b" in names else right
+        options = options._replace(conjugate=None)
+    given = {name: each for name, each in zip(_PLAIN, (left, right, c, target, bias), strict=True) if each is not None}
+    given.update(further)
+    tensors = all(isinstance(each, Tensor) for each in given.values())
+    result = (_product if tensors else _foreign)(given, alpha, beta, options)
+    return result if out is None else out
+
+
+def listed(products: list[dict[str, Any]]) -> list[Any]:
+    """Addresses come from the host, so a graph, like autograd, gets one product after another."""
+    arguments = [each for keywords in products for each in (*keywords.values(), *keywords.get("inputs", ()))]
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if tensors and (op.watched(*tensors) or op.transformed()):
+        if products[0].get("out") is not None:
+            raise RequestError("under tracing or a transform, lists of products take no out")
+        return [matmul(**each) for each in products]
+    library = arrays(products[0]["a"], products[0].get("device"))
+    apart = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if apart and products[0].get("out") is not None:
+        raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
+    apart = (
+        apart
+        or op.C._is_any_autocast_enabled()
+        or any(hasattr(x, "__dlpack__") > isinstance(x, Tensor) for x in arguments)
+    )
+    apart = apart or (library.place.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    found = lists.matmul(library, products, matmul, not apart)
+    op.C._increment_version([each for each in found if isinstance(each, Tensor)])
+    return found

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from gemmforge.torch.eager import DEFAULTS, Options
+from gemmforge.runtime.request import DEFAULTS, Options
 from gemmforge.torch.op import cast, product
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -10,20 +10,20 @@ from torch.autograd import forward_ad
 from gemmforge.core import types
 from gemmforge.errors import RequestError
 from gemmforge.runtime import options as option_readers
+from gemmforge.runtime.request import DEFAULTS, Options
 from gemmforge.torch import eager
-from gemmforge.torch.eager import DEFAULTS, Options
 from gemmforge.torch.tensors import torch_type
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_C: Any = torch._C
+C: Any = torch._C
 _forward_ad: Any = forward_ad
 
-_library = torch.library.Library("gemmforge", "DEF")  # type: ignore[no-untyped-call]
+library = torch.library.Library("gemmforge", "DEF")  # type: ignore[no-untyped-call]
 for _name in ("matmul", "product"):  # the first adds derivatives to the second, which is all that compiled graphs call
-    _library.define(  # type: ignore[no-untyped-call]
+    library.define(  # type: ignore[no-untyped-call]
         f"{_name}(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0,"
-        " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None)"
-        " -> Tensor",
+        " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None,"
+        " bool deterministic=True, bool batch_invariant=False) -> Tensor",
         tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),  # so Inductor may pad an operand's rows
     )
 _operator, _bare = torch.ops.gemmforge.matmul.default, torch.ops.gemmforge.product.default
@@ -51,14 +51,16 @@ def _describe(
     a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
 ) -> Tensor:
     """The result without its values, for sizes that may be symbols."""
-    if not a.dim() or not b.dim():
-        raise RequestError("a and b need at least one dimension; scale by a number with alpha")
-    rows = b.shape[max(b.dim() - 2, 0)]
-    _check(a.shape[-1] == rows, lambda: f"shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply")
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
     options = Options(*rest)
     result = option_readers.problem(options.dtype or (a.dtype, b.dtype), options.out_dtype).d
-    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=torch_type(result))
+    return a.new_empty(result_shape(tuple(a.shape), tuple(b.shape)), dtype=torch_type(result))
+
+
+def result_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not a or not b:
+        raise RequestError("a and b need at least one dimension; scale by a number with alpha")
+    _check(a[-1] == b[max(len(b) - 2, 0)], lambda: f"shapes {a} and {b} do not multiply")
+    return *torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]  # type: ignore[no-untyped-call]
 
 
 _check: Any = torch._check
@@ -91,7 +93,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Each call into torch takes a microsecond or more, so those that would change nothing are skipped."""
     (a, b), (alpha, beta, options), (c_like, bias_type) = ctx.saved_tensors, ctx.settings, ctx.addends
     (a_shape, a_type, b_shape, b_type, b_strides), needed = ctx.operands, ctx.needs_input_grad
-    options = DEFAULTS if options.device is None else Options(device=options.device)
+    if options is not DEFAULTS:
+        kept = Options(
+            device=options.device, deterministic=options.deterministic, batch_invariant=options.batch_invariant
+        )
+        options = DEFAULTS if kept == DEFAULTS else kept
     found: list[Tensor | None] = [None] * len(needed)
     if is_complex := gradient.is_complex():
         a, b = (each if each is None else each.conj() for each in (a, b))
@@ -126,11 +132,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(found)
 
 
-_library.impl("product", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-_library.impl("matmul", _differentiable, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+library.impl("product", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+library.impl("matmul", _differentiable, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
 for _key in ("AutocastCUDA", "AutocastCPU"):
-    _library.impl("matmul", _autocast, _key)  # type: ignore[no-untyped-call]
-torch.library.register_fake(_bare, _describe, lib=_library)
+    library.impl("matmul", _autocast, _key)  # type: ignore[no-untyped-call]
+torch.library.register_fake(_bare, _describe, lib=library)
 
 
 class _Recorded(torch.autograd.Function):
@@ -177,7 +183,7 @@ class _Dispatched(torch.autograd.Function):
         return product(a, along_b, first, None, alpha, 1.0, options)
 
 
-def _texts(options: Options) -> list[str | None]:
+def texts(options: Options) -> list[Any]:
     """An operator takes no Python objects."""
     if options.kernel is not None or not all(each is None or isinstance(each, str) for each in options[2:4]):
         raise RequestError("under tracing or a transform, call gemmforge.matmul, with device and strategy as text")
@@ -188,7 +194,22 @@ def _texts(options: Options) -> list[str | None]:
     dtype = options.dtype
     if not isinstance(dtype, (str, type(None))):
         dtype = ",".join(map(str, option_readers.operand_types(dtype)))
-    return [*names, options.device, options.strategy, dtype]
+    return [*names, options.device, options.strategy, dtype, options.deterministic, options.batch_invariant]
+
+
+def transformed() -> bool:
+    """Whether forward mode or `torch.func` is at work."""
+    return not torch.compiler.is_compiling() and (
+        _forward_ad._current_level >= 0 or C._are_functorch_transforms_active()
+    )
+
+
+def watched(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether a compiler, a tracer, a mode or a subclass has to see the call as an operator."""
+    if torch.compiler.is_compiling():
+        return True
+    plain = type(first) in _PLAIN and _PLAIN.issuperset(map(type, others))
+    return bool(not plain or C._len_torch_dispatch_stack() or first.is_meta or C._is_tracing())
 
 
 def product(
@@ -203,9 +224,9 @@ def product(
 ) -> Tensor:
     """Goes through the dispatcher only if something there has to see the call."""
     compiling = torch.compiler.is_compiling()
-    if out is None and (compiling or _C._is_any_autocast_enabled()):
+    if out is None and (compiling or C._is_any_autocast_enabled()):
         a, b = cast(a), cast(b)
-    plain = not compiling and type(a) in _PLAIN and type(b) in _PLAIN and not _C._len_torch_dispatch_stack()
+    plain = not compiling and type(a) in _PLAIN and type(b) in _PLAIN and not C._len_torch_dispatch_stack()
     usual = plain and c is None and options is DEFAULTS and _forward_ad._current_level < 0
     if usual and (repeated := eager.repeat(a, b, bias, alpha, out)) is not None:
         return repeated
@@ -219,20 +240,19 @@ def product(
     )
     if recorded and out is not None:
         raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
-    transformed = not compiling and (_forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
-    plain = plain and _PLAIN.issuperset((type(c), type(bias), type(out)))
-    if plain and not (transformed or a.is_meta or _C._is_tracing()):
+    transforming = transformed()
+    if not (transforming or watched(a, b, c, bias, out)):
         if recorded:
             return _record(a, b, c, bias, alpha, beta, options)
-        return eager.multiply(a, b, c, bias, alpha, beta, options, out, shortcut=usual)
+        return eager.multiply(a, b, c, bias, alpha, beta, options, out, shortcut=usual)  # type: ignore[no-any-return]
 
     if out is not None and options.out_dtype is None:
         options = Options(out.dtype, *options[1:])
     if isinstance(alpha, complex) or isinstance(beta, complex):
         raise RequestError("under tracing or a transform, alpha and beta are real")
     # The bare operator has no autocast, which leaves a call with `out` alone.
-    call: Any = _Dispatched.apply if transformed else _operator if out is None else _bare
-    result: Tensor = call(a, b, c, bias, alpha, beta, *_texts(options))
+    call: Any = _Dispatched.apply if transforming else _operator if out is None else _bare
+    result: Tensor = call(a, b, c, bias, alpha, beta, *texts(options))
     if out is None:
         return result
     if out.shape != result.shape or out.dtype != result.dtype:

@@ -13,15 +13,23 @@ from gemmforge.core import types
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
 from gemmforge.runtime.host import HostArrays
-from gemmforge.runtime.views import View
-from gemmforge.runtime.work import Job
+from gemmforge.runtime.job import Job
+from gemmforge.runtime.views import View, element_type
 
 _NEGATED = -1  # as an address, which no kernel can use: the tensor gets copied
 
 
 def torch_type(dtype: types.DType) -> torch.dtype:
+    if dtype.packing > 1:
+        raise RequestError(f"torch has no tensors of {dtype}: pass their bytes as Quantized({dtype.name!r}, data)")
     found: torch.dtype = getattr(torch, dtype.numpy_name)
     return found
+
+
+def constant(place: torch.device, number: float, dtype: str) -> Tensor:
+    """Filled by a launch, so the host does not wait, and a graph can capture it."""
+    plain = number.item() if isinstance(number, np.generic) else number
+    return torch.full((), plain, dtype=getattr(torch, dtype), device=place)
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:
@@ -33,7 +41,7 @@ def _numpy(tensor: Tensor) -> np.ndarray:
         .resolve_neg()
         .view(integers[tensor.itemsize])
         .numpy()
-        .view(types.dtype(tensor.dtype).numpy)
+        .view(element_type(tensor.dtype).numpy)
     )
 
 
@@ -70,17 +78,36 @@ class TorchArrays:
             raise RequestError("operands are dense tensors, not sparse or nested ones")
         strides = tuple(stride * array.itemsize for stride in array.stride())
         address = _NEGATED if array.is_neg() or array.is_conj() else array.data_ptr()
-        return View(address, tuple(array.shape), strides, types.dtype(array.dtype))
+        return View(address, tuple(array.shape), strides, element_type(array.dtype))
 
-    def empty(self, shape: tuple[int, ...], dtype: types.DType) -> Tensor:
-        return torch.empty(shape, dtype=torch_type(dtype), device=self.place)
+    def new(self, like: View, zeroed: bool = False) -> Tensor:
+        made = torch.empty_strided(like.shape, like.steps, dtype=torch_type(like.dtype), device=self.place)
+        return made.zero_() if zeroed else made
+
+    def constant(self, number: float, dtype: str) -> Tensor:
+        return constant(self.place, number, dtype)
 
     def assign(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source.detach())
+        wide = source.dtype is torch.int64
+        target.detach().copy_(source.clamp(-(1 << 31), (1 << 31) - 1) if wide else source.detach())
 
     def pack(self, array: Tensor, axis: int) -> Any:
-        raise RequestError("torch has no tensors of 4-bit values: pass numpy arrays of ml_dtypes.int4 or uint4")
+        raise RequestError("torch has no tensors of 4-bit values: pass their bytes as Quantized(dtype, data)")
 
-    def run(self, job: Job, operands: Mapping[str, Tensor], alpha: float, beta: float) -> None:
-        """For tensors on the CPU; `eager` launches on the others."""
-        HostArrays(self.device).run(job, {name: _numpy(each) for name, each in operands.items()}, alpha, beta)
+    def run(self, job: Job, operands: Mapping[str, Any], alpha: float, beta: float) -> None:
+        """Packs each launch anew, which `eager` does only once."""
+        if not self.resident:
+            mirrored = {name: [*map(_numpy, x)] if isinstance(x, list) else _numpy(x) for name, x in operands.items()}
+            HostArrays(self.device).run(job, mirrored, alpha, beta)
+            return
+        held = {name: self._pointers(each) if isinstance(each, list) else each for name, each in operands.items()}
+        if job.workspace:
+            held["workspace"] = self.new(View.dense((job.workspace,), types.U8))
+        stream = torch.cuda.current_stream(self.place).cuda_stream if self.place.type == "cuda" else 0
+        for launch in job.launches({name: each.data_ptr() for name, each in held.items()}, alpha, beta):
+            self.device.launch(job.handle, launch, stream)
+
+    def _pointers(self, tensors: list[Tensor]) -> Tensor:
+        """From pinned memory, which torch keeps until the copy has run, so the host does not wait."""
+        table = torch.tensor([each.data_ptr() for each in tensors], device="cpu", pin_memory=self.place.type == "cuda")
+        return table.to(self.place, non_blocking=True)

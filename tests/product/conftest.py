@@ -11,18 +11,18 @@ from gemmforge.core.expr import variable, wrap
 from gemmforge.core.kernel import Kernel, Module
 from gemmforge.core.launch import Argument, Entry, Launch
 from gemmforge.core.planner import Ranking
-from gemmforge.core.problem import ALIGNED, NOTHING
+from gemmforge.core.problem import ALIGNED, NOTHING, Problem
 from gemmforge.core.strategy import Strategy
 from gemmforge.core.target import Costs, Target
 from gemmforge.core.types import dtype
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.errors import Refusal
 from gemmforge.hookspecs import hookimpl
-from gemmforge.runtime import dispatch, manifest
+from gemmforge.runtime import dispatch, parts
 
 ARGUMENTS = (
-    *(Argument(name, "i64", variable(name, hi=1 << 57)) for name in sorted(manifest.INTEGERS)),
-    *(Argument(name, "f32", name) for name in manifest.SCALES[:2]),
+    *(Argument(name, "i64", variable(name, hi=1 << 57)) for name in sorted(parts.integers(Problem()))),
+    *(Argument(name, "f32", name) for name in parts.SCALES[:2]),
 )
 
 

@@ -52,8 +52,8 @@ def test_a_signature_is_planned_once_and_the_cache_is_bounded(chip, monkeypatch)
     from gemmforge.runtime import work
     from gemmforge.torch import eager
 
-    plans, plan = [], work.plan
-    monkeypatch.setattr(work, "plan", lambda *arguments, **keywords: plans.append(1) or plan(*arguments, **keywords))
+    plans, plan = [], work.planned
+    monkeypatch.setattr(work, "planned", lambda *arguments, **keywords: plans.append(1) or plan(*arguments, **keywords))
     monkeypatch.setattr(eager, "_MOST_RECIPES", 4)
     pool, b = integers(8, 128), integers(4, 2)
     for row in pool:

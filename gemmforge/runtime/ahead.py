@@ -1,0 +1,94 @@
+"""Builds and loads, ahead of time, the entries that calls with one B will need."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from gemmforge.core.packed import Packed
+from gemmforge.core.problem import MAX_SIZE
+from gemmforge.core.types import BF16, F16, F32, DType
+from gemmforge.device import Device
+from gemmforge.errors import RequestError
+from gemmforge.runtime import dispatch, work
+from gemmforge.runtime.geometry import oriented
+from gemmforge.runtime.job import Order
+from gemmforge.runtime.options import operand_types
+from gemmforge.runtime.placing import Arrays
+from gemmforge.runtime.request import ROUTING, Options
+from gemmforge.runtime.views import View
+
+
+@attrs.frozen
+class Phantoms:
+    """Views stand for arrays, so that planning allocates and copies nothing."""
+
+    arrays: Arrays
+
+    @property
+    def device(self) -> Device:
+        return self.arrays.device
+
+    def view(self, array: Any) -> View:
+        return array if isinstance(array, View) else self.arrays.view(array)
+
+    def new(self, like: View, zeroed: bool = False) -> View:
+        return like
+
+    def constant(self, number: float, dtype: str) -> Any:
+        return self.arrays.constant(number, dtype)
+
+    def assign(self, target: Any, source: Any) -> None:
+        pass
+
+    def pack(self, array: Any, axis: int) -> View:
+        view = self.view(array)
+        return view if isinstance(array, Packed) else View.packed(view.shape, view.dtype, "r" if axis == -1 else "c")
+
+    def run(self, *_: Any) -> None:
+        raise NotImplementedError
+
+
+def prepare(arrays: Arrays, b: Any, max_m: int, keywords: Mapping[str, Any]) -> None:
+    """For dense activations: the best entry for each power of two of rows, and one for any address."""
+    phantoms = Phantoms(arrays)
+    given, options = work.opened(phantoms, b, b, **keywords)
+    given = {name: each for name, each in given.items() if not name.startswith("a_")}
+    options = options._replace(codes=(None, options.codes[1], None))
+    weights = oriented("b", phantoms.view(given["b"]), options)
+    if len(weights.shape) != 2 + ("offsets" in given):
+        raise RequestError(f"prepare takes a matrix, or experts with their offsets, and b has shape {weights.shape}")
+    k, n = weights.shape[-2:]
+    own = _activations(weights.dtype, given, options, phantoms)
+
+    def orders(address: int, m: int, bias: Any) -> Iterator[Order]:
+        a = View.dense((m, k), own, "r")._replace(address=address)
+        rows = {name: View.dense((m,), phantoms.view(given[name]).dtype, "r") for name in ROUTING[1:] if name in given}
+        order, _ = work.arrange(phantoms, given | rows | {"a": a, "bias": bias}, 1.0, None, options)
+        return iter([order] if order else [])
+
+    biases = [given["bias"]]
+    for order in orders(0, 1, None) if given["bias"] is None else ():
+        kinds = [order.problem.d, order.problem.scale]  # autocast leaves a layer's bias in f32
+        kinds += [own] * (own in (F16, BF16) and order.problem.scale == F32)
+        biases += [
+            View.dense((n,), kind, "r")
+            for kind in dict.fromkeys(kinds)
+            if order.problem.scale.holds(kind) or kind == order.problem.d
+        ]
+    calls = [(0, min(1 << power, max_m)) for power in range(max_m.bit_length() + 1)]
+    calls += [(own.size, 1), (own.size, min(max_m | 1, MAX_SIZE - 1))]
+    for bias, (address, m) in itertools.product(biases, calls):
+        for order in orders(address, m, bias):
+            dispatch.prepare(arrays.device, *order.described(arrays.device, [])[::2])
+
+
+def _activations(weights: DType, given: Mapping[str, Any], options: Options, arrays: Arrays) -> DType:
+    """The first of a pair as `dtype`; or else b's own; or beside quantized weights bf16, or f16 if their scales are."""
+    named = options.dtype and operand_types(options.dtype)
+    if named and named[0] != named[1]:
+        return named[0].stored
+    if not options.codes[1]:
+        return weights
+    return F16 if "b_scale" in given and arrays.view(given["b_scale"]).dtype == F16 else BF16

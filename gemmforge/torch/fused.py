@@ -1,0 +1,146 @@
+"""Calls with more than a product and its addends: the operator `gemmforge::fused`, and the way that each call takes."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmforge.errors import RequestError
+from gemmforge.runtime import asking, outputs
+from gemmforge.runtime.geometry import oriented
+from gemmforge.runtime.request import Codes, Options
+from gemmforge.runtime.views import View, element_type
+from gemmforge.torch import eager, op
+from gemmforge.torch.tensors import torch_type
+
+Tensors = dict[str, Tensor]
+
+op.library.define(  # type: ignore[no-untyped-call]
+    "fused(Tensor[] arrays, str names, float alpha, float beta, Scalar? lowest, Scalar? highest, SymInt[] sizes,"
+    " str settings) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def constant(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@constant
+def _text(*values: Any) -> str:
+    return json.dumps(values)
+
+
+def _spelled(options: Options) -> tuple[Any, Any, list[int], str]:
+    """An operator takes no Python objects, and a compiler may make symbols of numbers."""
+    if options.clamp is not None and (not isinstance(options.clamp, tuple) or len(options.clamp) != 2):
+        raise RequestError(f"clamp is a pair (lowest, highest), with None for no limit, not {options.clamp!r}")
+    lowest, highest = options.clamp or (None, None)
+    sizes = [size for each in options.codes if each for size in (*each.block, each.k)]
+    sizes += [side or 0 for side in options.out_block or ()]
+    codes = [part for each in options.codes for part in ((each.dtype, each.transposed) if each else (None, None))]
+    words = (options.activation, options.gate, options.triangle, options.packed)
+    return lowest, highest, sizes, _text(*op.texts(options), *words, *codes)
+
+
+def _read(lowest: Any, highest: Any, sizes: list[int], settings: str) -> Options:
+    words, left = json.loads(settings), iter(sizes)
+    a, b, d = (
+        Codes(dtype, (int(next(left)), int(next(left))), next(left), transposed) if dtype else None
+        for dtype, transposed in zip(words[-6::2], words[-5::2], strict=True)
+    )
+    named = dict(zip(("activation", "gate", "triangle", "packed"), words[-10:-6], strict=True))
+    clamp = None if lowest is None and highest is None else (lowest, highest)
+    return Options(*words[:-10])._replace(
+        clamp=clamp, codes=(a, b, d), out_block=tuple(map(int, left)) or None, **named
+    )
+
+
+def _compute(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
+    """It changes none of its arrays: those that the call writes are copied first, and returned."""
+    given, options = dict(zip(names.split(), arrays, strict=True)), _read(*spelled)
+    written = outputs.written(given, options)
+    given |= {name: given[name].clone() for name in written}
+    result = _eagerly(given, alpha, beta, options)
+    return [given[name] for name in written if name in given] + ([] if "d" in given else outputs.arrays(result))
+
+
+def _describe(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
+    given, options = dict(zip(names.split(), arrays, strict=True)), _read(*spelled)
+    found = [torch.empty_like(given[name]) for name in outputs.written(given, options)]
+    if "d" in given:
+        return found
+    seen = views(given, options)
+    a, b = seen["a"].shape, seen["b"].shape
+    if "offsets" in given:
+        a, b = (given.get("gather", given["a"]).shape[0], a[-1]), b[1:]
+    shape = op.result_shape(a, b)
+    shape = (*shape[:-1], shape[-1] // 2) if options.gate else shape
+    d = asking.typed({name: view.dtype for name, view in seen.items()}, options).d
+    fresh = outputs.fresh(shape, d, outputs.computed(d, options), options.packed).values()
+    return found + [given["a"].new_empty_strided(x.shape, x.steps, dtype=torch_type(x.dtype)) for x in fresh]
+
+
+def views(given: Tensors, options: Options) -> dict[str, View]:
+    """With shapes and types alone."""
+    bare = ((name, View(0, tuple(x.shape), (0,) * x.dim(), element_type(x.dtype))) for name, x in given.items())
+    return {name: oriented(name, view, options) for name, view in bare}
+
+
+op.library.impl("fused", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+torch.library.register_fake("gemmforge::fused", _describe, lib=op.library)
+_operator = torch.ops.gemmforge.fused.default
+
+
+def _eagerly(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
+    further = dict(given)
+    a, b, c, bias, out = (further.pop(name, None) for name in ("a", "b", "c", "bias", "d"))
+    assert a is not None and b is not None
+    return eager.multiply(a, b, c, bias, alpha, beta, options, out, further=further)
+
+
+_outside_graphs = torch._disable_dynamo(_eagerly)
+
+
+@constant
+def _types(names: str, settings: str, blocked: bool, *dtypes: torch.dtype) -> tuple[str, Any, Any, Any]:
+    """The result's type and computed block; and, unless it is quantized, its type and the epilogue's in torch."""
+    options = _read(None, None, [1, 32, 1] * 3, settings)._replace(out_block=(1, 32) if blocked else None)
+    bare = ((name, View(0, (1, 1), (0, 0), element_type(x))) for name, x in zip(names.split(), dtypes, strict=True))
+    problem = asking.typed({name: oriented(name, view, options).dtype for name, view in bare}, options)
+    scaling = outputs.computed(problem.d, options)
+    floats = problem.d.bits > 8 and not problem.d.integer and not outputs.ARRAYS & {*names.split()}
+    kinds = (torch_type(problem.d), torch_type(problem.scale)) if floats and not options.packed else (None, None)
+    coded = problem.d.name if scaling or problem.d.packing > 1 else ""
+    return coded, scaling.block if scaling else (0, 0), *kinds
+
+
+def result_types(given: Tensors, options: Options) -> tuple[str, Any, Any, Any]:
+    dtypes = [each.dtype for each in given.values()]
+    return _types(" ".join(given), _spelled(options)[-1], options.out_block is not None, *dtypes)  # type: ignore[no-any-return]
+
+
+def run(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
+    """Records nothing for autograd."""
+    if not op.watched(*given.values()):
+        return _eagerly(given, alpha, beta, options)
+    if options.epilogue is not None:
+        if not torch.compiler.is_compiling():
+            raise RequestError("under tracing, an epilogue function needs a new result of floats, with no other output")
+        return _outside_graphs(given, alpha, beta, options)
+    found = _operator(list(given.values()), " ".join(given), alpha, beta, *_spelled(options))
+    written = outputs.written(given, options)
+    for name, each in zip(written, found, strict=False):
+        given[name].copy_(each)
+    if "d" in given:
+        return given["d"]
+    coded, block, _, _ = result_types(given, options)
+    if not coded:
+        return found[-1]
+    b, codes = given["b"], options.codes[1]
+    n = (b.shape[-2] if codes.transposed else codes.k) if codes else b.shape[-1]
+    block = block if options.out_block is None else tuple(side or 0 for side in options.out_block)
+    return outputs.quantized(Codes(coded, block, n // 2 if options.gate else n, False), *found[len(written) :])
