@@ -10,7 +10,7 @@ from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.chips import REGISTERS
-from gemmforge_amd_common import narrow, vector
+from gemmforge_amd_common import narrow, small, vector
 from gemmforge_amd_common.context import direct_load, transposing_read
 from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
@@ -58,9 +58,10 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         listed += _LARGE_TILES * (Route.STAGED not in routes and plain and problem.a.bits <= 16)
         tiles = narrow.tiles(problem, atom, listed)
         compact = (2 * atom.shape[0], 2 * atom.shape[1], max(_COMPACT_DEPTH, atom.shape[2] * atom.burst))
-        for tile in [wishes["tile"]] if "tile" in wishes else [compact] if by_elements(facts, wishes) else tiles:
-            own = narrow.deepest(target, atom, tile[2], wishes)
-            strategy = _complete(target, problem, facts, own, {"tile": tile, "routes": routes, **wishes})
+        tiles = [wishes["tile"]] if "tile" in wishes else [compact] if by_elements(facts, wishes) else tiles
+        for fields in (*({"tile": tile} for tile in tiles), *small.tiles(target, problem, facts, atom, wishes)):
+            own = narrow.deepest(target, atom, fields["tile"][2] // fields.get("teams", 1), wishes)
+            strategy = _complete(target, problem, facts, own, {"routes": routes, **fields, **wishes})
             yield from narrow.regroupings(problem, own, strategy, wishes)
 
 
@@ -82,10 +83,12 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     # Promotion computes on both accumulators, so they stay in VGPRs; and one wave multiplies while another promotes.
     usual = (2, 2) if accumulators == 1 or m * n <= _PROMOTED_SUMS else (4, 2) if m > n else (2, 4)
     threads = atom.lanes * math.prod(fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], usual)))
+    threads *= fields.get("teams", 1)
     sizes = narrow.operand_bytes(problem, fields["tile"], threads)
     wanted = _MOST_STAGES if Route.STAGED not in routes else 2 if facts.ordinary else 1
     stages = fields.setdefault(
-        "stages", max(1, fields.get("prefetch", 0), min(wanted, target.shared_bytes // sum(sizes)))
+        "stages",
+        max(1, fields.get("prefetch", 0), min(wanted, small.ring_bytes(target, problem, fields) // sum(sizes))),
     )
     fields.setdefault("prefetch", stages if facts.ordinary else 0)
 

@@ -96,7 +96,7 @@ class Bounds(AmdEdge):
         return VECTOR
 
     def refusal(self, access: Access) -> str | None:
-        if not access.ordinary:
+        if not access.ordinary and (access.name != "d" or access.strategy.split == 1):  # lanes store parts of K
             return super().refusal(access) or "its offsets have 32 bits"
         if access.route == Route.DIRECT:
             if access.pulled:

@@ -166,8 +166,7 @@ class Fragments:
         )
         issue, cycles = context.code.dialect.pipes[Kind.VECTOR].issue, int(atom.cycles / len(steps[0]))
         # A vector instruction has no shadow of its own, but another wave's turns at the unit give it one.
-        # A scaled matrix instruction is two in a row, of which the first loads the scales.
-        pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue * (1 + bool(atom.scale_block)))
+        pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue)
         names_addend, zigzag = "fmac" not in product.mnemonic, context.code.dialect.zigzag and not atom.vector
 
         @functools.cache

@@ -8,7 +8,7 @@ from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
-from gemmforge_amd_common import narrow, vector
+from gemmforge_amd_common import narrow, small, vector
 from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
 from gemmforge_amd_rdna.banks import FIRST_BANK_SUMS
@@ -66,8 +66,9 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         tiles = narrow.tiles(problem, atom, [_COMPACT_TILE] if by_elements(facts, wishes) else listed)
         if promotion(problem):
             tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS]
-        for tile in tiles[:1] if by_elements(facts, wishes) else tiles:
-            fields = {"tile": tile, "routes": routes, "swap": swap, **wishes}
+        tiles = tiles[:1] if by_elements(facts, wishes) else tiles
+        for own in (*({"tile": tile} for tile in tiles), *small.tiles(target, problem, facts, atom, wishes)):
+            fields = {"routes": routes, "swap": swap, **own, **wishes}
             yield from narrow.regroupings(problem, atom, _complete(target, problem, facts, atom, fields), wishes)
 
 
@@ -79,10 +80,10 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     if accumulators > 1 and m * n >= down * across * _WAVE_SIDE**2:  # each wave sums half as much
         down, across = (2 * down, across) if down <= across else (down, 2 * across)
     waves = fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], (down, across)))
-    threads = atom.lanes * math.prod(waves)
+    threads = atom.lanes * math.prod(waves) * fields.get("teams", 1)
     sizes = narrow.operand_bytes(problem, fields["tile"], threads)
     wanted = _MOST_STAGES if not staged else 2 if facts.ordinary else 1
-    fitting = target.shared_bytes // (sum(sizes) + (m + n) * _GAP // 2 * (not staged))
+    fitting = small.ring_bytes(target, problem, fields) // (sum(sizes) + (m + n) * _GAP // 2 * (not staged))
     stages = fields.setdefault("stages", max(1, fields.get("prefetch", 0), min(wanted, fitting)))
     fields.setdefault("prefetch", stages if facts.ordinary else 0)
     # A chip with one bank of registers has room for several workgroups, and so hides one's epilogue behind another.
