@@ -45,7 +45,7 @@ class Threads(NamedTuple):
         launch = REGISTER_FILE // resident // ((waves + 1) * WARPGROUP) // 8 * 8
         words = SM90.atom(strategy.atom).types[2].size // 4
         accumulator = strategy.tile[0] * strategy.tile[1] * words * strategy.teams // (waves * WARPGROUP)
-        if launch >= min(2 * accumulator + 2 * SPARE_REGISTERS, SM90.registers):
+        if launch >= min(2 * accumulator + 2 * SPARE_REGISTERS, SM90.registers) or "lanes" in strategy.edges:
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)
         consumer = min((launch * (waves + 1) - PRODUCER_REGISTERS) // waves // 8 * 8, 240)
@@ -67,16 +67,17 @@ class SharedMemory:
     barriers: int
     bytes: int
     tables: Mapping[tuple[int, str], scales.Table]
+    by_lanes: bool  # the producer's lanes load an operand
 
     @property
     def issuers(self) -> int:
         """The producer's warps that copy."""
-        return WARPGROUP // WARP if self.tables else max(each.issuers for each in self.arrangements)
+        return WARPGROUP // WARP if self.tables or self.by_lanes else max(each.issuers for each in self.arrangements)
 
     @property
     def arrivals(self) -> int:
-        """That fill a slot: one for the copy engine's bytes, and one from each lane that copies scales."""
-        return 1 + WARPGROUP * bool(self.tables)
+        """That fill a slot: for the copy engine's bytes, from each lane with scales, from each warp with a tile."""
+        return 1 + WARPGROUP * bool(self.tables) + WARPGROUP // WARP * self.by_lanes
 
     @classmethod
     def of(cls, problem: Problem, strategy: Strategy, edges: Mapping[str, tuple[EdgeStrategy, int]]) -> "SharedMemory":
@@ -98,9 +99,8 @@ class SharedMemory:
             staging
             + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * strategy.waves[strategy.swap]
         )
-        return cls(
-            tuple(arrangements), (0, a), slot, staging, barriers, barriers + 2 * BARRIER * strategy.stages, tables
-        )
+        size = barriers + 2 * BARRIER * strategy.stages
+        return cls(tuple(arrangements), (0, a), slot, staging, barriers, size, tables, "lanes" in strategy.edges)
 
 
 def _whole_periods(size: int) -> int:

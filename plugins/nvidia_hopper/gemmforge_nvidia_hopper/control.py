@@ -11,9 +11,7 @@ from gemmforge.core.launch import Launch
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import formulas
 from gemmforge_nvidia_hopper.assembler import Code
-from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register, Writer
-
-_ACCESSES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}  # by their bytes
+from gemmforge_nvidia_hopper.ptx import ACCESSES, KINDS, Address, Register, Writer
 
 
 def _no_leaves(node: Formula) -> Register:
@@ -73,7 +71,7 @@ class Control:
                 self._fetch(op)
             case lanes.Put():
                 words, (space, address) = self._values(op.words), self._address(op.space, op.address)
-                writer.emit(f"st.{space}.{_ACCESSES[op.size]}", address, words, guard=writer.guard(op.guard))
+                writer.emit(f"st.{space}.{ACCESSES[op.size]}", address, words, guard=writer.guard(op.guard))
             case lanes.Atomic():
                 opcode, address = {"add": "add.f32", "max": "max.s32"}[op.kind], writer.address(op.address, 64)
                 writer.emit(f"red.global.{opcode}", address, *self._values([op.value]), guard=writer.guard(op.guard))
@@ -99,7 +97,7 @@ class Control:
         words, guard = list(map(writer.lane_variable, op.words)), writer.guard(op.guard)
         for word in words if guard else ():
             writer.emit("mov.b32", word, 0)
-        writer.emit(f"ld.{space}.{_ACCESSES[op.size]}", words, address, guard=guard)
+        writer.emit(f"ld.{space}.{ACCESSES[op.size]}", words, address, guard=guard)
 
     def _assign(self, name: Expr, value: Expr) -> None:
         writer, bits = self.writer, 64 if name.wide else 32

@@ -28,5 +28,6 @@ def untried(problem: Problem, strategy: Strategy) -> bool:
         or any(getattr(strategy, name) != defaults[name].default for name in _NEWER_FIELDS)
         or strategy.overlap not in (Overlap.NONE, Overlap.DEFERRED)
         or strategy.resident > 2
+        or "lanes" in strategy.edges
         or (strategy.edges[2] == "predicate" and strategy.atom.startswith("wgmma"))
     )

@@ -16,6 +16,7 @@ Kind = Literal["pred", "b16", "b32", "b64"]
 PREFIXES: dict[Kind, str] = {"pred": "%p", "b16": "%h", "b32": "%r", "b64": "%rd"}
 
 KINDS: dict[int, Kind] = {16: "b16", 32: "b32", 64: "b64"}
+ACCESSES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}  # of so many bytes, in words
 HALVES = ("0x5410", "0x7632")  # prmt's selectors of two words' low halves, and of their high halves
 
 

@@ -1,5 +1,7 @@
 """The tile IR as PTX: a producer warp issues TMA into a ring of mbarriers, and warpgroups issue `wgmma`."""
 
+from collections.abc import Callable
+
 from gemmforge.core import ir, lanes
 from gemmforge.core.expr import Expr, Integer, Level, equal, wrap
 from gemmforge.core.formula import Formula
@@ -9,7 +11,7 @@ from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Lowering
 from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
-from gemmforge_nvidia_hopper import loads, tma
+from gemmforge_nvidia_hopper import lane_loads, loads, tma
 from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SHARED, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.control import Control
 from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
@@ -34,6 +36,7 @@ class Selector(Control):
         self.consumer_threads = self.waves * self.strategy.teams * WARPGROUP
         self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
         self.stores_in_flight = False
+        self.landing: list[Callable[[], None]] = []  # the stores that the producer's lanes owe to the slot
         self.products = Products(self)
         self.lane = self.thread % WARPGROUP
         self._fragments: dict[ir.Fragment, list[Register]] = {}
@@ -160,6 +163,8 @@ class Selector(Control):
                 self._ring = op.slot
                 self.expected = wrap(0)  # bytes; each Copy adds its own
             case ir.Commit():
+                if self.landing:
+                    lane_loads.land(self, op.slot)
                 with self.when(self.issuer < 1, hoist=True):
                     barrier, size = writer.address(self.full_barrier(op.slot)), writer.integer(self.expected)
                     writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())

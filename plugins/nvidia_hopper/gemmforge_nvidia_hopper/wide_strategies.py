@@ -10,7 +10,7 @@ from gemmforge.core.strategy import Lowering, Mode, Strategy, Wishes
 from gemmforge.core.types import F32, F64
 from gemmforge_nvidia_hopper.budget import BARRIER, shared_limit
 from gemmforge_nvidia_hopper.strategies import MAX_STAGES
-from gemmforge_nvidia_hopper.variants import CROWD, with_scratch
+from gemmforge_nvidia_hopper.variants import with_scratch
 
 ATOMS = {F32: "fma.f32", F64: "mma.m16n8k8.f64"}
 # The sizes along the atom's axes, and the waves.
@@ -45,7 +45,7 @@ TILES = {
         (32, 16, 64): 1,
     },
 }
-SMALL_TILES = {F32: ((32, 32, 32), (16, 16, 16)), F64: ((32, 32, 32), (32, 16, 16))}  # for batches; of one wave
+SMALL_TILES = {F32: ((32, 32, 32), (16, 16, 16)), F64: ((32, 32, 32), (32, 16, 16))}  # for batches: two to an SM
 GENERAL_TILE = (64, 64, 16)
 
 
@@ -64,13 +64,15 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
     for swap, ((rows, width, depth), waves), split, a, b in choices:
         if "tile" in wishes:
             waves = 1 if wishes["tile"][swap] % (64 if dtype == F64 else 16) else 2
+        if "lanes" in (a, b) and (rows, width, depth) not in crowded and "tile" not in wishes:
+            continue
         strategy = Strategy(
             tile=(width, rows, depth) if swap else (rows, width, depth),
             waves=(1, waves) if swap else (waves, 1),
             atom=ATOMS[dtype],
             swap=swap,
             lowering=Lowering.ROLES,
-            resident=CROWD if (rows, width, depth) in crowded else 1,
+            resident=2 if (rows, width, depth) in crowded else 1,
             split=split,
             remainders=(Mode.GENERAL, Mode.GENERAL, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
             edges=(a, b, "predicate"),
@@ -87,5 +89,5 @@ def _edges(problem: Problem, facts: Facts, name: str) -> list[str]:
     if mapped and facts.alignment(problem, name) == VECTOR:
         offered = ["rows" if problem.a == F32 else "tma"]
     else:
-        offered = ["realign", *["shift"] * mapped]
+        offered = ["realign", *["shift"] * mapped, *["lanes"] * bool(problem.batching.dimensions)]
     return offered + ["transpose"] * (problem.a == F32 and problem.dimensions(name)[1] == "k")
