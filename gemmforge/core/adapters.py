@@ -6,6 +6,7 @@ from gemmforge.core import batching, ir, matrices
 from gemmforge.core.edges import Access, Adapter, Overhead
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, round_up, select, wrap
 from gemmforge.core.problem import LINE, MAX_ADDRESS, VECTOR
+from gemmforge.core.scaling import promotion
 from gemmforge.core.splitting import reduces
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode
@@ -48,6 +49,8 @@ class ShiftPointer(Adapter):
     def refusal(self, access: Access) -> str | None:
         if access.name == "d" or access.k_major:
             return "it serves operands that are contiguous along m or n"
+        if promotion(access.problem):
+            return "sums are scaled block by block before they would reach their owners"
         if access.problem.batching.pointers:
             return "it needs an address that the host knows"
         return "it needs tiles that start on a multiple of their size" if access.shifted else None
@@ -151,8 +154,10 @@ class Interleave(Adapter):
             return "the operand whose rows would be interleaved must be contiguous along k"
         problem, strategy = access.problem, access.strategy
         parted = (strategy.split != 1 or strategy.stream) and not reduces(access.target, problem, strategy)
-        if parted or problem.batching.groups or problem.triangle or problem.epilogue.gated:
+        if parted or problem.batching.groups or problem.triangle or problem.epilogue.gated or problem.epilogue.custom:
             return "groups, triangles, gates and parts of K have tiles of neighbouring rows"
+        if access.name != "d" and promotion(problem):
+            return "it moves the origin of k off the blocks that share a scale"
         if access.dtype.packing > 1:
             return "it moves tiles by whole elements, and these share their bytes"
         if outer == access.problem.dimensions("d")[1]:

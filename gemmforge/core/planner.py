@@ -1,6 +1,7 @@
 """The planner: ranks a target's candidate strategies, and builds the first that nothing refuses."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -8,16 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import numpy as np
 
-from gemmforge.core import ir, lanes, roles, skew, splitting, tiling
+from gemmforge.core import expansion, ir, lanes, outputs, roles, skew, splitting, tiling
 from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
-from gemmforge.core.expr import Expr, all_of, argument, bounded, wrap
+from gemmforge.core.expr import Expr, all_of, argument, bounded, substitute, wrap
 from gemmforge.core.kernel import Backend, Function, Kernel
 from gemmforge.core.launch import Entry
-from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem
-from gemmforge.core.state import Pass, State
+from gemmforge.core.piles import Bindings
+from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, WORKSPACE, Facts, Problem
+from gemmforge.core.state import State
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Strategy, Wishes
+from gemmforge.core.target import Target
+from gemmforge.core.ways import Way, ways
 from gemmforge.errors import Refusal
 
 MAX_ATTEMPTS = 24  # candidates that are built, and refused, before the planner gives up
@@ -46,70 +50,125 @@ class Ranking:
         return list(self)
 
 
+class _Offer(NamedTuple):
+    """The strategies that serve one way."""
+
+    way: Way
+    strategies: list[Strategy]
+    model: CostModel
+
+
 def rank(
     backend: Backend, problem: Problem, facts: Facts, wishes: Wishes | None = None, units: int | None = None
 ) -> Ranking:
     """The candidates for the problem's shape, on a device with this many compute units."""
-    strategies, model, multiples, refusals = _survey(backend, problem.shapeless, facts, tuple((wishes or {}).items()))
-    if model is None:
+    offers, multiples, refusals = _survey(backend, problem.shapeless, facts, tuple((wishes or {}).items()))
+    if not offers:
         return Ranking((), np.empty(0), refusals)
+    strategies, units = [each for offer in offers for each in offer.strategies], units or backend.target.units
     serves = (np.array(problem.shape) % multiples == 0).all(axis=1)
     if not serves.any():
         refusals = dict.fromkeys(strategies, f"it ignores a remainder that {problem.shape} has")
-    seconds = model.seconds(problem.shape, units or backend.target.units, problem.count)
-    return Ranking(strategies, np.where(serves, seconds, np.inf), refusals)
+    seconds = [
+        model.seconds(problem.shape, units, problem.count) + way.seconds(backend.target, problem, units)
+        for way, _, model in offers
+    ]
+    return Ranking(strategies, np.where(serves, np.concatenate(seconds), np.inf), refusals)
 
 
 @functools.lru_cache(maxsize=256)
 def _survey(
     backend: Backend, problem: Problem, facts: Facts, wishes: tuple[tuple[str, Any], ...]
-) -> tuple[list[Strategy], CostModel | None, np.ndarray, dict[Strategy, str]]:
+) -> tuple[list[_Offer], np.ndarray, dict[Strategy, str]]:
+    offers: list[_Offer] = []
+    refusals: dict[Strategy, str] = {}
+    fields = dict(wishes)
+    for tier in ways(backend.target, problem, fields.pop("scales", (AUTO,) * 3)):
+        for way in tier:
+            if viable := _viable(backend, way, way.facts(facts), fields, refusals):
+                offers.append(_Offer(way, list(viable), CostModel(backend.target, way.inner, list(viable.items()))))
+        if offers:
+            break
+    multiples = [
+        [size if mode == Mode.IGNORE else 1 for size, mode in zip(each.tile, each.remainders, strict=True)]
+        for offer in offers
+        for each in offer.strategies
+    ]
+    return offers, np.array(multiples), refusals
+
+
+def _viable(
+    backend: Backend, way: Way, facts: Facts, wishes: Wishes, refusals: dict[Strategy, str]
+) -> dict[Strategy, Sequence[Choice]]:
     viable: dict[Strategy, Sequence[Choice]] = {}
-    refusals = {}
+    problem, fixed = way.inner, {**wishes, **({} if way.sole else {"scales": way.names})}
     offered = list(backend.strategies(problem, facts, dict(wishes)))
-    offered = splitting.variants(backend.target, problem, facts, offered, dict(wishes))
-    for strategy in dict.fromkeys(attrs.evolve(each, **dict(wishes)) if wishes else each for each in offered):
+    offered = splitting.variants(backend.target, problem, facts, offered, wishes)
+    for strategy in dict.fromkeys(attrs.evolve(each, **fixed) if fixed else each for each in offered):
         try:
             for a, b, d in _choices(backend, problem, facts, strategy):
                 viable[attrs.evolve(strategy, edges=(a.name, b.name, d.name))] = (a, b, d)
         except Refusal as refusal:
             refusals[strategy] = str(refusal)
-    multiples = [
-        [size if mode == Mode.IGNORE else 1 for size, mode in zip(s.tile, s.remainders, strict=True)] for s in viable
-    ]
-    model = CostModel(backend.target, problem, list(viable.items())) if viable else None
-    return list(viable), model, np.array(multiples), refusals
+    return viable
 
 
 def _choices(
     backend: Backend, problem: Problem, facts: Facts, strategy: Strategy
 ) -> list[tuple[Choice, Choice, Choice]]:
     tiling.check(problem, backend.target.atom(strategy.atom), strategy)
+    tiling.check_promotion(backend.target, problem, strategy)
     splitting.check(backend.target, problem, strategy)
     return choices(backend.edges, backend.target, problem, facts, strategy)
+
+
+def way_of(target: Target, problem: Problem, strategy: Strategy) -> Way | None:
+    """The way that a strategy names; None if it leaves that open."""
+    for way in itertools.chain(*ways(target, problem.shapeless, strategy.scales)):
+        if way.names == strategy.scales and (way.sole or way.accumulate == target.atom(strategy.atom).types[2]):
+            return attrs.evolve(way, problem=problem)
+    return None
+
+
+def _begin(backend: Backend, way: Way, facts: Facts, strategy: Strategy) -> tuple[State, State, Gemm, Bindings]:
+    """The states of the way's passes and of the GEMM between them, and what the call's names mean for the latter."""
+    outer, bindings = State(backend.target, way.problem, facts, strategy), {}
+    for name, scaling in zip("ab", way.problem.scaling, strict=True):
+        if way.step(name).copy:
+            bindings |= expansion.copy(outer, way, name)
+        if way.summed(name) and not (scaling and scaling.summed):
+            bindings |= expansion.sums(outer, way, name)
+        if name in way.problem.output.totals:
+            expansion.totals(outer, name)
+    if dtype := way.step("d").copy:
+        bindings |= outputs.after_gemm(outer, dtype)
+    if outer.ledger.workspace.constant != 0:
+        bindings["workspace"] = WORKSPACE + outer.ledger.workspace
+    state = State(backend.target, way.inner, way.facts(facts), strategy)
+    return outer, state, Gemm(state, _choices(backend, way.inner, state.facts, strategy)[0], backend.finish), bindings
 
 
 @functools.lru_cache(maxsize=4096)
 def requirement(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Expr:
     """What a ranked candidate's edge strategies ask of a call. The problem's shape does not matter."""
-    state = State(backend.target, problem, facts, strategy)
-    Gemm(state, _choices(backend, problem, facts, strategy)[0])
-    return all_of(state.ledger.requirements)
+    way = way_of(backend.target, problem, strategy)
+    assert way
+    _, state, _, bindings = _begin(backend, way, facts, strategy)
+    return substitute(all_of(state.ledger.requirements), bindings)
 
 
 def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> tuple[Entry, list[ir.Program]]:
     """An entry, as yet without launches, and its programs in the tile IR."""
-    state = State(backend.target, problem, facts, strategy)
-    if AUTO in strategy.edges:
+    way = way_of(backend.target, problem, strategy)
+    if way is None or AUTO in strategy.edges:
         strategy = first_built(backend, problem, facts, attrs.asdict(strategy, recurse=False), lambda chosen: chosen)
         return write(backend, problem, facts, strategy)
-    gemm = Gemm(state, _choices(backend, problem, facts, strategy)[0])
+    outer, state, gemm, bindings = _begin(backend, way, facts, strategy)
     _LOWERINGS[strategy.lowering](state, gemm)
 
     entry = "aligned" if facts == ALIGNED else "unaligned" if facts.ordinary else "general"
     name = f"gemm_{problem.a}_{problem.d}_{problem.layout}_{'x'.join(map(str, strategy.tile))}_{entry}"
-    program = functools.partial(ir.Program, target=backend.target, problem=problem, facts=facts, strategy=strategy)
-    ledger = state.ledger
+    program, ledger = functools.partial(_program, state, bindings=bindings), state.ledger
     programs = [program(name, grid=gemm.walk.grid, body=state.block, operands=gemm.operands, scratch=ledger.scratch)]
     if ledger.preparations:
         programs.insert(0, program(f"{name}_prepare", **_prepare(state)))
@@ -117,13 +176,46 @@ def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) 
         after = state.fork()
         gemm.with_epilogue(after, gemm.walk.tile(state.fork(), wrap(0)), gemm.layers.reduce)
         programs.append(program(f"{name}_reduce", grid=gemm.layers.grid, body=after.block))
+    programs = _between_passes(state, name, programs, bindings=bindings)
+    programs = _between_passes(outer, name, programs, scratch=outer.ledger.scratch)
 
-    def launched(passes: list[Pass]) -> list[ir.Program]:
-        return [program(f"{name}_{x.name}", grid=x.grid, body=x.body, threads=lanes.PASS_THREADS) for x in passes]
+    condition = facts.condition(problem) & substitute(all_of(dict.fromkeys(ledger.requirements)), bindings)
+    workspace = outer.ledger.workspace + substitute(ledger.workspace, bindings)
+    return Entry(
+        entry, facts, strategy, condition, workspace, (), (*outer.ledger.decisions, *ledger.decisions)
+    ), programs
 
-    programs = [*launched(ledger.before), *programs, *launched(ledger.after)]
-    condition = facts.condition(problem) & all_of(dict.fromkeys(state.ledger.requirements))
-    return Entry(entry, facts, strategy, condition, state.ledger.workspace, (), tuple(state.ledger.decisions)), programs
+
+def _program(state: State, name: str, **fields: Any) -> ir.Program:
+    return ir.Program(name, state.target, state.problem, state.facts, state.strategy, **fields)
+
+
+def _between_passes(state: State, name: str, programs: list[ir.Program], **fields: Any) -> list[ir.Program]:
+    before, after = (
+        [
+            _program(state, f"{name}_{x.name}", grid=x.grid, body=x.body, threads=lanes.PASS_THREADS, **fields)
+            for x in passes
+        ]
+        for passes in (state.ledger.before, state.ledger.after)
+    )
+    return [*before, *programs, *after]
+
+
+def write_passes(
+    target: Target, problem: Problem, work: Callable[[State], None], facts: Facts = NOTHING, name: str = "passes"
+) -> tuple[Entry, list[ir.Program]]:
+    """As `write`, of the passes that `work` adds and no GEMM. The entry is only for calls of which the facts hold."""
+    state = State(target, problem, facts, Strategy((1, 1, 1), (1, 1), target.atoms[0].name))
+    work(state)
+    ledger = state.ledger
+    entry = Entry(name, facts, state.strategy, all_of(ledger.requirements), ledger.workspace, ())
+    return entry, _between_passes(state, name, [], scratch=ledger.scratch)
+
+
+def build_passes(
+    backend: Backend, problem: Problem, work: Callable[[State], None], facts: Facts = NOTHING, name: str = "passes"
+) -> Kernel:
+    return _assemble(backend, problem, [_selected(backend, *write_passes(backend.target, problem, work, facts, name))])
 
 
 def _prepare(state: State) -> dict[str, Any]:
@@ -141,9 +233,24 @@ def _prepare(state: State) -> dict[str, Any]:
 
 
 def _lower(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> tuple[Entry, list[Function]]:
-    entry, programs = write(backend, problem, facts, strategy)
+    return _selected(backend, *write(backend, problem, facts, strategy))
+
+
+def _selected(backend: Backend, entry: Entry, programs: list[ir.Program]) -> tuple[Entry, list[Function]]:
     functions = [backend.allocate(backend.select(program)) for program in programs]
-    return attrs.evolve(entry, launches=tuple(function.launch for function in functions)), functions
+    launches = (_rebound(function.launch, each.bindings) for function, each in zip(functions, programs, strict=True))
+    return attrs.evolve(entry, launches=tuple(launches)), functions
+
+
+def _rebound(value: Any, bindings: Mapping[str, Expr]) -> Any:
+    """A launch, or a part of one, in the call's own names."""
+    if isinstance(value, Expr):
+        return substitute(value, bindings)
+    if isinstance(value, tuple):
+        return tuple(_rebound(each, bindings) for each in value)
+    if not (bindings and attrs.has(type(value))):
+        return value
+    return type(value)(*_rebound(attrs.astuple(value, recurse=False), bindings))
 
 
 def _assemble(backend: Backend, problem: Problem, parts: Sequence[tuple[Entry, list[Function]]]) -> Kernel:

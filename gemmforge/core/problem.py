@@ -15,7 +15,7 @@ import attrs
 from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, all_of, equal, variable
 from gemmforge.core.scaling import Output, Scaling
-from gemmforge.core.types import BF16, F32, I32, DType
+from gemmforge.core.types import BF16, E8M0, F32, I32, DType
 from gemmforge.errors import RequestError
 
 MAX_SIZE = (1 << 31) - (1 << 16)  # of m, n and k: a whole tile past the end still has 32-bit coordinates
@@ -122,7 +122,15 @@ class Problem:
         if self.conjugate not in ("", "a", "b", "ab"):
             raise RequestError(f"conjugate is a, b or ab, not {self.conjugate!r}")
         if any(self.dtype(name).packing > 1 and self.dimensions(name)[1] != "k" for name in "ab"):
-            raise RequestError("4-bit operands are packed along k, so A is row-major and B column-major, as in rcr")
+            raise RequestError(
+                "4-bit and 6-bit operands are packed along k, so A is row-major and B column-major, as in rcr"
+            )
+        if self.d.packing > 1 and self.layout[2] != "r":
+            raise RequestError(f"a result of {self.d} is packed along n, so it is row-major")
+        if E8M0 in (self.a, self.b, self.d):
+            raise RequestError("e8m0 is a type of scales only")
+        if self.epilogue.gated and "b" in self.output.totals:
+            raise RequestError("a gated product does not give the sums of B")
         if self.triangle not in ("", "lower", "upper"):
             raise RequestError(f"triangle is lower or upper, not {self.triangle!r}")
         if self.batching.groups and (self.layout[::2] != "rr" or self.triangle):
@@ -148,7 +156,8 @@ class Problem:
     @property
     def scale(self) -> DType:
         """The type of alpha and beta, in which the epilogue is computed."""
-        scaled = any(each and each.scale for each in self.scaling) or self.output != Output() or self.d != I32
+        parts = (part for each in (*self.scaling, self.output.scaling) if each for part in each.parts.values())
+        scaled = self.d != I32 or not all(part.integer for part in parts)
         return F32 if self.accumulate.bits < 32 or (self.accumulate.integer and scaled) else self.accumulate
 
     def width(self, matrix: str, sizes: Mapping[str, Any]) -> Any:
@@ -169,7 +178,7 @@ class Problem:
         """A call of this shape on freshly allocated matrices without padding."""
         call = {name: max(size, 1) for name, size in self.shape._asdict().items()}
         call |= {f"ld{matrix}": call[self.dimensions(matrix)[1]] for matrix in "abcd"}
-        call |= {f"ld{name}": self.dtype(name).elements(self.width(name, call)) for name in "ab"}
+        call |= {f"ld{name}": self.dtype(name).elements(self.width(name, call)) for name in "abd"}
         for name in "abd" + "c" * bool(self.c):
             size = call[self.dimensions(name)[0]] * self.width(name, call)
             call |= dict.fromkeys(self.distances(name), size if size <= MAX_STRIDE else 0)
@@ -185,7 +194,7 @@ class Facts:
 
     `a`, `b` and `d` are alignments in bytes, up to VECTOR, of the start of every row. For D that covers the end of
     every row as well, and C. `ordinary` says that k > 0, that rows do not overlap (C's may), and that they are less
-    than NARROW_PITCH bytes apart, so that offsets within a tile fit 32 bits.
+    than NARROW_PITCH bytes apart, so that offsets within a tile fit 32 bits. So are the rows of the operands' scales.
     """
 
     a: int = 1
@@ -209,20 +218,26 @@ class Facts:
             width = problem.width(matrix, sizes)
             starts = [variable(matrix, hi=MAX_ADDRESS, divisor=dtype.size), pitch, *[width] * (matrix == "d")]
             starts += [variable(name, hi=MAX_STRIDE) for name in problem.distances(matrix)]
+            conditions += [equal(N % dtype.packing, 0)] * (matrix == "d" and alignment > 1)
             conditions += [equal(start % alignment, 0) for start in starts]
             if self.ordinary:
                 conditions += [pitch < NARROW_PITCH, *[pitch >= width] * (matrix != "c")]
-        return all_of(conditions)
+        pitches = {name: variable(name, hi=MAX_PITCH) for name in _SCALE_PITCHES}
+        return all_of(
+            conditions + [x < NARROW_PITCH for x in _other_pitches(problem, sizes | pitches) if self.ordinary]
+        )
 
     @classmethod
     def of(cls, problem: Problem, call: Mapping[str, Any]) -> "Facts":
         """The strongest facts that hold of this call."""
-        alignments, ordinary = {}, call["k"] > 0
+        alignments, ordinary = {}, call["k"] > 0 and all(x < NARROW_PITCH for x in _other_pitches(problem, call))
         for matrix in _matrices(problem):
             pitch, width = problem.dtype(matrix).bytes(call[f"ld{matrix}"]), problem.width(matrix, call)
             distances = (call[name] for name in problem.distances(matrix))
             alignments[matrix] = math.gcd(VECTOR, call[matrix], pitch, width * (matrix == "d"), *distances)
             ordinary = ordinary and width * (matrix != "c") <= pitch < NARROW_PITCH
+        if call["n"] % problem.d.packing:
+            alignments["d"] = 1
         if problem.c and alignments["c"] < VECTOR:
             alignments["d"] = min(alignments["d"], alignments["c"] // problem.c.size * problem.d.size)
         return cls(alignments["a"], alignments["b"], alignments["d"], ordinary)
@@ -237,6 +252,18 @@ class Facts:
 ALIGNED = Facts(VECTOR, VECTOR, VECTOR, ordinary=True)
 UNALIGNED = Facts(ordinary=True)
 NOTHING = Facts()
+
+
+_SCALE_PITCHES = ("lda_scale", "lda_zero", "ldb_scale", "ldb_zero")
+
+
+def _other_pitches(problem: Problem, call: Mapping[str, Any]) -> list[Any]:
+    """In bytes: those of the operands' scales, and the most that copies in the workspace can have (see `ways`)."""
+    scalings = zip("ab", problem.scaling, strict=True)
+    found = [call.get(f"ld{x}_{part}", 0) * y.size for x, each in scalings if each for part, y in each.parts.items()]
+    found += [call["k"] * F32.size + LINE] * (min(problem.a.bits, problem.b.bits) <= 8)
+    narrow = problem.d.bits <= 8 or problem.output != Output()
+    return found + [call[problem.dimensions("d")[1]] * F32.size + LINE] * narrow
 
 
 def _matrices(problem: Problem) -> str:

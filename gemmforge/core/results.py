@@ -1,5 +1,6 @@
 """From a tile's sums to D: the epilogue as a formula, and its results stored by lanes where no Store will do."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import attrs
 
 from gemmforge.core import batching, ir, lanes, matrices
 from gemmforge.core.expr import Expr, Integer, all_of, variable, wrap
+from gemmforge.core.factors import Factors
 from gemmforge.core.formula import Formula, integer, narrow
 from gemmforge.core.layout import Layout
 from gemmforge.core.matrices import HALF
@@ -49,7 +51,8 @@ class Result:
         row_scale = problem.batching.row_scale
         self.row_scale = matrices.companion(state, "row_scale", row_scale, "m") if row_scale else None
         self.by_lanes = problem.batching.scatter or state.strategy.atomic  # whether no Store can write any tile
-        self.sums_type = problem.scale  # in which `formula` wants the sums
+        self.factors = Factors(state)
+        self.sums_type = self.factors.sums_type  # in which `formula` wants the sums
         self.apart = False  # whether only the launch that adds up parts of K can
 
     def placed(self, matrix: ir.Matrix, tile: Tile, half: int = 0) -> ir.Matrix:
@@ -59,23 +62,36 @@ class Result:
 
     def formula(self, tile: Tile, sums: Sequence[Formula], reads_c: bool, adds: bool = True) -> Formula:
         """Of a sum, or a gated product's two. Without `adds`, it leaves out C and the bias."""
-        scale = self.problem.scale
+        return self.function(tile, self.arguments(tile, sums, reads_c, adds))
 
-        def load(matrix: ir.Matrix, half: int = 0) -> Formula:
-            return Formula("load", (), self.placed(matrix, tile, half), scale)
-
-        values = []
+    def arguments(self, tile: Tile, sums: Sequence[Formula], reads_c: bool, adds: bool = True) -> list[Formula]:
+        """The formula's first part: what the epilogue's function is given, in the problem's `scale` type."""
+        scale, values = self.problem.scale, []
         for half, total in enumerate(sums):
-            value = Formula("scalar", (), "alpha", scale) * total.to(scale)
+            product = self.factors.finished(functools.partial(self.placed, tile=tile, half=half), total)
+            value = Formula("scalar", (), "alpha", scale) * product
             if self.c and reads_c and adds:
-                value += Formula("scalar", (), "beta", scale) * load(self.c)
-            values.append(value + load(self.bias, half) if self.bias and adds else value)
-        value = self.problem.epilogue(*values, *map(load, self.inputs))
-        return value * load(self.row_scale) if self.row_scale else value
+                value += Formula("scalar", (), "beta", scale) * self._load(self.c, tile)
+            values.append(value + self._load(self.bias, tile, half) if self.bias and adds else value)
+        return values
+
+    def function(self, tile: Tile, values: Sequence[Formula]) -> Formula:
+        """Its second part."""
+        value = self.problem.epilogue(*values, *(self._load(each, tile) for each in self.inputs))
+        value = value * self._load(self.row_scale, tile) if self.row_scale else value
+        return self.factors.encoded(functools.partial(self.placed, tile=tile), value)
+
+    def _load(self, matrix: ir.Matrix, tile: Tile, half: int = 0) -> Formula:
+        return Formula("load", (), self.placed(matrix, tile, half), self.problem.scale)
 
     def promoted(self, tile: Tile, total: ir.Fragment, k: Expr) -> Formula:
         """The sums so far, with those added that were made apart from them for the block that has column `k`."""
-        return Formula("element", (), (total, 0, 0), total.dtype) + Formula("accumulator", dtype=total.dtype)
+
+        def place(matrix: ir.Matrix) -> ir.Matrix:
+            return attrs.evolve(matrices.placed(matrix, tile.place), extents=(tile.end, N))
+
+        so_far, partial = Formula("element", (), (total, 0, 0), total.dtype), Formula("accumulator", dtype=total.dtype)
+        return self.factors.promoted(place, so_far, partial, k)
 
     def coded(self, value: Formula) -> Formula:
         """As a Store wants it."""

@@ -61,7 +61,7 @@ def rounded(
 ) -> Formula:
     """The number that narrowing to `dtype` makes the value's code."""
     value = value if factor is None else times(value, factor)
-    if random is not None and not value.dtype.integer:
+    if random is not None and not value.dtype.integer and (dtype.integer or dtype in codes.FORMATS):
         value = codes.dithered(value, dtype, random)
     if zero is None:
         return value.to(I32) if dtype.integer else value

@@ -35,6 +35,7 @@ class Scaling:
     summed: bool = False  # the call brings the i32 sums of the codes, `a_sums` or `b_sums`, over each `sum_block`
     # Set by the planner: what the scales multiply. The operand, the sums of each block of k, or the finished sums.
     applied: Literal["operand", "promotion", "epilogue"] = "operand"
+    gain: int = 1  # set by it too: a further factor on the finished sums
 
     def __attrs_post_init__(self) -> None:
         if len(self.block) != 2 or min(self.block) < 0:
@@ -125,7 +126,7 @@ def carried(problem: Scaled) -> tuple[Scaling | None, Scaling | None]:
 
 def sum_block(problem: Scaled) -> int:
     """How much of k shares all its scales and zero points."""
-    return math.gcd(*(each.block[1] for each in problem.scaling if each))
+    return math.gcd(*(each.block[1] for each in problem.scaling if each and each.parts))
 
 
 def promotion(problem: Scaled, at_most: int = 0) -> int:

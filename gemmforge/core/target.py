@@ -130,14 +130,17 @@ class Target:
         raise Refusal(f"{self.name} has no atom {name!r}")
 
     def operand_types(self, problem: Problem) -> tuple[DType, DType] | None:
-        """A's and B's own types if an atom takes them, or else the fastest to which they convert exactly."""
+        """A's and B's own types if a kernel can take them, or else the fastest to which they convert exactly."""
+        own = (problem.a, problem.b)
+        narrowest, widest = sorted(each.part.bits + 64 * each.complex for each in own)
+        if narrowest <= 8 and widest <= 32 and "lanes" in self.operations:  # see `ways`
+            return own
         usable = [
             (pair, atom.rate)
             for atom in self.atoms
             for pair in (atom.types[:2], atom.types[1::-1])
             if atom.types[2] == problem.accumulate and pair[0].holds(problem.a) and pair[1].holds(problem.b)
         ]
-        own = (problem.a, problem.b)
         best = max(usable, key=lambda each: (each[0] == own, each[1], len({*own} & {*each[0]})), default=None)
         return best[0] if best else None
 

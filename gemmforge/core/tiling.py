@@ -2,7 +2,7 @@
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import Problem
-from gemmforge.core.scaling import carried
+from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.types import DType
@@ -69,6 +69,18 @@ def check(problem: Problem, atom: Atom, strategy: Strategy) -> None:
     for name, route, layout in zip("AB", strategy.routes, (atom.first, atom.second)[::order], strict=True):
         if not (atom.reads_shared if route == Route.SHARED else layout):
             raise Refusal(f"{atom.name} cannot take {name} by the route {route}")
+
+
+def check_promotion(target: Target, problem: Problem, strategy: Strategy) -> None:
+    """Refuses a strategy whose steps do not fit the blocks of k after which the core scales the sums."""
+    atom, depth = target.atom(strategy.atom), strategy.tile[2]
+    period, granule = promotion(problem, atom.promote), granules(atom, strategy)[2]
+    if target.promotes or not period:
+        return
+    if max(period, depth) % min(period, depth) or period % granule:
+        raise Refusal(f"steps of {depth} and atoms of {granule} do not fit blocks of {period} along k")
+    if strategy.teams > 1 or (problem.accumulate.integer and (strategy.split != 1 or strategy.stream)):
+        raise Refusal("sums that are scaled block by block stay in one team, and integer ones in one workgroup")
 
 
 def accumulator_layout(atom: Atom, strategy: Strategy) -> Layout:

@@ -25,9 +25,12 @@ def computed(
     kind, sides = code_type(dtype), block_sides(block, *size)
     if kind.integer and scale == E8M0:
         raise RequestError(f"E8M0 scales are computed for float codes, and not for {kind}")
-    # Where 8-bit sums are promoted, a step along k reads one scale of every row: so those are neighbours.
-    across = kind.bits == 8 and sides == (1, 128) and scale == F32
-    return Scaling(sides, scale, U8 if kind.name[0] == "u" else None, "c" if across else "r")
+    return Scaling(sides, scale, U8 if kind.name[0] == "u" else None, "c" if upright(kind, sides, scale) else "r")
+
+
+def upright(codes: DType, block: tuple[int, int], scale: DType) -> bool:
+    """Whether such scales are best column-major: where sums are promoted, a step along k reads one of every row."""
+    return codes.bits == 8 and block == (1, 128) and scale == F32
 
 
 def scalings(dtype: Any, scales: Any) -> tuple[Scaling | None, Scaling | None]:

@@ -1,0 +1,122 @@
+"""The passes before a GEMM: exact copies of operands in types that the chip has, and the sums of their codes.
+
+Each returns bindings: what the call's names mean for the GEMM that follows.
+"""
+
+import attrs
+
+from gemmforge.core import ir, lanes, piles
+from gemmforge.core.codes import times
+from gemmforge.core.expr import Expr, Level, argument, ceil_div, equal, maximum, round_up, wrap
+from gemmforge.core.formula import Formula, apply, choose, integer
+from gemmforge.core.piles import Bindings, Stack
+from gemmforge.core.problem import LINE, MAX_SIZE, K
+from gemmforge.core.scaling import WHOLE, sum_block
+from gemmforge.core.state import State
+from gemmforge.core.sweeps import Piece, Sweep, code, number
+from gemmforge.core.types import F32, I32
+from gemmforge.core.ways import Way
+
+
+def copy(state: State, way: Way, name: str) -> Bindings:
+    """The operand with k contiguous, rows on whole lines, and all applied that the way does not leave to the GEMM."""
+    problem, scaling, (dtype, applied) = state.problem, way.scaling(name), way.step(name)
+    assert dtype
+    source = piles.operand(state, name)
+    wanted = ("scale",) * (applied == "plain") + ("zero",) * (not way.accumulate.integer)
+    parts = {part: each for part, each in piles.scales(name, scaling, source.extents).items() if part in wanted}
+    owner = name if scaling and scaling.ordered else "ba"["ab".index(name)] if way.reordered(name) else ""
+    if owner:
+        parts["order"] = piles.array(f"{owner}_order", I32, source.extents, wrap(0))
+    stack = Stack.of(problem, name, [name, *(each.name for each in parts.values())])
+    pitch = argument(round_up(maximum(K, 1), dtype.aligned(LINE)))
+    target, bindings = stack.reserve(state, name, dtype, source.extents, pitch)
+    sweep = Sweep(source.extents, stack.extents, upright=not source.contiguous)
+
+    def column(state: State, piece: Piece, element: int, place: Formula) -> Piece:
+        moved = lanes.index(state, apply("min", apply("max", place, 0), MAX_SIZE), 0, MAX_SIZE)
+        return Piece(piece.row, moved, 1, piece.inside(element) & (moved < K), None)
+
+    def codes(state: State, piece: Piece) -> list[Formula]:
+        words = piece.read(state, own[name])
+        if way.halved(name):
+            return [choose("eq", x & 0x7F, 0x7F, 0x80, choose("eq", x & 0xFF, 0x80, 0, x & 0xFF)) for x in words]
+        if dtype == source.dtype and not {"scale", "zero"} & {*parts}:
+            return [x & (1 << dtype.bits) - 1 for x in words]
+        values = [number(word, source.dtype) for word in words]
+        if "zero" in parts:
+            values = [apply("sub", *pair) for pair in zip(values, piece.numbers(state, own["zero"]), strict=True)]
+        if "scale" in parts:
+            values = [times(*pair) for pair in zip(values, piece.numbers(state, own["scale"]), strict=True)]
+        return [code(value, dtype) for value in values]
+
+    def move(state: State, piece: Piece) -> None:
+        places = enumerate(piece.read(state, own["order"])) if owner else ()
+        singles = [column(state, piece, *each) for each in places]
+        if owner == name:
+            for single, each in zip(singles, codes(state, piece), strict=True):
+                single.write(state, own["copy"], [each])
+            return
+        found = [codes(state, single)[0] for single in singles] if owner else codes(state, piece)
+        piece._replace(end=None).write(state, own["copy"], found)  # its rows have room for whole pieces
+
+    state.decide(f"{name.upper()} is copied to {dtype} before the GEMM")
+    with state.before(f"copy_{name}", sweep.grid) as body:
+        own = {part: stack.matrix(body, sweep.at, each) for part, each in {name: source, **parts}.items()}
+        own["copy"] = stack.within(sweep.at, target)
+        if problem.batching.pointers:
+            bindings[name] = _tabulate(body, stack, sweep, own["copy"])
+        with body.when(_has_rows(body, name, sweep)) as needed:
+            sweep.cases(needed, lambda state, whole: sweep.pieces(state, whole, move))
+    return bindings
+
+
+def _tabulate(state: State, stack: Stack, sweep: Sweep, copied: ir.Matrix) -> Expr:
+    """The address of an array of pointers to the copies."""
+    table, address = state.reserve(8 * stack.extents[0]), copied.address
+    words = (
+        integer(address % (1 << 16)) | integer(address // (1 << 16) % (1 << 16)) << 16,
+        integer(address // (1 << 32)),
+    )
+    first = equal(lanes.thread() + sum(sweep.at[1:]), 0)
+    state.emit(lanes.Put(words, table + 8 * sweep.at[0], 8, first))
+    return table
+
+
+def _has_rows(state: State, name: str, sweep: Sweep) -> Expr:
+    """0 for the matrix of a group that ends no later than the one before it. Most experts have no rows in decoding."""
+    if name != "b" or not state.problem.batching.groups:
+        return wrap(1)
+    group, offsets = sweep.at[0], piles.address("offsets", I32)
+    (end,), (start,) = (lanes.fetch(state, I32, offsets + 4 * (group - back), group >= back) for back in (0, 1))
+    shared = equal(sweep.layers[0], 1)
+    return (lanes.index(state, start < end, 0, 1, Level.WAVE) > 0) | shared
+
+
+def sums(state: State, way: Way, name: str) -> Bindings:
+    """Of each row's codes, over each range of k that shares its scales and zero points."""
+    source, block = piles.operand(state, name), sum_block(way.inner)
+    stack, across = Stack.of(state.problem, name, [name]), argument(ceil_div(K, block)) if block else wrap(1)
+    target, bindings = stack.reserve(state, f"{name}_sums", I32, source.extents, across)
+    _add(state, stack, source, attrs.evolve(target, block=(1, block)), True)
+    return bindings
+
+
+def totals(state: State, name: str) -> None:
+    """Of each row's codes, for the caller."""
+    source = piles.operand(state, name)
+    target = piles.array(f"{name}_total", I32 if source.dtype.integer else F32, source.extents, wrap(1))
+    _add(state, Stack.of(state.problem, name), source, attrs.evolve(target, block=(1, WHOLE)), False)
+
+
+def _add(state: State, stack: Stack, source: ir.Matrix, target: ir.Matrix, reserved: bool) -> None:
+    sweep = Sweep(source.extents, stack.extents, target.block, upright=not source.contiguous)
+    with state.before(target.name, sweep.grid) as body:
+        matrix, total = stack.matrix(body, sweep.at, source), lanes.let(body, lanes.zero(target.dtype))
+
+        def add(state: State, piece: Piece) -> None:
+            state.emit(lanes.Let(total, sum(piece.masked(piece.numbers(state, matrix)), total)))
+
+        sweep.cases(body, lambda state, whole: sweep.pieces(state, whole, add))
+        own = stack.within(sweep.at, target) if reserved else stack.matrix(body, sweep.at, target)
+        sweep.leader.write(body, own, [code(sweep.combined(body, "add", total), target.dtype)])

@@ -1,0 +1,178 @@
+"""The pass that turns finished values into D's codes and scales: after a GEMM, or alone as `quantize`."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from gemmforge.core import codes, ir, lanes, piles, rounding
+from gemmforge.core.expr import Expr, Level, argument, equal, maximum, round_up, variable, wrap
+from gemmforge.core.formula import Formula, apply, integer
+from gemmforge.core.lanes import PASS_THREADS
+from gemmforge.core.piles import Bindings, Stack
+from gemmforge.core.problem import MAX_GROUPS, MAX_SIZE, VECTOR, M
+from gemmforge.core.scaling import WHOLE
+from gemmforge.core.state import State
+from gemmforge.core.sweeps import ELEMENTWISE, Piece, Sweep, code
+from gemmforge.core.types import F32, I32, DType
+from gemmforge.errors import Refusal
+
+PARTS = 4 * PASS_THREADS  # workgroups that share a block which is the whole matrix
+Source = Callable[[State, Sequence[Expr]], ir.Matrix]  # the values, for a place in the stack
+Reader = Callable[[State, Piece], tuple[Piece, list[Formula]]]
+
+
+def after_gemm(state: State, dtype: DType) -> Bindings:
+    """Has the GEMM store its values in the workspace, in this type, and makes D of them."""
+    result, stack = piles.operand(state, "d"), Stack.of(state.problem, "d")
+    pitch = argument(round_up(result.extents[result.contiguous], dtype.elements(VECTOR)))
+    first, bindings = stack.reserve(state, "d", dtype, result.extents, pitch, result.contiguous)
+    state.decide(f"a pass makes D of {dtype} values in the workspace")
+    _Encoder(state, stack, lambda _, at: stack.within(at, first), not result.contiguous).write()
+    return bindings
+
+
+def alone(state: State) -> None:
+    """Makes D of the values in A, which is m × n."""
+    stack, first = Stack.of(state.problem, "d"), piles.operand(state, "a")
+    _Encoder(state, stack, lambda body, at: stack.matrix(body, at, first), not first.contiguous).write()
+
+
+class _Encoder:
+    def __init__(self, state: State, stack: Stack, source: Source, upright: bool) -> None:
+        self.state, self.stack, self.source, self.output = state, stack, source, state.problem.output
+        self.result, self.batching = piles.operand(state, "d"), state.problem.batching
+        self.scales = piles.scales("d", self.output.scaling, self.result.extents)
+        block = self.output.scaling.block if self.output.computed and self.output.scaling else ELEMENTWISE
+        if block[1] % self.result.dtype.packing:
+            raise Refusal(f"blocks of {block[1]} columns would share bytes of {self.result.dtype}")
+        if self.batching.scatter and block[0] != 1:
+            raise Refusal("rows that are scattered have scales of their own: a block has one row")
+        self.parts = PARTS if block == (WHOLE, WHOLE) else 1
+        self.sweep = Sweep((M, self.result.extents[1]), stack.extents, block, upright, self.parts)
+        self.end = state.reserve(wrap(4)) if self.batching.groups else None  # holds the rows that the groups cover
+
+    def write(self) -> None:
+        state, sweep = self.state, self.sweep
+        if self.output.amax or self.end is not None:
+            with state.after("start", 1) as body:
+                self._start(body)
+        shared = None
+        if self.parts > 1:
+            shared = state.reserve(8 * sweep.grid)
+            with state.after("measure", sweep.grid) as body:
+                self._enter(body)
+                sweep.cases(body, lambda case, whole: self._share(case, whole, shared))
+        with state.after("encode", sweep.grid) as body:
+            self._enter(body)
+            sweep.cases(body, lambda case, whole: self._encode(case, whole, shared))
+
+    def _start(self, state: State) -> None:
+        first = equal(lanes.thread(), 0)
+        if self.output.amax:
+            lanes.put(state, I32, piles.address("amax", F32), [lanes.zero(I32)], first)
+        if self.end is not None:
+            groups, last = variable("groups", hi=MAX_GROUPS), lanes.let(state, lanes.zero(I32))
+            with state.loop("group", 0, groups, PASS_THREADS) as (body, start):
+                group = start + lanes.thread()
+                (end,) = lanes.fetch(body, I32, piles.address("offsets", I32) + 4 * group, group < groups)
+                body.emit(lanes.Let(last, apply("max", last, end)))
+            last = apply("min", self.sweep.combined(state, "max", last, everyone=True), integer(M))
+            lanes.put(state, I32, self.end, [last], first)
+
+    def _enter(self, state: State) -> None:
+        at = self.sweep.at
+        self.values, self.codes = self.source(state, at), self.stack.matrix(state, at, self.result)
+        self.own = {part: self.stack.matrix(state, at, each) for part, each in self.scales.items()}
+        self.rows = (
+            M if self.end is None else lanes.index(state, *lanes.fetch(state, I32, self.end), 0, MAX_SIZE, Level.WAVE)
+        )
+        self.seed = lanes.fetch(state, I32, piles.address("seed", I32))[0] if self.output.stochastic else None
+
+    def _placed(self, state: State, piece: Piece) -> Piece:
+        """In D, where rows that no group covers stay as they are."""
+        piece = piece._replace(guard=piece.guard & (piece.row < self.rows))
+        if not self.batching.scatter:
+            return piece
+        (row,) = lanes.fetch(state, I32, piles.address("scatter", I32) + 4 * piece.row, piece.guard)
+        target = lanes.index(state, apply("min", apply("max", row, -1), MAX_SIZE), -1, MAX_SIZE)
+        guard = piece.guard & (target >= 0) & (target < self.result.extents[0])
+        return piece._replace(row=maximum(target, 0), guard=guard)
+
+    def _read(self, state: State, piece: Piece) -> tuple[Piece, list[Formula]]:
+        piece = self._placed(state, piece)
+        return piece, piece.numbers(state, self.values)
+
+    def _measure(self, state: State, whole: bool, read: Reader) -> list[Formula]:
+        """The block's `reaches`, or those of this workgroup's part of it."""
+        furthest = [lanes.let(state, lanes.zero(I32)) for _ in self.own]
+
+        def widen(state: State, piece: Piece) -> None:
+            reaches = (rounding.reaches(value.real, self.output.scaling) for value in read(state, piece)[1])
+            for name, *more in zip(furthest, *reaches, strict=True):
+                state.emit(lanes.Let(name, functools.reduce(_max, more, name)))
+
+        self.sweep.pieces(state, whole, widen)
+        return [self.sweep.combined(state, "max", each) for each in furthest]
+
+    def _share(self, state: State, whole: bool, shared: Expr) -> None:
+        furthest = self._measure(state, whole, self._read)
+        lanes.put(state, I32, shared + 8 * ir.WORKGROUP, furthest, equal(lanes.thread(), 0))
+
+    def _gather(self, state: State, shared: Expr) -> list[Formula]:
+        """What all the block's workgroups have shared."""
+        first, parts = shared + 8 * (ir.WORKGROUP - self.sweep.part), range(0, PARTS, PASS_THREADS)
+        places = [lanes.thread() + start for start in parts]
+        found = [lanes.fetch(state, I32, first + 8 * at, at < self.sweep.parts, len(self.own)) for at in places]
+        return [self.sweep.combined(state, "max", functools.reduce(_max, each)) for each in zip(*found, strict=True)]
+
+    def _fit(self, state: State, furthest: list[Formula]) -> tuple[Formula, Formula | None]:
+        """Stores the block's scale and zero point, and returns the factor and the latter."""
+        assert self.output.scaling
+        fit = rounding.fit(furthest, self.output.scaling, self.result.dtype)
+        factor, leader = lanes.let(state, fit.factor), self._placed(state, self.sweep.leader)
+        leader.write(state, self.own["scale"], [fit.scale])
+        if fit.zero is None:
+            return factor, None
+        leader.write(state, self.own["zero"], [code(zero := lanes.let(state, fit.zero), self.own["zero"].dtype)])
+        return factor, zero
+
+    def _given(self, state: State, piece: Piece) -> list[tuple[Formula | None, Formula | None]]:
+        found = {part: piece.numbers(state, each) for part, each in self.own.items()}
+        factors = [apply("rcp", each) for each in found.get("scale", ())] or [None] * piece.size
+        return list(zip(factors, found.get("zero", [None] * piece.size), strict=True))
+
+    def _encode(self, state: State, whole: bool, shared: Expr | None) -> None:
+        kept: dict[Piece, tuple[Piece, list[Formula]]] = {}
+
+        def read(state: State, piece: Piece) -> tuple[Piece, list[Formula]]:
+            if piece not in kept or not self.sweep.unrolled:
+                kept[piece] = self._read(state, piece)
+            return kept[piece]
+
+        fitted, dtype = None, self.result.dtype
+        if self.output.computed:
+            fitted = self._fit(
+                state, self._measure(state, whole, read) if shared is None else self._gather(state, shared)
+            )
+        largest = lanes.let(state, lanes.zero(I32)) if self.output.amax else None
+
+        def encode(state: State, piece: Piece) -> None:
+            (piece, values), found = read(state, piece), []
+            row = integer(piece.row) + integer(self.sweep.layer) * integer(M)
+            for at, (value, (factor, zero)) in enumerate(
+                zip(values, [fitted] * piece.size if fitted else self._given(state, piece), strict=True)
+            ):
+                random = None if self.seed is None else codes.noise(self.seed, row, integer(piece.column) + at)
+                found.append(code(rounding.rounded(value, dtype, factor, zero, random), dtype))
+            piece.write(state, self.codes, found)
+            if largest is not None:
+                sizes = (rounding.reaches(value.real, None)[0] for value in values)
+                state.emit(lanes.Let(largest, functools.reduce(_max, sizes, largest)))
+
+        self.sweep.pieces(state, whole, encode)
+        if largest is not None:
+            largest = self.sweep.combined(state, "max", largest, everyone=True)
+            state.emit(lanes.Atomic("max", largest, piles.address("amax", F32), equal(lanes.thread(), 0)))
+
+
+def _max(x: Formula, y: Formula) -> Formula:
+    return apply("max", x, y)

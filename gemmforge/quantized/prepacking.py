@@ -1,0 +1,98 @@
+"""`prepack`: an operand as kernels read it fastest, so that no call has to copy it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gemmforge import registry
+from gemmforge.core import types
+from gemmforge.core.packed import unpack
+from gemmforge.core.problem import LINE
+from gemmforge.core.types import E4M3, E4M3FNUZ, F32, U8
+from gemmforge.errors import RequestError
+from gemmforge.quantized import options
+from gemmforge.quantized.arrays import beside, checked, is_tensor, on_host, viewed
+from gemmforge.quantized.matrix import Quantized
+
+
+def prepack(x: Any, operand: str = "b", *, arch: str | None = None, sums: bool = False) -> Any:
+    """The same matrix, or stack, with k contiguous and every row starting on a cache line. It works on any chip.
+
+    Args:
+        operand: `"b"` for k × n, or `"a"` for m × k. A `Quantized` knows its own k.
+        arch: by default that of the tensor's GPU. If it multiplies e4m3 only as fnuz, such codes are converted.
+        sums: keeps the sums of integer codes, which products with zero points on the other operand need.
+    """
+    if operand not in ("a", "b"):
+        raise RequestError(f"operand is a or b, not {operand!r}")
+    if not isinstance(x, Quantized):
+        if checked("x", x).ndim < 2:
+            raise RequestError(f"prepack takes a matrix, or a stack of them, and x has shape {tuple(x.shape)}")
+        rows, kind = x.swapaxes(-1, -2) if operand == "b" else x, types.dtype(x.dtype)
+        if not (sums or kind.packing > 1 or (kind == E4M3 and _only_fnuz(arch, x))):
+            return _lined(rows).swapaxes(-1, -2) if operand == "b" else _lined(rows)
+        x = Quantized(kind, rows).replace(transposed=operand == "b")
+    if x.dtype == E4M3 and _only_fnuz(arch, x.data):
+        x = _as_fnuz(x)
+    if sums:
+        x = x.replace(sums=_sums(x))
+    scaling = x.scaling
+    upright = scaling and scaling.scale and options.upright(x.dtype, x.block, scaling.scale)
+
+    def dense(array: Any) -> Any:
+        if array is None:
+            return None
+        turned = array.swapaxes(-1, -2) if upright else array
+        turned = turned.contiguous() if is_tensor(array) else np.ascontiguousarray(turned)
+        return turned.swapaxes(-1, -2) if upright else turned
+
+    return x.replace(
+        data=_lined(x.data, x.dtype.bytes(x.dtype.packing)), scale=dense(x.scale), zero_point=dense(x.zero_point)
+    )
+
+
+def _lined(rows: Any, group: int = 1) -> Any:
+    """A copy with rows of whole lines. They are also whole `group`s of bytes, for 6-bit codes."""
+    line, (*outer, width) = LINE // rows.itemsize, rows.shape
+    pitch = width + -width % (line * group)
+    size = math.prod(outer) * pitch
+    flat = rows.new_zeros(size + line) if is_tensor(rows) else np.zeros(size + line, rows.dtype.newbyteorder("="))
+    start = -(flat.data_ptr() if is_tensor(rows) else flat.ctypes.data) % LINE // rows.itemsize
+    copy = flat[start : start + size].reshape(*outer, pitch)[..., :width]
+    copy[...] = rows.detach() if is_tensor(rows) else rows
+    return copy
+
+
+def _only_fnuz(arch: str | None, array: Any) -> bool:
+    if arch is None and is_tensor(array) and array.is_cuda:
+        import torch
+
+        arch = registry.device(f"{'hip' if torch.version.hip else 'cuda'}:{array.device.index}").arch
+    native = {atom.types[0] for atom in registry.target(arch).atoms} if arch else set()
+    return E4M3FNUZ in native and E4M3 not in native
+
+
+def _as_fnuz(x: Quantized) -> Quantized:
+    """Each code means half as much there, but for -0 and NaN; so the scales double, unless one would overflow."""
+    old = np.ones((*x.data.shape[:-2], 1, 1), F32.numpy) if x.scale is None else on_host(x.scale)
+    kind = types.E8M0.numpy if old.dtype == np.uint8 else old.dtype
+    with np.errstate(over="ignore"):
+        doubled = old.view(kind).astype(np.float64) * 2
+        scale = doubled.astype(np.float32).astype(kind)
+    if x.zero_point is not None or not np.array_equal(scale.astype(np.float64), doubled, equal_nan=True):
+        return x
+    table = np.arange(256, dtype=np.uint8)
+    table[[0x80, 0x7F, 0xFF]] = 0, 0x80, 0x80
+    data = viewed(beside(table[on_host(viewed(x.data, U8))], x.data), E4M3FNUZ)
+    block = (0, 0) if x.scale is None else x.block
+    return x.replace(dtype=E4M3FNUZ, data=data, scale=beside(scale.view(old.dtype), x.data), block=block)
+
+
+def _sums(x: Quantized) -> Any:
+    if not x.dtype.integer:
+        raise RequestError(f"sums are of integer codes, and these are {x.dtype}")
+    values = unpack(on_host(x.data), x.dtype, x.k).view(x.dtype.numpy).astype(np.int16)
+    if not (x.block[1] and x.k):
+        return beside(values.sum(-1, np.int32, keepdims=True)[..., : int(not x.block[1])], x.data)
+    return beside(np.add.reduceat(values, np.arange(0, x.k, x.block[1]), -1, np.int32), x.data)
