@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from gemmforge.core import batching, ir, lanes, matrices, splitting, sums
+from gemmforge.core import batching, factors, ir, lanes, matrices, splitting, sums
 from gemmforge.core.edges import Choice, EdgeStrategy
 from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, substitute, variable, wrap
 from gemmforge.core.formula import Formula
@@ -44,10 +44,6 @@ class Gemm:
         self.period = promotion(problem, state.atom.promote)
         apart = self.period and not state.target.promotes
         self.partial = attrs.evolve(self.accumulator, name="partial") if apart else None
-        if self.partial and (
-            max(self.period, strategy.tile[2]) % min(self.period, strategy.tile[2]) or self.period % k
-        ):
-            raise Refusal(f"steps of {strategy.tile[2]} and atoms of {k} do not fit blocks of {self.period} along k")
         if self.partial and (strategy.teams > 1 or any(each.grain or each.matrix.pull for each in self.operands)):
             raise Refusal("sums are scaled block by block only where tiles start on those blocks, in one team")
 
@@ -178,7 +174,7 @@ class Gemm:
 
         def with_custom(state: State) -> None:
             assert self.custom
-            self.hold(state, tile, self.accumulator, raw=False)
+            self.hold(state, tile, [self.accumulator])
             self.custom(state, tile, self.accumulator)
             self.store(state, tile, Formula("accumulator", dtype=self.accumulator.dtype), self.accumulator)
 
@@ -203,32 +199,27 @@ class Gemm:
                     [*cases, (bool(self.custom), with_custom), (_reads_c(state), with_c), (1, without_c)]
                 )
 
-    def hold(self, state: State, tile: Tile, held: ir.Fragment, raw: bool) -> None:
-        """Keeps the result in registers for `store`: after the epilogue, or as `raw` sums."""
+    def hold(self, state: State, tile: Tile, held: Sequence[ir.Fragment], late: bool = False) -> None:
+        """Keeps the result in registers for `store`; or, if `late`, each argument of the epilogue's function."""
+        in_place = held[0] == self.accumulator
 
-        def compute(formula: Formula, state: State) -> None:
-            window = self.result_window(tile, *self.extents(state, tile))
-            state.emit(ir.Compute(formula, self.accumulator, attrs.evolve(window, shape=held.shape), held))
-            if held != self.accumulator and any(matrix.name == "c" for matrix in formula.leaves("load")):
+        def compute(reads_c: bool, state: State) -> None:
+            window = attrs.evolve(self.result_window(tile, *self.extents(state, tile)), shape=held[0].shape)
+            formulas = self.result.arguments(tile, self._sums(), reads_c) if late else [self._coded(tile, reads_c)]
+            for formula, fragment in zip(formulas, held, strict=True):
+                state.emit(ir.Compute(formula, self.accumulator, window, fragment))
+            if reads_c and not in_place:
                 self.discard(state)
 
-        if held != self.accumulator:
+        if not in_place:
             self._shift(state, tile)
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
-            if raw:
-                return compute(Formula("accumulator", dtype=held.dtype), inside)
-            return self.with_epilogue(inside, tile, compute)
+            _by_c(inside, compute)
 
-    def with_epilogue(
-        self, state: State, tile: Tile, work: Callable[[Formula, State], None], source: ir.Fragment | None = None
-    ) -> None:
+    def with_epilogue(self, state: State, tile: Tile, work: Callable[[Formula, State], None]) -> None:
         """Writes `work` for the formula that reads C, if there is one, and for the formula that does not."""
-
-        def write(reads_c: bool, state: State) -> None:
-            work(self._coded(tile, reads_c, source), state)
-
-        state.branch([(_reads_c(state), functools.partial(write, True)), (1, functools.partial(write, False))])
+        _by_c(state, lambda reads_c, state: work(self._coded(tile, reads_c), state))
 
     def store(
         self,
@@ -263,11 +254,13 @@ class Gemm:
         matrix = self.layers.matrix(tile.part) if self.layers else self.result.placed(self.result.matrix, tile)
         return ir.Window(matrix, tile.origin, (m.size, n.size), (m.valid, n.valid), (a.step, b.step))
 
-    def _coded(self, tile: Tile, reads_c: bool, source: ir.Fragment | None = None) -> Formula:
+    def _sums(self) -> list[Formula]:
         dtype = self.result.sums_type
-        second = Formula("element", (), (source or self.accumulator, 0, self.walk.shape[1]), dtype)
-        own = [Formula("accumulator", dtype=dtype), *[second] * self.paired]
-        return self.result.coded(self.result.formula(tile, own, reads_c))
+        halves = [Formula("element", (), (self.accumulator, 0, half * self.walk.shape[1]), dtype) for half in (0, 1)]
+        return halves if self.paired else [Formula("accumulator", dtype=dtype)]
+
+    def _coded(self, tile: Tile, reads_c: bool) -> Formula:
+        return self.result.coded(self.result.formula(tile, self._sums(), reads_c))
 
     def _put(self, state: State, tile: Tile, layout: Layout, values: Sequence[Formula]) -> ir.Block:
         body = state.fork()
@@ -339,6 +332,10 @@ def _reads_c(state: State) -> Integer:
     return READS_C > 0 if state.problem.c else 0
 
 
+def _by_c(state: State, write: Callable[[bool, State], None]) -> None:
+    state.branch([(_reads_c(state), functools.partial(write, True)), (1, functools.partial(write, False))])
+
+
 def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
     name, strategy, access = "ab"[axis], state.strategy, choice.access
     matrix = matrices.matrix(state, name, "mn"[axis] + "k")
@@ -346,5 +343,6 @@ def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
         matrix = batching.gathered(state, matrix)
     if choice.adapter:
         matrix = choice.adapter.rewrite(state, matrix)
+    matrix = attrs.evolve(matrix, scales=factors.travelling(state, name))
     shape = (strategy.tile[axis], strategy.tile[2])
     return ir.Operand(name, axis, matrix, shape, strategy.routes[axis], choice.edge, access.step, access.grain)

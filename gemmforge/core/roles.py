@@ -2,8 +2,6 @@
 
 import functools
 
-import attrs
-
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
 from gemmforge.core.expr import Expr, equal, negate, select
@@ -70,7 +68,10 @@ def _consume(state: State, gemm: Gemm) -> None:
 
 
 class _Deferred:
-    """Keeps a finished tile in registers, and stores one part of it in each of the next tile's first steps."""
+    """Keeps a finished tile in registers, and stores one part of it in each of the next tile's first steps.
+
+    If it is `late`, the epilogue's function is applied only then, beside the next tile's multiplies.
+    """
 
     def __init__(self, state: State, gemm: Gemm) -> None:
         strategy = state.strategy
@@ -80,8 +81,9 @@ class _Deferred:
         if gemm.parts or gemm.partial or (gemm.result.matrix.dtype.bits < 16 and not self.late):
             raise Refusal("only finished sums, or results of 16 or 32 bits, can be held for the next tile to store")
         self.gemm = gemm
-        dtype = gemm.accumulator.dtype if self.late else gemm.result.matrix.dtype
-        self.held = attrs.evolve(gemm.accumulator, name="held", dtype=dtype)
+        dtype = state.problem.scale if self.late else gemm.result.matrix.dtype
+        names = ("held", "held_second")[: 1 + (self.late and gemm.paired)]
+        self.held = [ir.Fragment(name, dtype, gemm.walk.shape) for name in names]
         first, second = (1, 0) if strategy.swap else (0, 1)
         sizes = {first: gemm.granules[first], second: strategy.chunk or gemm.walk.shape[second]}
         rows, columns = (
@@ -91,7 +93,7 @@ class _Deferred:
         self.parts = [(each, other) for each in rows for other in columns]
         self.pending = state.declare("pending", 0, hi=len(self.parts))  # parts of the held tile to store
         self.tile = gemm.walk.tile(state, gemm.walk.first, "held")
-        state.emit(ir.Zero(self.held))
+        state.emit(*map(ir.Zero, self.held))
 
     def store_part(self, state: State, step: Expr) -> None:
         with state.when(step < self.pending) as storing:
@@ -118,13 +120,11 @@ class _Deferred:
             self.gemm.discard(at_once)
 
     def _store(self, part: tuple[range, range] | None, state: State) -> None:
-        def store(formula: Formula, state: State) -> None:
-            self.gemm.store(state, self.tile, formula, self.held, part)
-
+        formula, result = ACCUMULATOR, self.gemm.result
         if self.late:
-            self.gemm.with_epilogue(state, self.tile, store, self.held)
-        else:
-            store(ACCUMULATOR, state)
+            values = [Formula("element", (), (each, 0, 0), each.dtype) for each in self.held]
+            formula = result.coded(result.function(self.tile, values))
+        self.gemm.store(state, self.tile, formula, self.held[0], part)
 
 
 def _first_slot(state: State) -> ir.Slot:
