@@ -12,7 +12,7 @@ import typer
 
 import gemmforge
 from gemmforge.bench.cli import bench
-from gemmforge.command import Conjugate, Epilogue, Json, Layout, OutType, SumType, Type, Wishes, print_table
+from gemmforge.command import Conjugate, Epilogue, Json, Layout, OutType, Scales, SumType, Type, Wishes, print_table
 from gemmforge.doctor import doctor
 from gemmforge.explain.cli import explain
 from gemmforge.library import cli as library
@@ -33,6 +33,9 @@ app = typer.Typer(
 )
 
 Seed = Annotated[int, typer.Option(min=0, help="Of the random values.")]
+Batch = Annotated[int | None, typer.Option(metavar="COUNT", help="A strided batch of products in one launch.")]
+Groups = Annotated[int | None, typer.Option(metavar="COUNT", help="Groups of A's rows, each with its own B.")]
+Triangle = Annotated[str | None, typer.Option(metavar="lower|upper", help="Write only this half of D.")]
 
 _EVIDENCE = {
     "assembled": "the vendor's assembler accepts its kernels",
@@ -69,6 +72,10 @@ def generate(
     shape: Annotated[str, typer.Option(metavar="MxNxK", help="Only steers the strategy.")] = "4096x4096x4096",
     epilogue: Epilogue = None,
     conjugate: Conjugate = None,
+    scales: Scales = None,
+    batch: Batch = None,
+    groups: Groups = None,
+    triangle: Triangle = None,
     strategy: Wishes = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the files go.")] = Path(),
     name: Annotated[str | None, typer.Option(help="Of the files and of the launcher's C functions.")] = None,
@@ -83,12 +90,15 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Write a kernel's assembly, binary, manifest and C launcher, or with --from a library of kernels."""
+    more: dict[str, Any] = {"scales": scales, "batch": batch, "groups": groups, "triangle": triangle}
     if source:
         from gemmforge.library.build import Settings
         from gemmforge.runtime import options
 
         if options.parse_shape(shape) != options.LARGE:
             raise gemmforge.RequestError("--from gives the shapes: leave --shape out")
+        if any(each is not None for each in more.values()):
+            raise gemmforge.RequestError("a library has no --scales, --batch, --groups or --triangle: leave --from out")
         settings = Settings(accumulate, epilogue, conjugate, options.wishes(strategy), tolerance / 100)
         workload = library.read(source, dtype, out_dtype, layout, arch)
         library.generate(workload, settings, output, name, scheduler, workers, as_json)
@@ -103,6 +113,7 @@ def generate(
         epilogue=epilogue,
         conjugate=conjugate,
         strategy=strategy,
+        **more,
     )
     paths, problem = kernel.write(output, name), kernel.problem
     name = paths["manifest"].stem
@@ -129,6 +140,10 @@ def run(
     layout: Layout = "rcr",
     epilogue: Epilogue = None,
     conjugate: Conjugate = None,
+    scales: Scales = None,
+    batch: Batch = None,
+    groups: Groups = None,
+    triangle: Triangle = None,
     strategy: Wishes = None,
     alpha: float = 1.0,
     beta: Annotated[float, typer.Option(help="Unless it is 0, a random C is added.")] = 0.0,
@@ -141,7 +156,8 @@ def run(
     from gemmforge.runtime import options, trial
 
     opened, start = registry.device(device), time.perf_counter()
-    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate)
+    more: dict[str, Any] = {"scales": scales, "batch": batch, "groups": groups, "triangle": triangle}
+    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate, **more)
     if manifest and (strategy or problem != options.problem("bf16", shape=shape)):
         raise gemmforge.RequestError(
             "a manifest fixes the types, layout, epilogue and strategy: leave those options out"

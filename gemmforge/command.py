@@ -7,12 +7,18 @@ from typing import Annotated, Any
 import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-Type = Annotated[str, typer.Option(metavar="TYPE", help="Of A and B, or of each as a pair: bf16,f16.")]
+Type = Annotated[str, typer.Option(metavar="TYPE", help="Of A and B, or of each as a pair: bf16,u4.")]
 OutType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of C and D. By default, of the inputs.")]
 SumType = Annotated[str | None, typer.Option(metavar="TYPE", help="Of the sums. By default f32, i32 or f64.")]
 Conjugate = Annotated[str | None, typer.Option(metavar="a|b|ab", help="Conjugate these complex operands.")]
 Layout = Annotated[str, typer.Option(help="A letter each for A, B and D: r for row-major, c for column-major.")]
-Epilogue = Annotated[str | None, typer.Option(metavar="bias", help="Add a bias of n elements to every row.")]
+Epilogue = Annotated[
+    str | None,
+    typer.Option(metavar="WORDS", help="Such as bias,gelu: bias, relu, gelu, gelu_tanh, silu, gated, out_scale, amax."),
+]
+Scales = Annotated[
+    str | None, typer.Option(metavar="BLOCKS", help="Of A and B: tensor, row, 1x128,128x128 or none,1x128:f16:u8.")
+]
 Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
 
 

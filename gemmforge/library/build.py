@@ -62,7 +62,9 @@ class Settings:
     tolerance: float = 0.03  # by which the weighted time may exceed that with a kernel for each problem
 
     def __attrs_post_init__(self) -> None:
-        options.problem("c64", epilogue=self.epilogue, conjugate=self.conjugate)  # a wrong option is one error
+        options.conjugated(self.conjugate)  # a wrong option is one error
+        if not options.problem("bf16", epilogue=self.epilogue).plain:
+            raise RequestError(f"a workload's only epilogue is bias, not {self.epilogue}: generate that kernel alone")
 
     def kind(self, call: Call) -> Kind:
         lacking = [f"{name} operands" for name in (call.a, call.b) if name in MICROSCALED]

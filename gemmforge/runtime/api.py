@@ -192,17 +192,32 @@ def generate(
     accumulate: Any = None,
     layout: str = "rcr",
     shape: str | Sequence[int] = options.LARGE,
-    epilogue: str | None = None,
+    epilogue: Any = None,
     conjugate: str | None = None,
     strategy: options.StrategyOption = None,
+    **more: Any,
 ) -> Kernel:
     """A checked kernel that is right for every size, stride and address. `shape` only steers its strategy.
 
-    It takes `alpha`, `beta` and a C of the result's type; with `epilogue="bias"`, a bias of that type too.
+    It takes `alpha`, `beta` and, unless it is gated, a C of the result's type; f32 if that has 8 bits or fewer.
+
+    Keywords:
+        epilogue: words, such as `"bias,gelu"`; a function; or a list of both. The words are `bias`, an activation,
+            `gated`, and those of `matmul`'s and `grouped_matmul`'s keywords that bring an array: `out_scale` (one
+            number, or `out_scale:row`, `out_scale:column`), `out_zero_point`, `amax`, `seed`, `a_sums`, `b_sums`,
+            `gather`, `scatter`, `row_scale`.
+        inputs: the function's, each a type and what it varies along: `("f32", "bf16:n", "bf16:mn")`.
+        scales: of A and B, such as `"1x128,128x128"`, `"row"` or `"none,1x128:f16:u8"`. An MX type implies them.
+        batch: the extent of a batch in one launch, or up to three. With `pointers=True` it is one of lists.
+        groups: the number of experts, for a kernel that takes `offsets`. Like `batch`, it only steers the strategy.
+        clamp, triangle, out_block, deterministic: as for `matmul`.
     """
     backend = registry.backend(arch)
-    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate)
-    return Kernel(dispatch.total_kernel(backend, attrs.evolve(problem, c=problem.d), options.wishes(strategy)))
+    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate, **more)
+    if problem.batch_invariant:
+        raise RequestError("batch_invariant is for matmul, which chooses among many entries: use prepare to build them")
+    c = None if problem.epilogue.gated else problem.d if problem.d.bits > 8 else problem.scale
+    return Kernel(dispatch.total_kernel(backend, attrs.evolve(problem, c=c), options.wishes(strategy)))
 
 
 def load(path: str | os.PathLike[str]) -> Kernel:

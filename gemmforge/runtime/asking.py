@@ -116,7 +116,8 @@ def _output(problem: Problem, geometry: Geometry, views: Views) -> Output:
         raise RequestError("out_block and the MX types compute the scales, so there is no out_scale or out_zero_point")
     if codes:
         given = Scaling(codes.block, scale, zero) if scale or zero else None
-        if (scaling and (not given or given.block != scaling.block)) or (zero and not scale):
+        size = geometry.rows, geometry.shape.n
+        if (scaling and (not given or _cut(given.block, size) != _cut(scaling.block, size))) or (zero and not scale):
             raise RequestError(f"out has {given or 'no scales'}, and the call computes {scaling or 'scales too'}")
         scaling = given
     elif geometry.output_block:
@@ -167,6 +168,11 @@ def _unchanged(what: str, asked: Any, own: Any) -> None:
         raise RequestError(f"a kernel's {what} is fixed when it is generated, and this one's is {own or 'none'}")
 
 
+def _cut(block: tuple[int, int], size: tuple[int, int]) -> list[int]:
+    """Blocks that are equal in this cut such a matrix alike."""
+    return [min(side or extent, extent) for side, extent in zip(block, size, strict=True)]
+
+
 def _of_kernel(device: Device, asked: Problem, held: Mapping[str, DType], options: Options) -> tuple[Problem, Reading]:
     kernel, own = options.kernel, options.kernel.problem
     if registry.target(device.arch).name != kernel.arch:
@@ -185,16 +191,18 @@ def _of_kernel(device: Device, asked: Problem, held: Mapping[str, DType], option
         if not (name[0] == "x" and held[name] == I32):  # a Python integer
             _converted(name, held[name], read[name].dtype)
     layouts = dict(zip("abd", own.layout, strict=True))
-    for name, usual, mine, theirs in zip("ab", ("rc", "cr"), own.scaling, asked.scaling, strict=True):
+    m, n, k = asked.shape
+    for name, size, usual, mine, theirs in (
+        ("a", (m, k), "rc", own.scaling[0], asked.scaling[0]),
+        ("b", (n, k), "cr", own.scaling[1], asked.scaling[1]),
+        ("d", (m, n), "rc", own.output.scaling, asked.output.scaling),
+    ):
         if mine and theirs and mine.parts:
-            _unchanged(f"block for {name}", theirs.block, mine.block)
+            if _cut(theirs.block, size) != _cut(mine.block, size):
+                _unchanged(f"block for {shown(name)}", theirs.block, mine.block)
             layouts[f"{name}_scale"] = usual[mine.layout == "c"]
-    if (output := own.output) and output.scaling:
-        wanted = asked.output
-        _unchanged("block for out", wanted.scaling and wanted.scaling.block, output.scaling.block)
-        if wanted.computed != output.computed:
-            raise RequestError(f"this kernel {'computes' if output.computed else 'takes'} the result's scales")
-        layouts["d_scale"] = output.scaling.layout
+    if own.output.computed != asked.output.computed:
+        raise RequestError(f"this kernel {'computes' if own.output.computed else 'does not compute'} scales for out")
     _unchanged("triangle", asked.triangle, own.triangle)
     if own.epilogue.gated != bool(options.gate):
         needs = "is gated: say gate='interleaved' or 'halves'" if own.epilogue.gated else "was generated without a gate"

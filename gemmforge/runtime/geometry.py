@@ -106,6 +106,8 @@ class Geometry(NamedTuple):
         """Of `out_scale` and `out_zero_point`."""
         filled = (views[name]._replace(strides=(1,) * len(views[name].shape)) for name in views.keys() & _D_SCALES)
         along = "".join(self.whole("c", view).varies() for view in filled)
+        if (own := self.options.kernel and self.options.kernel.problem.output.scaling) and not along:
+            return own.block  # type: ignore[no-any-return]
         if "m" in along and "n" in along:
             raise RequestError("out_scale and out_zero_point vary along the rows or along the columns, not both")
         return int("m" in along), int("n" in along)

@@ -10,8 +10,9 @@ from gemmforge.core import expr
 from gemmforge.core.expr import Expr
 from gemmforge.core.kernel import Kernel
 from gemmforge.core.launch import Argument, Entry
-from gemmforge.core.problem import MAX_PITCH, MAX_SIZE, Problem
+from gemmforge.core.problem import MAX_GROUPS, MAX_PITCH, MAX_SIZE, MAX_STRIDE, VECTOR, Problem
 from gemmforge.errors import RequestError
+from gemmforge.runtime import parts
 from gemmforge.runtime.drivers import DRIVERS, Driver
 
 _TYPES = {"i32": "int32_t", "i64": "int64_t", "pointer": "int64_t", "f32": "float", "f64": "double"}
@@ -27,6 +28,13 @@ _FORMS = {
     "min": "{0} < {1} ? {0} : {1}",
     "max": "{0} < {1} ? {1} : {0}",
     "select": "{} ? {} : {}",
+}
+_USUAL = ("a", "b", "c", "d", "bias")
+_COUNTS = {
+    "groups": "m is the most rows that they can have",
+    "a_rows": "the rows of A, which gather names",
+    "d_rows": "the rows of C and D, which scatter names",
+    "bias_spacing": "elements from one column's bias to the next",
 }
 _FLOORED = {"div": "{0} / {1} - ({0} % {1} < 0)", "mod": "({0} % {1} + {1}) % {1}"}  # C rounds toward zero
 
@@ -52,14 +60,14 @@ class _Body:
         if value.op in ("bounded", "argument"):
             return self.value(value.args[0])
         if value not in self._names:
-            parts = [self.value(arg) for arg in value.args]
+            args = [self.value(arg) for arg in value.args]
             if value.op == "sum":
                 offset, *coefficients = map(expr.wrap, value.detail)
-                pairs = zip(map(self.value, coefficients), parts, strict=True)
+                pairs = zip(map(self.value, coefficients), args, strict=True)
                 terms = [part if by == "1" else f"{by} * {part}" for by, part in pairs]
                 text = " + ".join(terms + [self.value(offset)] * bool(offset)).replace("+ -", "- ")
             else:
-                text = (_FORMS | _FLOORED if value.args[0].lo < 0 else _FORMS)[value.op].format(*parts)
+                text = (_FORMS | _FLOORED if value.args[0].lo < 0 else _FORMS)[value.op].format(*args)
             self._names[value] = f"t{len(self._names)}"
             self.lines.append(f"const int64_t {self._names[value]} = {text};")
         return self._names[value]
@@ -106,6 +114,8 @@ def _entry(name: str, driver: Driver, entry: Entry, slots: Iterator[int]) -> str
 
 def _choose(name: str, kernel: Kernel) -> str:
     body = _Body()
+    if kernel.problem.batching.pointers:  # conditions are about the matrices, and not their arrays of pointers
+        body.lines += ["values own = *v;", "own.a = own.b = own.c = own.d = v->alignment;", "v = &own;"]
     for index, entry in enumerate(kernel.entries):
         condition, block = body.value(entry.condition), _Body(body)
         workspace = block.value(entry.workspace)  # which may divide by what only the condition keeps above 0
@@ -139,19 +149,53 @@ def reader(problem: Problem, function: str, name: str) -> str:
         faults += [f"(!v->{matrix} && {used}) || v->{matrix} % {dtype.size}"]
         faults += [f"v->ld{matrix} < 0 || v->ld{matrix} > INT64_C({dtype.elements(MAX_PITCH)})"]
         faults += [f"v->ld{matrix} % {dtype.packing}"] * (dtype.packing > 1)
-    faults.append("v->{} > 1 && v->ldd < v->{}".format(*problem.dimensions("d")))
+    rows, columns = ("d_rows" if problem.batching.scatter and each == "m" else each for each in problem.dimensions("d"))
+    faults.append(f"v->{rows} > 1 && v->ldd < v->{columns}")
     if problem.bias:
         body.lines.append("v->bias = (intptr_t)call->bias;")
         faults.append(f"(!v->bias && v->n) || v->bias % {problem.bias.size}")
-    body.lines += [*(f"if ({fault}) return 0;" for fault in faults), "return 1;"]
+    faults += _read_further(problem, body)
+    body.lines += [f"if ({fault}) return 0;" for fault in faults]
+    extents = [each for each in parts.counts(problem) if each.startswith(("batch", "groups"))]
+    body.lines += [*(f"if (!v->{each}) v->m = 0;" for each in extents), "return 1;"]
     return body.function(f"static int {function}(const {name}_call *call, int units, values *v)")
+
+
+def _read_further(problem: Problem, body: _Body) -> list[str]:
+    """Copies what a plain call lacks, and returns the faults that it may have."""
+    faults, arrays = [], parts.parts(problem)
+
+    def number(name: str, most: int, unit: int = 1, source: str = "") -> None:
+        body.lines.append(f"v->{name} = {source or f'call->{name}'};")
+        faults.append(f"v->{name} < 0 || v->{name} > INT64_C({most})" + f" || v->{name} % {unit}" * (unit > 1))
+
+    for name, part in arrays.items():
+        if name not in _USUAL:
+            needed = "v->m && v->n" + " && v->k" * (name[:2] in ("a_", "b_") and not part.written)
+            body.lines.append(f"v->{name} = (intptr_t)call->{name};")
+            faults.append(f"(!v->{name} && {needed}) || v->{name} % {part.dtype.size}")
+            if part.pitched:
+                number(f"ld{name}", part.dtype.elements(MAX_PITCH))
+        for each in parts.distances(problem, name):
+            number(each, MAX_STRIDE, part.dtype.size, f"v->reads_c ? call->{each} : 0" * (name == "c"))
+    for name in parts.counts(problem):
+        number(name, MAX_GROUPS if name == "groups" else MAX_SIZE)
+    for each in range(problem.batching.dimensions * (not problem.batching.pointers)):
+        faults.append(f"v->batch{each} > 1 && v->m && v->n && !v->d_stride{each}")
+    if problem.batching.groups:
+        body.lines += [f"v->{name} = v->m;" for name in ("a_rows", "d_rows") if name not in parts.counts(problem)]
+    if problem.batching.pointers:
+        least = min(arrays[name].dtype.size for name in "abcd" if name in arrays)
+        number("alignment", MAX_PITCH, least, f"call->alignment ? call->alignment : {least}")
+        faults.append(f"(v->a | v->b | v->c | v->d) % {VECTOR}")
+    return faults
 
 
 def _kernel(number: int, kernel: Kernel, driver: Driver) -> str:
     """A kernel's entries, and the functions that choose one and that load them all."""
     launches = [launch for entry in kernel.entries for launch in entry.launches]
     slots, binary, steps = iter(range(len(launches))), kernel.module.binary, [driver.load(kernel)]
-    parts = [_entry(f"entry{number}_{index}", driver, entry, slots) for index, entry in enumerate(kernel.entries)]
+    entries = [_entry(f"entry{number}_{index}", driver, entry, slots) for index, entry in enumerate(kernel.entries)]
     for slot, launch in enumerate(launches):
         identifier(launch.function)
         steps += driver.find(f"functions[{slot}]", launch)
@@ -161,7 +205,7 @@ def _kernel(number: int, kernel: Kernel, driver: Driver) -> str:
     body.lines += [*(f"TRY({step});" for step in steps), "return 0;"]
     parameters = ", ".join([f"{driver.module} *module", f"{driver.function} *functions", *driver.where])
     load = body.function(f"static {driver.status} load{number}({parameters})")
-    return "\n\n".join([*parts, _choose(f"choose{number}", kernel), load])
+    return "\n\n".join([*entries, _choose(f"choose{number}", kernel), load])
 
 
 @attrs.frozen
@@ -254,6 +298,8 @@ size_t {name}_workspace({self.parameters});
             )
             if step
         )
+        numbers = {each: None for kernel in self.kernels for each in parts.integers(kernel.problem)}
+        numbers |= {"alignment": None} if any(kernel.problem.batching.pointers for kernel in self.kernels) else {}
         opening = ", ".join([self._handle, *driver.where])
         return f"""\
 /* The launch plans of {name}, as C11. Generated by gemmforge. */
@@ -263,7 +309,7 @@ size_t {name}_workspace({self.parameters});
 #define KEEP(step) do {{ {driver.status} status = (step); if (!first) first = status; }} while (0)
 
 typedef struct {{
-    int64_t m, n, k, a, b, c, d, bias, workspace, lda, ldb, ldc, ldd, reads_c, units;
+    int64_t {", ".join(numbers)};
     double alpha, beta, alpha_imag, beta_imag;
 }} values;
 
@@ -330,13 +376,33 @@ static {driver.status} load_all({opening}) {{
 
 def formula(problem: Problem) -> str:
     factors = " ".join(f"conj({x.upper()})" if x in problem.conjugate else x.upper() for x in "ab")
-    return f"D = alpha * {factors}" + " + beta * C" * bool(problem.c) + " + bias" * bool(problem.bias)
+    value = f"alpha * {factors}" + " + beta * C" * bool(problem.c) + " + bias" * bool(problem.bias)
+    return f"D = epilogue({value})" if problem.epilogue.steps else f"D = {value}"
 
 
 def storage(problem: Problem, matrix: str) -> str:
+    dtype = problem.dtype(matrix)
     order = "row" if problem.layout[min("abcd".index(matrix), 2)] == "r" else "column"
-    packed = ", two to a byte with the low half first; ld is even" * (problem.dtype(matrix).packing > 1)
-    return f"{problem.dtype(matrix)}, {order}-major{packed}"
+    group = {2: "two to a byte", 4: "four to three bytes"}.get(dtype.packing)
+    packed = f", {group} from the low bits up; ld is a multiple of {dtype.packing}" if group else ""
+    return f"{dtype}, {order}-major{packed}"
+
+
+def _further_fields(problem: Problem) -> Iterator[str]:
+    for name, part in parts.parts(problem).items():
+        if name not in _USUAL:
+            pointer = f"{'const ' * (not part.written)}void *{name};" + f" int64_t ld{name};" * part.pitched
+            yield f"{pointer} /* {part.dtype}; {part.holds} */"
+    for name in parts.counts(problem):
+        yield f"int64_t {name}; /* {_COUNTS.get(name, 'an extent of the batch; the innermost comes last')} */"
+    distances = parts.distances(problem)
+    if strides := [each for each in distances if not each.endswith("_gap")]:
+        yield f"int64_t {', '.join(strides)}; /* bytes to the next matrix; 0 shares one */"
+    if gaps := [each for each in distances if each.endswith("_gap")]:
+        yield f"int64_t {', '.join(gaps)}; /* bytes from the gates' n columns to the other n */"
+    if problem.batching.pointers:
+        yield f"/* a, b, c and d are the device's arrays of batch0 pointers, each array aligned to {VECTOR} bytes. */"
+        yield "int64_t alignment; /* bytes, which divide every one of those pointers; 0 if you do not know */"
 
 
 def matrix_fields(matrix: str) -> str:
@@ -350,6 +416,7 @@ def files(kernel: Kernel, name: str) -> dict[str, str]:
         return {}
     fields = [f"{matrix_fields(x)} /* {storage(problem, x)} */" for x in "abcd" if problem.dtype(x)]
     fields += [f"const void *bias; /* n of {problem.bias} */"] * bool(problem.bias)
+    fields += _further_fields(problem)
     fields += ["double alpha, beta; /* with beta = 0, C is not read */" if problem.c else "double alpha;"]
     fields += ["double alpha_imag, beta_imag;"] * problem.scale.complex
     interface = Interface(name, "kernel", [kernel], driver)

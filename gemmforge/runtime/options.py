@@ -12,6 +12,8 @@ from gemmforge.core import types
 from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.strategy import Strategy, parse_wishes
 from gemmforge.errors import RequestError
+from gemmforge.quantized.options import scalings
+from gemmforge.runtime.stating import stated
 
 StrategyOption = str | Strategy | Mapping[str, Any] | None
 LARGE = Problem().shape
@@ -69,15 +71,18 @@ def problem(
     accumulate: Any = None,
     layout: str = "rcr",
     shape: str | Sequence[int] = LARGE,
-    epilogue: str | None = None,
+    epilogue: Any = None,
     conjugate: str | None = None,
+    *,
+    scales: Any = None,
+    **more: Any,
 ) -> Problem:
     """`dtype` is one type, or A's and B's as a pair or as `bf16,u4`. The other types default from it."""
-    found = typed(operand_types(dtype), out_dtype, accumulate, conjugate)
-    if epilogue not in (None, "", "bias"):
-        raise RequestError(f"unknown epilogue {epilogue!r}; the only one is bias")
-    layout, bias = str(layout).strip().lower(), found.d if epilogue else None
-    return attrs.evolve(found, bias=bias, layout=layout, shape=parse_shape(shape))
+    operands, scaling = operand_types(dtype), scalings(dtype, scales)
+    scaled = any(not kind.integer for each in scaling if each for kind in each.parts.values())
+    found = typed(operands, out_dtype, accumulate, conjugate, scaled)
+    found = attrs.evolve(found, layout=str(layout).strip().lower(), shape=parse_shape(shape), scaling=scaling)
+    return stated(found, epilogue, out_dtype, **more)
 
 
 def typed(

@@ -72,16 +72,23 @@ def _order(letter: str) -> str:
 def counts(problem: Problem) -> list[str]:
     """The sizes beside m, n and k."""
     batching = problem.batching
-    names = [f"batch{each}" for each in range(batching.dimensions)] + ["groups", "a_rows", "d_rows"] * batching.groups
+    names = [f"batch{each}" for each in range(batching.dimensions)]
+    names += ["groups"] * batching.groups + ["a_rows"] * batching.gather + ["d_rows"] * batching.scatter
     return names + ["bias_spacing"] * bool(problem.bias and problem.epilogue.gated)
 
 
-def distances(problem: Problem) -> list[str]:
-    return [each for name in parts(problem) if name not in UNSTACKED for each in problem.distances(name)]
+def distances(problem: Problem, array: str | None = None) -> list[str]:
+    """Between the matrices of one array, or of all."""
+    names = parts(problem) if array is None else [array]
+    return [each for name in names if name not in UNSTACKED for each in problem.distances(name)]
 
 
 def integers(problem: Problem) -> list[str]:
     """All that a launch plan may read, but for SCALES."""
     usual = ["m", "n", "k", *"abcd", "bias", "workspace", "lda", "ldb", "ldc", "ldd", "reads_c", "units"]
     arrays = [each for name, part in parts(problem).items() for each in (name, f"ld{name}")[: 1 + part.pitched]]
-    return list(dict.fromkeys(usual + arrays + counts(problem) + distances(problem)))
+    return list(
+        dict.fromkeys(
+            usual + ["a_rows", "d_rows"] * problem.batching.groups + arrays + counts(problem) + distances(problem)
+        )
+    )

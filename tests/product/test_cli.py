@@ -65,7 +65,7 @@ def test_listings(command):
         ("generate --arch gfx950 --layout nt", "such as rcr"),
         ("generate --arch gfx950 --shape 12x12", "MxNxK"),
         ("generate --arch gfx950 --shape 1x1x9999999999", "out of range"),
-        ("generate --arch gfx950 --epilogue bias,nonsense", "the only one is bias"),
+        ("generate --arch gfx950 --epilogue bias,nonsense", "its words are bias, relu"),
         ("generate --arch gfx950 --strategy tile=8", "3 values"),
         ("run --device emulator:gfx950 --shape 2000000x2000000x8", "GiB"),
         ("run --device emulator:gfx950 --shape 1x1x1 --manifest absent.json", "cannot read absent.json"),
