@@ -1,6 +1,7 @@
 """`quantize`: the same formulas on the host's arrays, or in a kernel."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -50,16 +51,17 @@ def quantize(
     if (scale := scale if scale_dtype is None else types.dtype(scale_dtype)) != scaling.scale:
         scaling = options.computed(kind, scaling.block, scale or F32)
         assert scaling
-    if seed is not None and not hasattr(seed, "shape"):
-        if not hasattr(seed, "__index__"):
+    listed = isinstance(seed, np.ndarray) or is_tensor(seed)
+    if seed is not None and not (listed and str(seed.dtype).endswith("int32") and math.prod(seed.shape) == 1):
+        if listed or not hasattr(seed, "__index__"):
             raise RequestError(f"seed is an integer, or an array of one i32, not {seed!r}")
-        seed = np.array(seed % (1 << 32), np.uint32).view(np.int32)
-    if device is not None or (is_tensor(x) and x.device.type != "cpu"):
+        seed = (operator.index(seed) + (1 << 31)) % (1 << 32) - (1 << 31)
+    if 0 not in x.shape and (device is not None or (is_tensor(x) and x.device.type != "cpu")):
         from gemmforge.runtime.quantizing import run
 
         data, *parts = run(x, kind, scaling, seed, device)
     else:
-        found = _by_host(on_host(x), kind, scaling, None if seed is None else on_host(seed).reshape(()))
+        found = by_host(on_host(x), kind, scaling, None if seed is None else on_host(seed).reshape(()))
         data, *parts = (beside(each, x) for each in found)
     return Quantized(kind, data, *parts, shape=tuple(x.shape), block=scaling.block)
 
@@ -68,7 +70,7 @@ def _evaluate(formula: Formula, leaves: dict[Formula, np.ndarray]) -> np.ndarray
     return compute(formula, leaves.__getitem__)
 
 
-def _by_host(x: np.ndarray, dtype: DType, scaling: Scaling, seed: np.ndarray | None) -> list[np.ndarray]:
+def by_host(x: np.ndarray, dtype: DType, scaling: Scaling, seed: np.ndarray | None) -> list[np.ndarray]:
     """Codes, scales and any zero points."""
     (*stack, rows, k), count = x.shape, len(scaling.parts)
     matrices, extents = x.reshape(math.prod(stack), rows, k), scaling.extents(rows, k)

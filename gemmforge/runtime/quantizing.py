@@ -1,0 +1,92 @@
+"""`quantize` as a kernel: one launch, or two for a scale that a whole matrix shares."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from gemmforge import registry
+from gemmforge.core import outputs as encoding
+from gemmforge.core import planner
+from gemmforge.core.kernel import Kernel
+from gemmforge.core.problem import VECTOR, Batching, Facts, Problem
+from gemmforge.core.scaling import Output, Scaling
+from gemmforge.core.types import DType
+from gemmforge.device import Device
+from gemmforge.errors import CheckFailed
+from gemmforge.quantized.quantizing import by_host
+from gemmforge.runtime import api, cache, dispatch, first_use, outputs
+from gemmforge.runtime.host import HostArrays
+from gemmforge.runtime.job import Job
+from gemmforge.runtime.placing import Arrays
+from gemmforge.runtime.reading import merge
+from gemmforge.runtime.views import View
+
+_TRIALS = ((2, 261, 520), (1, 3, 259))  # rows of whole pieces, and others
+
+
+def run(x: Any, dtype: DType, scaling: Scaling, seed: Any, device: str | Device | None) -> list[Any]:
+    """Codes, scales and any zero points of a stack that is not empty, on the current stream."""
+    arrays = api._front(x).arrays(x, device)
+    view = arrays.view(x)
+    if not view.readings() or len(merge({"a": view, "d": View.dense(view.shape, dtype)})) > 1:
+        arrays.assign(copy := arrays.new(View.dense(view.shape, view.dtype)), x)
+        x, view = copy, arrays.view(copy)
+    if isinstance(seed, int):
+        seed = arrays.constant(seed, "int32")
+    letter, results = view.best_layout([*view.readings()]), outputs.fresh(view.shape, dtype, scaling, False)
+    output = Output(scaling, computed=True, stochastic=seed is not None)
+    problem = Problem(view.dtype, view.dtype, dtype, layout=f"{letter}cr", batching=Batching(1), output=output)
+    pitch = view.dtype.bytes(view.readings()[letter])
+    facts = Facts(a=math.gcd(view.alignment(), pitch), d=math.gcd(VECTOR, results["d"].shape[-1]))
+    return _launch(arrays, _checked(arrays.device, problem, facts), x, seed, results)
+
+
+def _launch(arrays: Arrays, kernel: Kernel, x: Any, seed: Any, results: dict[str, View]) -> list[Any]:
+    problem, views = kernel.problem, {"a": arrays.view(x), **results}
+    assert problem.output.scaling
+    *stack, rows, k = views["a"].shape
+    (batch,) = merge(views) or [None]
+    call = {"m": rows, "n": k, "k": k, "batch0": math.prod(stack)}
+    for name, view in views.items():
+        letter = {"a": problem.layout[0], "d": "r"}.get(name, problem.output.scaling.layout)
+        call |= {f"ld{name}": view.readings()[letter], f"{name}_stride0": batch.strides[name] if batch else 0}
+    call["ldd"] = problem.d.elements(results["d"].strides[-2])
+    made = {name: arrays.new(view) for name, view in results.items()}
+    arrays.run(Job.of(arrays.device, kernel, call), {"a": x, **made} | ({} if seed is None else {"seed": seed}), 1, 0)
+    return list(made.values())
+
+
+@functools.cache
+def _checked(device: Device, problem: Problem, facts: Facts) -> Kernel:
+    """The kernel, which on a chip has once given the host's bits."""
+    backend = registry.backend(device.arch)
+    build = functools.partial(planner.build_passes, backend, problem, encoding.alone, facts, f"quantize_{problem.d}")
+    kernel = dispatch._remembered(backend, ("quantize", problem, facts), build)
+    dispatch.handle(device, kernel, check=False)
+    key = f"first use of {cache.digest(kernel.module.binary)} on {device.identity}"
+    if not (device.emulated or cache.read(key)):
+        first_use.require_no_finding(kernel)
+        for shape in _TRIALS:
+            try_out(device, kernel, shape)
+        cache.write(key, True)
+    return kernel
+
+
+def try_out(device: Device, kernel: Kernel, shape: tuple[int, ...]) -> None:
+    """Raises CheckFailed unless the kernel agrees with the host on random values."""
+    problem, arrays, random = kernel.problem, HostArrays(device), np.random.default_rng(0)
+    assert problem.output.scaling
+    upright = problem.layout[0] == "c"
+    stored = (shape[0], shape[2], shape[1]) if upright else shape
+    x = arrays.new(outputs.fresh(stored, problem.a, None, True)["d"])
+    x[...] = random.standard_normal(stored) * 2.0 ** random.integers(-8, 8, (*stored[:-1], 1))
+    x, seed = x.swapaxes(1, 2) if upright else x, np.array(7, np.int32) if problem.output.stochastic else None
+    found = _launch(arrays, kernel, x, seed, outputs.fresh(shape, problem.d, problem.output.scaling, True))
+    for own, expected in zip(found, by_host(x, problem.d, problem.output.scaling, seed), strict=True):
+        if own.tobytes() != expected.tobytes():
+            raise CheckFailed(
+                f"quantize to {problem.d} on {device.name} does not give the host's bits for {shape}.\n"
+                f"Run `gemmforge doctor --device {device.name}` and send in the report that it writes."
+            )
