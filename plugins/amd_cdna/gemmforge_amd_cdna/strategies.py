@@ -100,9 +100,10 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
     room -= across * words[1]
-    least = 2 if depth == atom.shape[2] * atom.burst else 1  # or all of a step's reads would bunch at its end
-    parts = next((p for p in range(least, down) if down % p == 0 and down // p * words[0] <= room), down)
-    fields.setdefault("subtile", (m // parts if parts > 1 else 0, 0))
+    parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), down)
+    # A step that is one fragment deep is multiplied in halves, or all its reads would bunch at the loop's end.
+    halved = depth == atom.shape[2] * atom.burst * fields.get("teams", 1) and across % 2 == 0 and facts.ordinary
+    fields.setdefault("subtile", (m // parts, 0) if parts > 1 else (0, n // 2 * halved))
 
     def edge(name: str, route: Route | None) -> str:
         if route != Route.DIRECT or not facts.ordinary:
