@@ -341,8 +341,8 @@ def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
     matrix = matrices.matrix(state, name, "mn"[axis] + "k")
     if state.problem.batching.gather and name == "a":
         matrix = batching.gathered(state, matrix)
+    matrix = attrs.evolve(matrix, scales=factors.travelling(state, name))
     if choice.adapter:
         matrix = choice.adapter.rewrite(state, matrix)
-    matrix = attrs.evolve(matrix, scales=factors.travelling(state, name))
     shape = (strategy.tile[axis], strategy.tile[2])
     return ir.Operand(name, axis, matrix, shape, strategy.routes[axis], choice.edge, access.step, access.grain)
