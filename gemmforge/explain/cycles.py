@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import choices
 from gemmforge.core.kernel import Backend
+from gemmforge.core.planner import way_of
 from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.strategy import Strategy
 from gemmforge.core.target import Target
@@ -20,6 +21,10 @@ class Cycles(NamedTuple):
     @classmethod
     def of(cls, backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> "Cycles":
         target = backend.target
+        way = way_of(target, problem, strategy)
+        assert way, "a ranked strategy names its way"
+        passes = way.seconds(target, problem, target.units) * target.costs.clock
+        problem, facts = way.inner, way.facts(facts)
         model = CostModel(target, problem, [(strategy, choices(backend.edges, target, problem, facts, strategy)[0])])
         x = {
             name: float(value[0])
@@ -42,6 +47,7 @@ class Cycles(NamedTuple):
             "waiting for device memory": x["total"] - x["loop"] - x["launch"] - x["before"] - x["after"],
             "launch": x["launch"],
             "a pass before the GEMM": x["before"],
+            "conversions and scales": passes,
             "summing the parts of K": x["after"],
         }
         step = {"multiply": x["multiply"], "shared memory": x["shared"], "copies": x["copies"], "latency": x["latency"]}

@@ -128,6 +128,8 @@ def _refusals(refusals: Mapping[Strategy, str], winner: Strategy) -> list[Data]:
 def _edges(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> list[Data]:
     """What each edge strategy says to each of the winner's matrices, as they lie in memory."""
     rows = []
+    if way := planner.way_of(backend.target, problem, strategy):
+        problem, facts = way.inner, way.facts(facts)
     for (name, chosen), edge in itertools.product(zip("abd", strategy.edges, strict=True), backend.edges):
         access = Access(backend.target, problem, strategy, name, facts.alignment(problem, name), facts.ordinary)
         reason = None if edge.name == chosen else edge.refusal(access)

@@ -18,7 +18,7 @@ from gemmforge import registry
 from gemmforge.cli import main
 from gemmforge.core import planner
 from gemmforge.core.kernel import SharedRead
-from gemmforge.core.problem import ALIGNED
+from gemmforge.core.problem import ALIGNED, Facts
 from gemmforge.errors import Refusal
 from gemmforge.explain import page, report
 from gemmforge.runtime import options
@@ -46,7 +46,9 @@ def test_the_parts_add_up(arch):
     assert lines == list(range(1, len(data["assembly"].splitlines()) + 1))
     strategy = options.wishes(data["strategy"])
     atom, (first, last) = registry.target(arch).atom(strategy["atom"]), data["main_loop"]["lines"]
-    each_step = math.prod(strategy["tile"]) // math.prod(atom.shape) // math.prod(strategy["waves"])
+    each_step = (
+        math.prod(strategy["tile"]) // math.prod(atom.shape) // math.prod(strategy["waves"]) // strategy["teams"]
+    )
     assert sum(first <= line <= last for line in data["multiply_lines"]) == each_step * max(strategy["unroll"], 1)
     if arch.startswith("gfx"):
         assert {each["instruction"] for each in data["banks"]} < set(data["main_loop"]["instructions"])
@@ -136,3 +138,12 @@ def test_a_browser_draws_the_regions(tmp_path):
     pixels = (matplotlib.image.imread(tmp_path / "shot.png")[..., :3] * 255).round().astype(int) @ [1 << 16, 1 << 8, 1]
     interior, edge, corner = ((pixels == colour).sum() for colour in (0xB6D7F2, 0xF7CD8A, 0xEF9A86))
     assert interior > edge > corner > 200
+
+
+def test_an_operand_that_is_expanded_first_is_counted():
+    backend, problem = registry.backend("gfx90a"), options.problem("e4m3", shape=RAGGED)
+    wishes = options.wishes("scales=bf16/bf16/plain")
+    data = report.explain(backend, problem, wishes, "matmul")
+    best = next(iter(planner.rank(backend, problem, Facts.of(problem, problem.dense_call()), wishes)))
+    assert data["cycles"]["shares"]["conversions and scales"] > 0
+    assert data["cycles"]["total"] == pytest.approx(best.seconds * backend.target.costs.clock)
