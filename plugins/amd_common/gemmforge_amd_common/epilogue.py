@@ -30,7 +30,7 @@ _TOGETHER = 4  # elements whose formulas are interleaved: each holds a lane mask
 
 def store(context: Context, op: ir.Store, reach_of: Reacher, widest: int) -> None:
     """`widest` is the most bytes that one access of the edge strategy takes."""
-    window, numbers, dtype = op.window, Numbers(context), op.window.matrix.dtype
+    window, numbers, dtype = op.window, Numbers(context, packs=True), op.window.matrix.dtype
     reach = _reach(context, window, reach_of)
     for run, values in _results(numbers, op, op.origin, dtype, reach_of, widest):
         count = min(len(run), _elements(window, dtype, widest))

@@ -84,7 +84,7 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows("v_cvt_f32_fp8 v_cvt_f32_bf8 v_rndne_f32 v_rndne_f64", Opcode(Kind.VECTOR, short=True)),
     **_rows(
         "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32 v_med3_f32 v_minimum3_f32 v_maximum3_f32 v_and_or_b32 "
-        + _each("v_pk_{}", "add_f16 mul_f16 ashrrev_i16 min_u16 sub_u16")
+        + _each("v_pk_{}", "add_f32 mul_f32 add_f16 mul_f16 ashrrev_i16 min_u16 sub_u16")
         + " "
         + _each("v_cvt_scalef32_pk_bf16_{0} v_cvt_scalef32_pk_f16_{0}", "fp4 fp8 bf8"),
         Opcode(Kind.VECTOR),

@@ -60,7 +60,7 @@ class Kernargs:
             result: list[Instruction] = []
             place, words = 0, 0
             for instruction in block.instructions:
-                if not instruction.name.startswith("s_load") or program.owners[instruction.writes[0]].pinned:
+                if self._pointer not in instruction.operands or program.owners[instruction.writes[0]].pinned:
                     result.append(instruction)
                     continue
                 if words >= _TOGETHER:

@@ -28,6 +28,11 @@ class Lanewise:
         self.context, self.code, self.integers, self.start = context, context.code, context.integers, start
         self.variables = variables(context)
         self.memory = self.code.program.token()  # keeps loads on their side of stores
+        self.stores = False  # whether the program has lanes write global memory
+
+    def survey(self, body: ir.Block) -> None:
+        writes = (op for op in ir.walk(body) if isinstance(op, lanes.Put | lanes.Atomic))
+        self.stores = any(getattr(op, "space", "global") == "global" for op in writes)
 
     def select(self, op: ir.Op) -> None:
         code, numbers = self.code, Numbers(self.context)
@@ -36,6 +41,8 @@ class Lanewise:
                 self._let(op.name, numbers.one(op.value))
             case lanes.Index():
                 self._index(op.variable, numbers.one(op.value))
+            case lanes.Fetch() if self._is_scalar(op):
+                self._fetch_scalar(op)
             case lanes.Fetch():
                 self._fetch(op)
             case lanes.Put():
@@ -78,6 +85,17 @@ class Lanewise:
             self.integers.variables[variable.detail] = code.vgpr() if per_lane else code.sgpr()
         code.copy(self.integers.variables[variable.detail], [value])
         self.integers.forget(variable.variables)
+
+    def _is_scalar(self, op: lanes.Fetch) -> bool:
+        """The scalar cache is quick and waits behind no copy, but it does not see the stores of its own launch."""
+        uniform = op.space == "global" and op.address.level < Level.LANE and op.guard.constant == 1 and op.size >= 4
+        return uniform and not self.stores
+
+    def _fetch_scalar(self, op: lanes.Fetch) -> None:
+        code, count = self.code, len(op.words)
+        address = code.copy(code.sgpr(2), self.integers.words(op.address, 2))
+        code.emit("s_load_dword" + f"x{count}" * (count > 1), data := code.sgpr(count), address, 0)
+        self._bind(op.words, code.copy(code.vgpr(count), list(data)))
 
     def _fetch(self, op: lanes.Fetch) -> None:
         code, data = self.code, self.code.vgpr(len(op.words))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from gemmforge.core import codes
 from gemmforge.core.formula import Formula, constant, widen
@@ -16,6 +16,7 @@ from gemmforge_amd_common.code import Source, is_vector
 from gemmforge_amd_common.context import Context, Element
 from gemmforge_amd_common.isa import HALVES, MOVE, OPCODES, SIGN, VGPR, is_inline, signed
 
+T = TypeVar("T")
 Number = tuple[Source, ...]  # its one part, or its real and imaginary ones; a part of 64 bits is always a register
 Leaves = Callable[[Formula], Sequence[Number]]
 
@@ -28,9 +29,15 @@ _INSTRUCTIONS = {
     **{f"{op}.f32": f"v_{op}_f32" for op in ("sub", "rcp", "sqrt")},
     **{f"{op}.i32": f"v_{op}_b32" for op in ("and", "or", "xor", "lshl_or")},
     **{f"{op}.i32": f"v_{op}_u32" for op in ("add", "sub", "add3", "bfe")},
-    "exp2.f32": "v_exp_f32", "log2.f32": "v_log_f32", "rsqrt.f32": "v_rsq_f32", "rint.f32": "v_rndne_f32",
-    "mul.i32": "v_mul_lo_u32", "min.i32": "v_min_i32", "max.i32": "v_max_i32",
+    "exp2.f32": "v_exp_f32",
+    "log2.f32": "v_log_f32",
+    "rsqrt.f32": "v_rsq_f32",
+    "rint.f32": "v_rndne_f32",
+    "mul.i32": "v_mul_lo_u32",
+    "min.i32": "v_min_i32",
+    "max.i32": "v_max_i32",
 }
+_PACKED = {f"{op}.f32": f"v_pk_{op}_f32" for op in ("add", "mul", "fma")}
 _WORD = Formula("word", dtype=I32)
 
 
@@ -84,16 +91,20 @@ def _identity(numbers: Sequence[Number]) -> tuple[Any, ...]:
 
 
 class Numbers:
-    """Selects the formulas of one operation, during which no variable changes: nothing is computed twice."""
+    """Selects the formulas of one operation, during which no variable changes: nothing is computed twice.
 
-    def __init__(self, context: Context) -> None:
+    With `packs`, f32 arithmetic takes two elements at a time where the chip can. That never issues beside an MFMA.
+    """
+
+    def __init__(self, context: Context, packs: bool = False) -> None:
+        self.packs = packs and any(atom.name == _PACKED["fma.f32"] for atom in context.program.target.atoms)
         self.context, self.code, self.integers = context, context.code, context.integers
         self._known: dict[Any, Any] = {}
 
-    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def _once(self, key: Any, make: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = make()
-        return self._known[key]
+        return cast(T, self._known[key])
 
     def one(self, formula: Formula) -> Source:
         """A real formula of no element."""
@@ -105,16 +116,39 @@ class Numbers:
         `leaves` gives those that depend on the element.
         """
 
-        def visit(node: Formula, args: list[Sequence[Number]]) -> Sequence[Number]:
+        formula, packs = _fused(formula), self.packs and count % 2 == 0
+        paired = {arg for node in formula.nodes() if node.name in _PACKED for arg in node.args} if packs else set()
+
+        def compute(node: Formula, args: list[Sequence[Number]]) -> Sequence[Number]:
             if not args:
                 return leaves(node) or [self._once(node, lambda: self._leaf(node))] * count
             rows = list(zip(*args, strict=True))
+            if packs and node.name in _PACKED:
+                pairs = zip(*map(self._pairs, args), strict=True)
+                return [(half,) for sources in pairs for half in self._packed(_PACKED[node.name], sources)]
             keys = [(node, _identity(row)) for row in rows]
             new = {key: row for key, row in zip(keys, rows, strict=True) if key not in self._known}
             self._known.update(zip(new, self._apply(node, list(new.values())), strict=True))
             return [self._known[key] for key in keys]
 
-        return _fused(formula).fold(visit)
+        def visit(node: Formula, args: list[Sequence[Number]]) -> Sequence[Number]:
+            values = compute(node, args)  # all its users take it from the pairs, so the copies into those are coalesced
+            return [(half,) for pair in self._pairs(values) for half in pair] if node in paired else values
+
+        return formula.fold(visit)
+
+    def _pairs(self, values: Sequence[Number]) -> list[Register]:
+        def pair(low: Source, high: Source) -> Register:
+            if isinstance(low, Register) and is_vector(low) and low.offset % 2 == low.root.alignment % 2 == 0:
+                both = low.root[low.offset : low.offset + 2]
+                if isinstance(high, Register) and both.units[1:] == high.units:
+                    return both
+            return self._once(_identity([(low, high)]), lambda: self.code.copy(self.code.vgpr(2), [low, high]))
+
+        return [pair(*low, *high) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+    def _packed(self, name: str, sources: Sequence[Register]) -> Register:
+        return self._once((name, _identity([tuple(sources)])), lambda: self._result(name, *sources, words=2))
 
     def _leaf(self, node: Formula) -> Number:
         integers, scale = self.integers, self.context.program.problem.scale
@@ -145,8 +179,7 @@ class Numbers:
             parts = tuple(self._widened(self._in_vgprs(part), element.byte, dtype) for part in element.parts)
             return self.converted(parts, dtype if dtype.bits >= 32 else I32 if dtype.integer else F32, to)
 
-        found: Number = self._once((_identity([element.parts]), element.byte, dtype, to), make)
-        return found
+        return self._once((_identity([element.parts]), element.byte, dtype, to), make)
 
     def _in_vgprs(self, register: Register) -> Register:
         if register.files == (VGPR,):

@@ -43,7 +43,8 @@ class Selector(Context):
         variables["wave"] = code.scalar("s_lshr_b32", self._first_thread(), self.lanes.bit_length() - 1)
         if self.program.operands and (strategy := self.program.strategy).teams > 1:
             self.integers.assign(ir.team(strategy), self.wave // math.prod(strategy.waves))
-        body = self._nested(sums.inlined(self, self.program.body), frozenset())
+        self.lanewise.survey(ops := sums.inlined(self, self.program.body))
+        body = self._nested(ops, frozenset())
         self.integers.kernargs.load_kept()
         code.sink().extend(body)
         code.emit("s_endpgm")
