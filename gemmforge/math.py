@@ -1,7 +1,7 @@
 """The functions that an epilogue may use, beside Python's arithmetic and comparisons.
 
-Each computes on numpy arrays and numbers, which gives the reference, and records into a kernel when `matmul` calls the
-epilogue with values that stand for a lane's results.
+Each computes on numpy arrays and numbers, which gives the reference, and on torch tensors, which gives derivatives. It
+records into a kernel when `matmul` calls the epilogue with values that stand for a lane's results.
 
 >>> import numpy as np
 >>> def leaky(value):
@@ -11,6 +11,7 @@ array([-1.,  2.])
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,18 @@ def _recording(*values: Any) -> bool:
     return any(isinstance(value, Formula) for value in values)
 
 
+def _torch(*values: Any) -> Any:
+    """The module, if one of them is its tensor."""
+    return sys.modules["torch"] if any(hasattr(value, "requires_grad") for value in values) else None
+
+
 def _of_floats(op: str, on_arrays: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: formula.apply(op, x.real) if _recording(x) else on_arrays(x)
+    def function(x: Any) -> Any:
+        if _torch(x):
+            return x.round() if op == "rint" else getattr(x, op)()
+        return formula.apply(op, x.real) if _recording(x) else on_arrays(x)
+
+    return function
 
 
 _erf, _erfc = (np.vectorize(each, otypes=[float]) for each in (math.erf, math.erfc))
@@ -47,17 +58,24 @@ def log(x: Any) -> Any:
 
 def maximum(x: Any, y: Any) -> Any:
     """NaN if either is."""
+    if _torch(x, y):
+        return x.clamp(min=y) if _torch(x) else y.clamp(min=x)
     return formula.apply("max", x, y) if _recording(x, y) else np.maximum(x, y)
 
 
 def minimum(x: Any, y: Any) -> Any:
+    if _torch(x, y):
+        return x.clamp(max=y) if _torch(x) else y.clamp(max=x)
     return formula.apply("min", x, y) if _recording(x, y) else np.minimum(x, y)
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     if _recording(condition):
         return formula.where(condition, then, otherwise)
-    return (then if condition else otherwise) if _recording(then, otherwise) else np.where(condition, then, otherwise)
+    if torch := _torch(condition):
+        return torch.where(condition.bool(), then, otherwise)
+    chosen = _recording(then, otherwise) or _torch(then, otherwise)
+    return (then if condition else otherwise) if chosen else np.where(condition, then, otherwise)
 
 
 def clip(x: Any, lowest: Any = None, highest: Any = None) -> Any:
@@ -66,26 +84,32 @@ def clip(x: Any, lowest: Any = None, highest: Any = None) -> Any:
 
 
 def relu(x: Any) -> Any:
-    return maximum(x, 0)
+    return x.relu() if _torch(x) else maximum(x, 0)
 
 
 def sigmoid(x: Any) -> Any:
+    if _torch(x):  # whose derivative does not overflow
+        return x.sigmoid()
     with np.errstate(over="ignore"):
         return 1 / (exp2(x * -_LOG2_E) + 1.0)
 
 
 def silu(x: Any) -> Any:
-    return x * sigmoid(x)
+    return torch.nn.functional.silu(x) if (torch := _torch(x)) else x * sigmoid(x)
 
 
 def gelu(x: Any) -> Any:
     """x Φ(x), with the error function."""
+    if torch := _torch(x):
+        return torch.nn.functional.gelu(x)
     below = _tail(abs(x) * math.sqrt(0.5)) * 0.5
     return x * where(x < 0, below, 1.0 - below)
 
 
 def gelu_tanh(x: Any) -> Any:
     """x (1 + tanh(u)) / 2 with u = √(2/π) (x + 0.044715 x³), which is x sigmoid(2u)."""
+    if torch := _torch(x):
+        return torch.nn.functional.gelu(x, approximate="tanh")
     slope = -2 * math.sqrt(2 / math.pi) * _LOG2_E
     with np.errstate(over="ignore"):
         return x / (exp2((x * x * (0.044715 * slope) + slope) * x) + 1.0)
