@@ -233,6 +233,7 @@ def test_an_epilogue_with_inputs(wishes, layout):
         ("edges=zeros,routes=staged", 1),
         ("edges=zeros,routes=registers,subtile=0x4", 1),
         (f"{ROLES},overlap=late", 1),
+        (f"{ROLES},overlap=deferred", 1),
         ("edges=zeros/realign/zeros", 2),
         ("", 2),
         (f"{ROLES},split=2,cluster=1x2", 2),
