@@ -46,7 +46,7 @@ DIALECT = Dialect(
         Kind.STORE: Pipe("store", interval=48, queued=True, counter=VMCNT),
         Kind.LDS_READ: Pipe("LDS read", latency=192, interval=16, queued=True, counter=LGKMCNT, lead=8),
         Kind.LDS_NARROW_READ: Pipe("LDS read", latency=192, interval=4, queued=True, counter=LGKMCNT, lead=8),
-        Kind.LDS_WRITE: Pipe("LDS write", latency=96, interval=32, queued=True, counter=LGKMCNT, lead=8),
+        Kind.LDS_WRITE: Pipe("LDS write", 16, latency=96, interval=48, queued=True, counter=LGKMCNT, lead=8),
         Kind.CONTROL: _CONTROL,
         Kind.BARRIER: Pipe("barrier", queued=True),
     },

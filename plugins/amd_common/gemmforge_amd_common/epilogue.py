@@ -3,29 +3,56 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
 from gemmforge.core import ir
+from gemmforge.core.edges import Access
 from gemmforge.core.expr import Expr, ceil_div, select, wrap
 from gemmforge.core.formula import Formula
-from gemmforge.core.problem import VECTOR
+from gemmforge.core.problem import VECTOR, Problem
+from gemmforge.core.spelling import spell
+from gemmforge.core.strategy import Mode
+from gemmforge.core.target import Target
 from gemmforge.core.types import I32, DType
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common import sums
 from gemmforge_amd_common.context import Context, Element
 from gemmforge_amd_common.isa import MOVE
-from gemmforge_amd_common.numbers import Number, Numbers
+from gemmforge_amd_common.numbers import Number, Numbers, types
 from gemmforge_amd_common.reach import Offsets, Place, Pointers, Reach
 
 Reacher = Callable[[Context, ir.Window], Reach]
 Run = Sequence[Place]  # of one lane, and neighbours in memory
 
+_BRANCH = 128 << 10  # bytes that one reaches
 _IN_FLIGHT = 32  # registers of loads that run ahead of their use
 _TOGETHER = 4  # elements whose formulas are interleaved: each holds a lane mask and a few VGPRs
+
+
+def refusal(access: Access) -> str | None:
+    """Why D cannot be stored."""
+    problem, strategy, known = access.problem, access.strategy, types(access.problem)
+    if others := [each for each in (problem.d, problem.c, problem.bias) if each and each not in known]:
+        return f"sums of {problem.accumulate} go with {known}, not with {others[0]}"
+    results = math.prod(strategy.tile[:2]) // (access.atom.lanes * math.prod(strategy.waves))
+    bodies = 1 + (Mode.SPLIT in strategy.remainders[:2]) + bool(problem.c) + bool(problem.triangle)
+    if strategy.split == 1 and results * bodies * _length(access.target, problem) > _BRANCH:
+        return "the epilogue's code is too long for a branch to cross; a smaller tile or `split` makes it shorter"
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _length(target: Target, problem: Problem) -> int:
+    """Roughly the bytes of the epilogue's function, for each sum."""
+    epilogue = problem.epilogue
+    values = [Formula("scalar", (), each, problem.scale) for each in range(1 + epilogue.gated + len(epilogue.inputs))]
+    nodes = spell(epilogue(*values), target.operations, target.name).nodes()
+    return 8 * sum(bool(node.args) and node.op != "bits" for node in nodes) // (1 + epilogue.gated)
 
 
 def store(context: Context, op: ir.Store, reach_of: Reacher, widest: int) -> None:

@@ -50,9 +50,8 @@ def operations(float8: Sequence[DType] = (), keeps_nan: bool = False) -> frozens
 
 def types(problem: Problem) -> tuple[DType, ...]:
     """Those that C, D and the bias may have."""
-    if problem.scale.complex:
-        return (problem.scale,)
-    return (F64, F32) if problem.scale == F64 else (problem.scale, BF16, F16, *_FLOAT8, I8, U8, I32)
+    others = {F32: (BF16, F16, *_FLOAT8, I32, I8, U8), F64: (F32,), I32: (I8, U8)}
+    return problem.scale, *others.get(problem.scale, ())
 
 
 def variables(context: Context) -> dict[str, Register]:
