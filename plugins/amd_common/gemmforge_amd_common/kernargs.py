@@ -20,6 +20,7 @@ class Kernargs:
     def __init__(self, code: Code) -> None:
         self.code = code
         self.arguments: list[Argument] = []
+        self.kept = _KEPT  # a function that is short of SGPRs may keep fewer: an even number
         self._pointer = code.program.pinned(SGPR, _POINTER, 2)
         self._registers = code.program.pinned(SGPR, FIRST, _KEPT)
         self._places: dict[Expr | str, range] = {}  # words
@@ -43,12 +44,12 @@ class Kernargs:
             *_, (offset, size) = argument_places(self.arguments)
             self._places[key] = range(offset // 4, (offset + size) // 4)
         words = self._places[key]
-        if words.stop <= _KEPT:
+        if words.stop <= self.kept:
             return self._registers[words.start : words.stop]
         return self._load(self.code.sgpr(len(words)), words.start)
 
     def load_kept(self) -> None:
-        done, end = 0, min(max((words.stop for words in self._places.values()), default=0), _KEPT)
+        done, end = 0, min(max((words.stop for words in self._places.values()), default=0), self.kept)
         while done < end:
             count = min(16, 1 << (end - done).bit_length() - 1)
             self._load(self._registers[done : done + count], done)
