@@ -94,9 +94,11 @@ def _has_rows(state: State, name: str, sweep: Sweep) -> Expr:
 
 
 def sums(state: State, way: Way, name: str) -> Bindings:
-    """Of each row's codes, over each range of k that shares its scales and zero points."""
+    """Of each row's codes, over each range of k that shares its scales and zero points; unless the call has them."""
     source, block = piles.operand(state, name), sum_block(way.inner)
     stack, across = Stack.of(state.problem, name, [name]), argument(ceil_div(K, block)) if block else wrap(1)
+    if (scaling := way.scaling(name)) and scaling.summed:
+        return {f"ld{name}_sums": across}
     target, bindings = stack.reserve(state, f"{name}_sums", I32, source.extents, across)
     _add(state, stack, source, attrs.evolve(target, block=(1, block)), True)
     return bindings

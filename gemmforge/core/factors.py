@@ -7,7 +7,7 @@ from collections.abc import Callable
 import attrs
 
 from gemmforge.core import batching, codes, ir, matrices, rounding
-from gemmforge.core.expr import Expr, Integer, argument, equal, maximum, minimum, variable, wrap
+from gemmforge.core.expr import Expr, Integer, equal, maximum, minimum, variable, wrap
 from gemmforge.core.formula import Formula, apply, integer, widen
 from gemmforge.core.lanes import number_type
 from gemmforge.core.problem import MAX_PITCH, NARROW_PITCH, K, M, N
@@ -18,7 +18,7 @@ from gemmforge.core.types import E8M0, I32, U8, DType
 Placer = Callable[[ir.Matrix], ir.Matrix]  # picks a tile's own from a stack
 
 
-def _matrix(state: State, name: str, dtype: DType, scaling: Scaling, pitch: Expr | None = None) -> ir.Matrix:
+def _matrix(state: State, name: str, dtype: DType, scaling: Scaling) -> ir.Matrix:
     """One with an element for each block of A, B or D, to be read at that matrix's own rows and columns."""
     limit = dtype.elements(NARROW_PITCH - 1 if state.facts.ordinary and name[0] != "d" else MAX_PITCH)
     extents = {"a": (M, K), "b": (N, K), "d": (M, N)}[name[0]]
@@ -26,7 +26,7 @@ def _matrix(state: State, name: str, dtype: DType, scaling: Scaling, pitch: Expr
         matrices.companion(state, name, dtype, "n"),
         extents=extents,
         contiguous=int(scaling.layout == "r"),
-        pitch=variable(f"ld{name}", hi=limit) if pitch is None else pitch,
+        pitch=variable(f"ld{name}", hi=limit),
         block=scaling.block,
     )
     if name[0] != "a" or not state.problem.batching.gather or not (scaling.block[0] or scaling.zero):
@@ -82,8 +82,9 @@ class Factors:
         self.block = sum_block(problem)
         for name, own, other in zip("ab", self.parts, self.parts[::-1], strict=True):
             if "zero" in other:
-                sums = Scaling((1, self.block))
-                own["sums"] = _matrix(state, f"{name}_sums", I32, sums, argument(wrap(sums.extents(M, K)[1])))
+                own["sums"] = _matrix(
+                    state, f"{name}_sums", I32, Scaling((1, self.block), layout="r" if self.block else "c")
+                )
         output = problem.output.scaling
         self.output = {x: _matrix(state, f"d_{x}", each, output) for x, each in output.parts.items()} if output else {}
         self.seed = attrs.evolve(matrices.companion(state, "seed", I32, ""), stack=())

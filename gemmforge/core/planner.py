@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import attrs
@@ -133,10 +133,10 @@ def way_of(target: Target, problem: Problem, strategy: Strategy) -> Way | None:
 def _begin(backend: Backend, way: Way, facts: Facts, strategy: Strategy) -> tuple[State, State, Gemm, Bindings]:
     """The states of the way's passes and of the GEMM between them, and what the call's names mean for the latter."""
     outer, bindings = State(backend.target, way.problem, facts, strategy), {}
-    for name, scaling in zip("ab", way.problem.scaling, strict=True):
+    for name in "ab":
         if way.step(name).copy:
             bindings |= expansion.copy(outer, way, name)
-        if way.summed(name) and not (scaling and scaling.summed):
+        if way.summed(name):
             bindings |= expansion.sums(outer, way, name)
         if name in way.problem.output.totals:
             expansion.totals(outer, name)
@@ -268,14 +268,25 @@ def build_entries(backend: Backend, problem: Problem, parts: Sequence[tuple[Fact
     return _assemble(backend, problem, [_lower(backend, problem, *part) for part in parts])
 
 
+def attempts(strategies: Iterable[Strategy]) -> Iterator[Strategy]:
+    """Those worth building in turn. A way whose best few are all refused gives way to the others."""
+    tried: Counter[tuple[str, ...]] = Counter()
+    for strategy in strategies:
+        tried[strategy.scales] += 1
+        if tried[strategy.scales] <= (MAX_ATTEMPTS if AUTO in strategy.scales else MAX_ATTEMPTS // 3):
+            yield strategy
+        elif AUTO in strategy.scales:
+            return
+
+
 def first_built(
     backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, build: Callable[[Strategy], Built]
 ) -> Built:
     """What `build` makes of the best candidate that it does not refuse."""
     ranking, reasons = rank(backend, problem, facts, wishes), []
-    for candidate, _ in zip(ranking, range(MAX_ATTEMPTS), strict=False):
+    for strategy in attempts(each.strategy for each in ranking):
         try:
-            return build(candidate.strategy)
+            return build(strategy)
         except Refusal as refusal:
             reasons.append(str(refusal))
     raise no_strategy(backend, problem, reasons or list(ranking.refusals.values()))

@@ -161,7 +161,8 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
         return
     # Integers whose scales or zero points do not suit integer sums are expanded to floats, like any other codes.
     awkward = any(each.block[1] or each.ordered or (each.zero and not each.zero.integer) for each in scalings)
-    kinds = [problem.accumulate, *[F32] * (problem.accumulate.integer and awkward and problem.scale == F32)]
+    floats = any(not part.integer for each in scalings for part in each.parts.values())
+    kinds = [problem.accumulate, *[F32] * (problem.accumulate.integer and awkward and floats)]
 
     def legal(a: Step, b: Step, sums: DType) -> bool:
         return _legal(target, Way(problem, (a, b, Step()), sums))
