@@ -63,6 +63,8 @@ def run(listing):
         ("global_load_dword v3, v1, s[4:5] offset:{}", 516, 512, "outside the 64-byte blocks .* of input"),
         ("global_store_dword v1, v0, s[{}]", "4:5", "8:9", "outside the result"),
         ("v_xor_b32 v4, 256, v1;global_store_dword v4, v0, s[8:9];{}", "", "s_barrier", "both store"),
+        ("global_atomic_smax v1, v0, s[8:9] offset:{}", -2, 0, "atomic must be aligned"),
+        ("global_atomic_add_f32 v1, v0, s[{}]", "4:5", "8:9", "outside the result"),
         ("s_load_dword s12, s[0:1], {}", 2, 4, "aligned to 4"),
         (f"{DMA} offset:{{}}", 2, 4, "unaligned"),
         ("s_mov_b32 s12, {};buffer_load_dword v3, v1, s[4:7], s12 offen", 516, 512, "documents disagree"),
@@ -212,3 +214,11 @@ def test_a_scale_belongs_to_the_lane_of_its_row_and_block(run):
     scales = "v_lshrrev_b32 v4, 4, v0;v_add_u32 v4, 128, v4;v_mov_b32 v5, 127"
     product = "v_mfma_scale_f32_16x16x128_f8f6f4 v[16:19], v[8:15], v[8:15], 0, v4, v5;v_mov_b32 v3, v16"
     assert (run(f"{zeros}{ones};{scales};{product}").view(np.float32) == 4 * 2).all()
+
+
+def test_every_lane_of_every_workgroup_counts_in_an_atomic(run):
+    body = "v_and_b32 v1, 4, v1;v_mov_b32 v3, 1.0"
+    assert run(body, groups=3, end="global_atomic_add_f32 v1, v3, s[8:9]").view(np.float32)[:3].tolist() == [96, 96, 0]
+    assert run(f"{body};v_sub_u32 v3, 9, v0", end="global_atomic_smax v1, v3, s[8:9]")[:3].tolist() == [9, 8, 0]
+    with pytest.raises(CheckFailed, match="device scope"):
+        run(body, "gfx1201", end="global_atomic_add_f32 v1, v3, s[8:9]")

@@ -1,0 +1,70 @@
+"""Batches, groups, parts of K and few rows on AMD's chips: the strategies that they get, and the code."""
+
+import numpy as np
+import pytest
+from amd_census import census
+
+import gemmforge
+from gemmforge import registry
+from gemmforge.core import planner
+from gemmforge.core.epilogue import Epilogue, compose
+from gemmforge.core.problem import ALIGNED, Batching, Problem, Shape
+from gemmforge.core.types import BF16, F32
+from gemmforge_amd_common.emulator import AmdEmulator
+
+ARCHS = ["gfx942", "gfx950", "gfx1100", "gfx1250"]
+
+
+def best(arch, problem, **wishes):
+    return next(iter(planner.rank(registry.backend(arch), problem, ALIGNED, wishes)))
+
+
+def small(random, *shape):
+    return random.integers(-2, 3, shape).astype(np.float16)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_few_rows_stream_a_large_tile_of_b_on_most_units(arch):
+    for shape in ((1, 4096, 4096), (16, 14336, 4096), (8, 1024, 16384)):
+        strategy = best(arch, Problem(shape=Shape(*shape))).strategy
+        (m, n, depth), parted = strategy.tile, strategy.split != 1 or strategy.stream
+        assert m == 16 and n * depth * 2 >= 16 << 10
+        assert parted or shape[1] // n > registry.target(arch).units // 2
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("tile", "teams"), [("16x16x256", 4), ("32x16x256", 2)])
+def test_a_thin_tile_makes_teams_of_its_spare_waves(arch, tile, teams):
+    random, options = np.random.default_rng(0), {"strategy": f"tile={tile},split=1", "out_dtype": "f32"}
+    a, b = small(random, 5, 1144), small(random, 40, 1144).T
+    assert gemmforge.kernel_for(a, b, device=f"emulator:{arch}", **options).strategy.teams == teams
+    d = gemmforge.matmul(a, b, device=AmdEmulator(arch, units=2), **options)
+    np.testing.assert_array_equal(d, a.astype(float) @ b)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_tiny_matrices_get_a_wave_each(arch):
+    strategy = best(arch, Problem(shape=Shape(16, 16, 16), batching=Batching(1), count=9999)).strategy
+    assert (strategy.tile[:2], strategy.waves, strategy.resident) == ((16, 16), (1, 1), 16)
+    random = np.random.default_rng(0)
+    a, b = small(random, 40, 13, 16), small(random, 40, 8, 16).swapaxes(1, 2)
+    d = gemmforge.matmul(a, b, device=AmdEmulator(arch, units=1), strategy="tile=16x16x32,stages=2,resident=16")
+    np.testing.assert_array_equal(d, a @ b)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1250"])
+def test_what_varies_by_tile_stays_out_of_the_main_loop(arch):
+    """Parts of K add an offset to each step, and a gate copies three windows for two."""
+    backend, tile = registry.backend(arch), (128, 128, 64)
+
+    def alu(stream=False, **fields):
+        problem = Problem(**fields)
+        strategy = best(arch, problem, tile=tile, split=1, stream=stream).strategy
+        functions = planner.build_entry(backend, problem, ALIGNED, strategy).module.assembly.split(".protected")
+        return census(next(each for each in functions if "main loop" in each), tile)["all ALU"]
+
+    plain = alu()
+    assert alu(batching=Batching(3), bias=BF16) == alu(batching=Batching(groups=True)) == plain
+    assert alu(batching=Batching(1, pointers=True)) == plain
+    assert alu(stream=True) <= 1.34 * plain
+    assert alu(epilogue=Epilogue.record(compose("silu", gated=True), F32, gated=True)) <= 1.5 * plain
