@@ -112,6 +112,11 @@ def test_parts_of_k(strategy, dtype, launches):
     run(a, b, product(a, b) + c, strategy, launches, c=c)
 
 
+def test_lanes_leave_no_undefined_sum_beside_the_last_column():
+    a, b = draw(2, 40, 256), draw(2, 256, 21, order="c")
+    run(a, b, product(a, b), "tile=64x32x64,swap=no,split=2", 2)
+
+
 def mixture(value, scalar, column, row, full):
     return math.where(value > column, math.tanh(value / 8) * scalar, math.gelu(value / 16 - row)) + abs(full)
 
@@ -144,7 +149,7 @@ def test_results_of_8_bits_saturate(dtype, n, strategy):
     ("strategy", "order", "dtype"),
     [
         ("swap=no,tile=64x96x64,cluster=2x1,overlap=late,chunk=16", "r", BF16),
-        ("swap=no,tile=64x32x64,cluster=2x1,overlap=none", "c", BF16),
+        ("swap=no,tile=64x32x64,cluster=2x1,overlap=deferred", "c", BF16),
         ("swap=yes,tile=32x128x64,waves=1x1,overlap=none", "c", BF16),
         ("swap=no,tile=32x64x32,edges=rows/rows/predicate", "r", np.float32),
     ],

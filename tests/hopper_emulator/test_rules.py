@@ -117,6 +117,10 @@ def test_warps_may_write_neighbouring_bytes_and_update_one_word():
     assert (out[:1].view(np.float32)[0], out[1]) == (64, 0x6141_2101)
 
 
+def test_an_integer_that_begins_like_poison_is_stored():
+    assert run("mov.u32 x, never; st.global.u32 [mine], 0xFFED0001;")[0, 0] == 0xFFED_0001
+
+
 def wait(label, barrier, parity):
     return f"{label}: mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity}; @!done bra {label};"
 

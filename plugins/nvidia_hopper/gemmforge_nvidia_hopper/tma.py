@@ -32,6 +32,7 @@ from gemmforge.core.expr import (
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
 from gemmforge.core.problem import LINE, MAX_SIZE, VECTOR
+from gemmforge.core.splitting import reduces
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Address, Writer
 
@@ -215,12 +216,13 @@ def piled(matrix: ir.Matrix) -> tuple[Expr, Expr, Expr]:
 
 
 def source(
-    writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box, grain: int = VECTOR, short: Integer = 0
+    writer: Writer, window: ir.Window, arrangement: Arrangement, box: Box, grain: int = VECTOR, trim: Trim | None = None
 ) -> Address:
     """The tensor map and the coordinates of one box of a window, which starts on a multiple of `grain` bytes.
 
-    Where `short` is 1, the box is the matrix's last and has only the rows that are left.
+    With `trim`, the matrix's last box has only the rows that are left.
     """
+    short, multiple = (trim.short(box), trim.multiple) if trim else (wrap(0), 1)
     classes, size = isinstance(arrangement, Classes), window.matrix.dtype.size
     moving = (layer for layer in window.matrix.stack if classes or layer.at.level > Level.HOST)
     matrix, layers = _unstacked(window.matrix, moving)
@@ -237,16 +239,27 @@ def source(
     def class_map(first: int, short: int) -> TensorMap[Expr]:
         start = matrix.address + minimum(first, rows - 1) * matrix.pitch * size
         own_rows, (box_rows, box_width) = maximum(ceil_div(rows - first, period), 1), arrangement.box
-        shape = (box_width, (own_rows - 1) % box_rows + 1 if short else box_rows, *[1] * len(layers))
+        height = round_up((own_rows - 1) % box_rows + 1, multiple) if short else box_rows
+        shape = (box_width, height, *[1] * len(layers))
         extents = (width + start % grain // size, own_rows, *(layer.extent for layer in layers))
         strides = (matrix.pitch * size * period, *(layer.stride for layer in layers))
         return TensorMap(size, start - start % grain, extents, strides, tuple(map(wrap, shape)), arrangement.swizzle)
 
     x = (column + matrix.misalignment(row, grain) // size) // (grain // size) * (grain // size)
     y = select(row % period < rows, row // period, 1)  # a class without rows has a map of one, which is then missed
-    maps = tuple(class_map(first, each) for each in range(wrap(short).hi + 1) for first in range(period))
+    maps = tuple(class_map(first, each) for each in range(short.hi + 1) for first in range(period))
     which = writer.tensor_map(maps, row % period + short * period)
     return Address(which, 0, tuple(map(writer.register, (x, y, *(layer.at for layer in layers)))))
+
+
+def _multiple(program: ir.Program, operand: ir.Operand, arrangement: Arrangement) -> int:
+    """Of rows, to which the last box is cut."""
+    problem, strategy = program.problem, program.strategy
+    if problem.batching.groups and operand.axis == 0:  # tiles start at any row, so the host cannot know what is left
+        return arrangement.box[0]
+    if strategy.stream or (strategy.split != 1 and not reduces(program.target, problem, strategy)):
+        return 4  # lanes leave whole vectors of sums in the workspace, and none is to be undefined
+    return 1
 
 
 def load(selector: Selector, op: ir.Copy, grain: int) -> None:
@@ -259,13 +272,13 @@ def load(selector: Selector, op: ir.Copy, grain: int) -> None:
     assert view.shape[0] * math.prod(arrangement.pieces) == operand.shape[0]
     row, column = in_memory_order(operand.matrix, view.origin)
     start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
-    trim = Trim(op.source, arrangement, anywhere=selector.program.problem.batching.groups and operand.axis == 0)
+    trim = Trim(op.source, arrangement, _multiple(selector.program, operand, arrangement))
     selector.expected += trim.bytes
     for box in arrangement.boxes(place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share):
         with selector.when((selector.issuer < arrangement.issuers) & trim.wanted(box), hoist=True):
             multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
             destination = writer.address(start + box.offset)
-            tensor = source(writer, op.source, arrangement, box, max(grain, operand.grain), trim.short(box))
+            tensor = source(writer, op.source, arrangement, box, max(grain, operand.grain), trim)
             writer.emit(
                 f"cp.async.bulk.tensor.{len(tensor.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 + ".multicast::cluster" * len(multicast),
@@ -285,7 +298,7 @@ class Trim(NamedTuple):
 
     window: ir.Window
     arrangement: Arrangement
-    anywhere: bool = False  # the tile starts and ends at any row, so the host cannot know how short a box would be
+    multiple: int = 1  # of its rows
 
     @property
     def valid(self) -> Expr | None:
@@ -298,7 +311,7 @@ class Trim(NamedTuple):
         )
 
     def short(self, box: Box) -> Expr:
-        if self.valid is None or self.anywhere or not self.window.matrix.contiguous:
+        if self.valid is None or self.multiple == self.arrangement.box[0] or not self.window.matrix.contiguous:
             return wrap(0)
         return self.valid < self.arrangement.box[0] + box.row
 
@@ -308,6 +321,5 @@ class Trim(NamedTuple):
         size, rows = self.arrangement.bytes // math.prod(self.arrangement.pieces), self.window.shape[0]
         if self.valid is None:
             return wrap(size)
-        height, width = self.arrangement.box
-        grain = (height if self.anywhere else 1) if self.window.matrix.contiguous else width
+        grain = self.multiple if self.window.matrix.contiguous else self.arrangement.box[1]
         return round_up(maximum(minimum(self.valid, rows), 0), grain) * (size // rows)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import attrs
 
 from gemmforge.core.problem import LINE, Facts, Problem
+from gemmforge.core.splitting import pairs
 from gemmforge.core.strategy import Mode, Overlap, Strategy, Wishes
 from gemmforge_nvidia_hopper import strategies
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARPGROUP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, SM90, WARPGROUP
 
 CROWD = 4  # workgroups on an SM, if each has a small tile of a batch: one's latencies then hide behind the others' work
 SMALL_WIDTHS = (8, 16, 24, 32, 48, 64)
@@ -24,7 +25,9 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
     if problem.epilogue.gated and facts.ordinary and not wishes.keys() & {"tile", "waves"} and wishes.get("swap", True):
         offered += _skinny_pairs(problem, facts, wishes)
-    if problem.epilogue.steps and facts.ordinary:
+    if problem.d.bits < 16 and "overlap" not in wishes:  # only their sums can be held
+        offered = [each for each in offered if each.overlap == Overlap.NONE]
+    if (problem.epilogue.steps or problem.d.bits < 16) and facts.ordinary:
         offered += _late(problem, facts, wishes)
     if not problem.plain and facts.ordinary and not wishes.keys() & {"stream", "split"}:
         offered += _streamed(offered)
@@ -48,6 +51,8 @@ def _late(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
 
     def fits(strategy: Strategy) -> bool:
         sums = math.prod(strategy.tile[:2]) // (strategy.waves[strategy.swap] * WARPGROUP)
+        if problem.epilogue.gated and not pairs(SM90, problem, strategy, "shift" not in strategy.edges[1]):
+            return False
         whole = strategy.split == 1 and strategy.overlap == Overlap.NONE and strategy.resident == 1
         return whole and strategy.edges[2] == "tma" and strategies.spare_registers(problem, strategy) >= sums + 16
 

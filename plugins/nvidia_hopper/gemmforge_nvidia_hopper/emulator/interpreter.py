@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class Function:
         for index, batch in arithmetic.batches(self._entry.instructions):
             steps[index] = batch
         self._program = [(step, each.line) for step, each in zip(steps, self._entry.instructions, strict=True)]
+        self._halves = any(re.match(r"cvt\.rn\.b?f16(x2)?\.f(32|64)", each.opcode) for each in self._entry.instructions)
         self._texts = {each.line: each.text for each in self._entry.instructions}
         self._symbols = {name: (index + 1) * _PARAMETER_PITCH for index, name in enumerate(self._entry.parameters)}
 
@@ -41,7 +43,7 @@ class Function:
         launch = bound.launch
         try:
             self._check(bound)
-            grid = Grid(memory, self._parameters(bound), launch.overlapped)
+            grid = Grid(memory, self._parameters(bound), launch.overlapped, self._halves)
         except Fault as fault:
             raise CheckFailed(f"cannot launch {launch.function}: {fault}") from None
         chance = random.Random(bound.grid)

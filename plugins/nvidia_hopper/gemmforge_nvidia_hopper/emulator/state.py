@@ -35,6 +35,7 @@ class Grid:
     memory: GlobalMemory
     parameters: Mapping[int, Any]  # by address: the bits of a scalar, or a tensor map
     overlapped: bool
+    halves: bool  # whether the kernel rounds anything to 16-bit floats
     poisoned_at: int = 0  # the last line that read something never written
     owners: Owners = field(factory=Owners)
 
@@ -231,10 +232,16 @@ class Warps:
             raise Fault("global memory is accessed before griddepcontrol.wait, in an overlapped launch")
         return self.grid.memory
 
+    def _shows_poison(self, rows: Array, element_bytes: int) -> bool:
+        """Half a word of it is a NaN among 16-bit floats, but an ordinary value among integers and 8-bit codes."""
+        if rows.itemsize == 2 and self.grid.halves:
+            cells = max(element_bytes // 2, 1)
+            return bool((rows[:, cells - 1 :: cells] == POISON).any())
+        return rows[0].nbytes % 4 == 0 and bool((np.ascontiguousarray(rows).view(np.uint32) == POISON_WORD).any())
+
     def store_global(self, addresses: Array, rows: Array, element_bytes: int, owners: Array) -> None:
-        """Writes a row at each address. No other of the `owners` may, barrier or not. A lone byte shows no poison."""
-        cells = max(element_bytes // 2, 1)
-        if self.grid.poisoned_at and rows.itemsize == 2 and (rows[:, cells - 1 :: cells] == POISON).any():
+        """Writes a row at each address. No other of the `owners` may, barrier or not."""
+        if self.grid.poisoned_at and self._shows_poison(rows, element_bytes):
             raise Fault(f"stores poison: line {self.grid.poisoned_at} is the last to use what was never written")
         self.global_memory().scatter(addresses, rows)
         self.grid.owners.record(addresses, rows[0].nbytes, np.array(self.workgroup.number), owners, 0, self.line)
