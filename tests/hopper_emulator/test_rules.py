@@ -63,6 +63,7 @@ def run(body, threads=128, grid=1, source=None, target=None, **options):
         ("shr.u32 x, a, b;", -8, 32, 0),
         ("shl.b32 x, a, b;", 1, -1, 0),
         ("min.s32 x, a, b;", -1, 1, -1),
+        ("abs.s32 x, a;", -5, 0, 5),
         ("max.u32 x, a, b;", -1, 1, -1),
         ("div.s32 x, a, b;", -7, 2, -3),
         ("rem.s32 x, a, b;", -7, 2, -1),

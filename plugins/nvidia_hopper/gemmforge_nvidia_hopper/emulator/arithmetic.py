@@ -104,7 +104,7 @@ def _map_address(*operands: Name) -> Step:
     return compute(lambda a, rank: (a & ones(RANK_SHIFT) | rank << RANK_SHIFT) & _WORD, 32, *operands)
 
 
-@instruction(r"(add|sub|mul\.lo|mad\.lo|neg|not|and|or|xor|shl|min|max|selp)" + _INTEGER, writes=True)
+@instruction(r"(add|sub|mul\.lo|mad\.lo|neg|abs|not|and|or|xor|shl|min|max|selp)" + _INTEGER, writes=True)
 def _integer(name: str, kind: str, width: str, *operands: Name) -> Step:
     bits = int(width)
     mask, bias = ones(bits), (kind == "s") << bits - 1
@@ -114,6 +114,7 @@ def _integer(name: str, kind: str, width: str, *operands: Name) -> Step:
         "mul.lo": lambda a, b: a * b & mask,
         "mad.lo": lambda a, b, c: (a * b & mask) + c & mask,
         "neg": lambda a: -a & mask,
+        "abs": lambda a: choose(a & bias, -a & mask, a),
         "not": lambda a: a ^ mask,
         "and": operator.and_,
         "or": operator.or_,
