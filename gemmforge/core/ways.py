@@ -132,8 +132,9 @@ def ways(target: Target, problem: Problem, wished: Sequence[str] = (AUTO,) * 3) 
 
 
 def _native(target: Target, problem: Problem) -> bool:
-    own = (problem.a, problem.b)
-    return any(atom.types in ((*own, problem.accumulate), (*own[::-1], problem.accumulate)) for atom in target.atoms)
+    """Whether the matrix unit takes the operands as they are."""
+    own = ((problem.a, problem.b, problem.accumulate), (problem.b, problem.a, problem.accumulate))
+    return any(atom.types in own and not atom.vector for atom in target.atoms)
 
 
 def _results(problem: Problem) -> Iterator[Step]:

@@ -28,7 +28,7 @@ _TRIALS = ((2, 261, 520), (1, 3, 259))  # rows of whole pieces, and others
 
 def run(x: Any, dtype: DType, scaling: Scaling, seed: Any, device: str | Device | None) -> list[Any]:
     """Codes, scales and any zero points of a stack that is not empty, on the current stream."""
-    arrays = api._front(x).arrays(x, device)
+    arrays = api.front_of(x).arrays(x, device)
     view = arrays.view(x)
     if not view.readings() or len(merge({"a": view, "d": View.dense(view.shape, dtype)})) > 1:
         arrays.assign(copy := arrays.new(View.dense(view.shape, view.dtype)), x)
@@ -63,7 +63,7 @@ def _checked(device: Device, problem: Problem, facts: Facts) -> Kernel:
     """The kernel, which on a chip has once given the host's bits."""
     backend = registry.backend(device.arch)
     build = functools.partial(planner.build_passes, backend, problem, encoding.alone, facts, f"quantize_{problem.d}")
-    kernel = dispatch._remembered(backend, ("quantize", problem, facts), build)
+    kernel = dispatch.remembered(backend, ("quantize", problem, facts), build)
     dispatch.handle(device, kernel, check=False)
     key = f"first use of {cache.digest(kernel.module.binary)} on {device.identity}"
     if not (device.emulated or cache.read(key)):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import gemmforge
-from gemmforge import cli
+from gemmforge import cli, registry
 from gemmforge.core import types
+from gemmforge.core.support import support
 from gemmforge.runtime import options
 
 CDNA3, CDNA4 = "emulator:gfx942", "emulator:gfx950"
@@ -69,7 +70,8 @@ def test_every_code_of_each_fp8_flavour_keeps_its_value(device, dtype):
 )
 def test_a_pair_that_the_chip_lacks_is_converted_exactly(a, b, ran):
     a, b = small((2, 5, 7), a), small((2, 7, 3), b)
-    assert gemmforge.kernel_for(a, b, device=CDNA4).problem.b.name == ran
+    strategy = gemmforge.kernel_for(a, b, device=CDNA4).strategy
+    assert registry.target("gfx950").atom(strategy.atom).types[0].name == ran
     np.testing.assert_array_equal(wide(gemmforge.matmul(a, b, device=CDNA4)), wide(a) @ wide(b))
 
 
@@ -141,9 +143,15 @@ def test_what_would_lose_bits_is_refused(dtype, keywords, message):
         gemmforge.matmul(a, a, device=CDNA4, **keywords)
 
 
-def test_generate_converts_nothing_and_says_what_would_work():
-    with pytest.raises(gemmforge.Refusal, match="convert exactly to bf16,bf16"):
-        gemmforge.generate("gfx942", dtype="e5m2")
+def test_support_tells_native_types_from_converted_ones():
+    cdna3, cdna4 = (support(registry.target(name)) for name in ("gfx942", "gfx950"))
+    assert [cdna3[name] for name in ("e4m3fnuz", "e4m3", "e5m2", "u4")] == ["matrix", "e4m3fnuz", "bf16", "vector"]
+    assert [cdna4[name] for name in ("mxfp4", "e4m3fnuz")] == ["matrix", "bf16"]
+
+
+def test_generate_converts_no_wide_type_and_says_what_would_work():
+    with pytest.raises(gemmforge.Refusal, match="convert exactly to f32,f32"):
+        gemmforge.generate("gfx942", dtype="bf16,f16")
     with pytest.raises(gemmforge.RequestError, match="packed along k"):
         gemmforge.generate("gfx942", dtype="i4", layout="rrr")
 
