@@ -67,7 +67,7 @@ def break_clauses(program: Program, nop: Instruction) -> None:
         result: list[Instruction] = []
         sources: set[int] = set()
         for instruction in block.instructions:
-            if _kind(instruction) not in _VECTOR_MEMORY:
+            if _kind(instruction) not in (*_VECTOR_MEMORY, Kind.SCALAR_LOAD):
                 sources = set()
             elif sources.isdisjoint(instruction.writes):
                 sources.update(instruction.reads)

@@ -52,6 +52,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     most_sums = _MOST_SUMS // atom.types[2].bits // (2 if promotion(problem) else 1)
     offered = _routes(target, problem, facts, atom)
     offered += [(Route.STAGED, Route.STAGED)] * ("edges" in wishes)  # which loads into LDS may not serve
+    thin = [*small.tiles(target, problem, facts, atom, wishes), *narrow.doubled(problem, facts, atom, wishes)]
     for routes in [wishes["routes"]] if "routes" in wishes else offered:
         listed = [tile for tile in _TILES if tile[0] * tile[1] <= most_sums]
         plain = not (promotion(problem) or atom.scale_block) and {problem.a, problem.b} == {*atom.types[:2]}
@@ -59,7 +60,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         tiles = narrow.tiles(problem, atom, listed)
         compact = (2 * atom.shape[0], 2 * atom.shape[1], max(_COMPACT_DEPTH, atom.shape[2] * atom.burst))
         tiles = [wishes["tile"]] if "tile" in wishes else [compact] if by_elements(facts, wishes) else tiles
-        for fields in (*({"tile": tile} for tile in tiles), *small.tiles(target, problem, facts, atom, wishes)):
+        for fields in (*({"tile": tile} for tile in tiles), *thin):
             own = narrow.deepest(target, atom, fields["tile"][2] // fields.get("teams", 1), wishes)
             strategy = _complete(target, problem, facts, own, {"routes": routes, **fields, **wishes})
             yield from narrow.regroupings(problem, own, strategy, wishes)

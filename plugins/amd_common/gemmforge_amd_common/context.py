@@ -27,6 +27,7 @@ from gemmforge_amd_common.scales import Patch, parts
 T = TypeVar("T")
 
 COPIES, READS = "copies", "reads"  # series of memory operations: into the ring, and out of it
+_KEPT_BESIDE_SCALES = 12  # words of arguments
 _PASS_THREADS = 256  # of a function that multiplies nothing
 
 
@@ -110,9 +111,14 @@ class Context:
         for operand in program.operands:
             self.storage[operand.name] = self._storage(operand, self.slot_bytes)
             self.slot_bytes = self.storage[operand.name].end
-            for each in parts(operand.matrix).values():  # SGPRs are short, so nothing derived from these is kept
-                for value in (each.address, each.pitch, operand.matrix.pitch, operand.matrix.extents[1], self.wave):
-                    self.integers.kernargs.passing |= value.variables
+            self._spare_scalars(operand.matrix)
+
+    def _spare_scalars(self, matrix: ir.Matrix) -> None:
+        """Scales leave few SGPRs, so most arguments, and all that is derived from these, wait for their use."""
+        for each in parts(matrix).values():
+            self.integers.kernargs.kept = _KEPT_BESIDE_SCALES
+            for value in (each.address, each.pitch, matrix.pitch, matrix.extents[1], self.wave):
+                self.integers.kernargs.passing |= value.variables
 
     def remembered(self, key: Any, make: Callable[[], T]) -> T:
         """For what is costly to derive and emits no code."""

@@ -6,18 +6,22 @@ from typing import ClassVar
 from gemmforge.core import ir
 from gemmforge.core.adapters import ShiftPointer
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
-from gemmforge.core.expr import Integer, all_of
 from gemmforge.core.layout import Layout
-from gemmforge.core.problem import NARROW_PITCH, VECTOR, Facts, Problem
+from gemmforge.core.problem import LINE, VECTOR, Facts, Problem
 from gemmforge.core.strategy import Route, Wishes
 from gemmforge.core.types import BF16, F16, DType
-from gemmforge_amd_common import copies, epilogue, expansion, numbers, scales, tiling
+from gemmforge_amd_common import copies, epilogue, expansion, scales, tiling
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
 from gemmforge_amd_common.isa import Kind
 from gemmforge_amd_common.reach import Offsets, Pointers
 from gemmforge_amd_common.regroup import scale_traffic
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
+_EXPOSED = (0.6, 0.3)  # of an expansion's cycles that add to a step's, with one wave to a SIMD and with more: modelled
+
+
+def _threads(access: Access) -> int:
+    return access.atom.lanes * math.prod(access.strategy.waves) * access.strategy.teams
 
 
 def expansion_refusal(access: Access) -> str | None:
@@ -36,15 +40,20 @@ def expansion_refusal(access: Access) -> str | None:
     return None
 
 
-def expansion_cycles(access: Access) -> float:
-    """That the vector units spend in each step. Every wave expands what it reads."""
-    if not access.expanding or access.atom.scale_block:
-        return 0
-    features, readers = access.target.details, access.strategy.waves[access.name == "a"]
-    each = (
-        expansion.cost(features, access.dtype, access.scaling, access.fed) * features.dialect.pipes[Kind.VECTOR].issue
-    )
-    return float(math.prod(access.shape) * readers * each / access.atom.lanes / access.target.costs.matrix_units)
+def with_expansion(access: Access, overhead: Overhead) -> Overhead:
+    """What an operand's scales and its expansion add. Every wave expands what it reads."""
+    if not access.expanding:
+        return overhead
+    traffic = overhead.traffic + scale_traffic(access)
+    if access.atom.scale_block:
+        return overhead._replace(traffic=traffic)
+    features, simds, lanes = access.target.details, access.target.costs.matrix_units, access.atom.lanes
+    values = math.prod(access.shape) * access.strategy.waves[access.name == "a"] / lanes / simds
+    cycles = values * expansion.cost(features, access.dtype, access.scaling, access.fed)
+    cycles *= features.dialect.pipes[Kind.VECTOR].issue
+    exposed = _EXPOSED[_threads(access) > simds * lanes]
+    traffic += max(LINE / access.dtype.bytes(access.shape[1]), 1) - 1  # a short row still takes a whole line
+    return overhead._replace(traffic=traffic, latency=cycles, step=overhead.step + exposed * cycles)
 
 
 class AmdEdge(EdgeStrategy):
@@ -65,11 +74,8 @@ class AmdEdge(EdgeStrategy):
         return tiling.lds_layout(reads, inner, dtype, banks)
 
     def refusal(self, access: Access) -> str | None:
-        problem = access.problem
         if access.name == "d":
-            known = numbers.types(problem)
-            others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in known]
-            return f"sums of {problem.accumulate} go with {known}, not with {others[0]}" if others else None
+            return epilogue.refusal(access)
         if access.shifted or access.step > 1:
             return "it does not serve interleaved rows"
         if access.route not in (Route.DIRECT, Route.STAGED):
@@ -98,6 +104,9 @@ class Bounds(AmdEdge):
     def refusal(self, access: Access) -> str | None:
         if not access.ordinary and (access.name != "d" or access.strategy.split == 1):  # lanes store parts of K
             return super().refusal(access) or "its offsets have 32 bits"
+        threads, (rows, width) = _threads(access), access.shape
+        if access.expanding and rows * access.dtype.bytes(width) % (threads * VECTOR):
+            return f"{threads} threads cannot share {rows}×{width} codes in whole vectors"
         if access.route == Route.DIRECT:
             if access.pulled:
                 return "it moves a vector back only on the staged route"
@@ -109,9 +118,6 @@ class Bounds(AmdEdge):
                 return f"{access.target.name} transposes this operand only on the staged route"
         return super().refusal(access)
 
-    def requirement(self, matrix: ir.Matrix) -> Integer:
-        return all_of(each.dtype.bytes(each.pitch) < NARROW_PITCH for each in scales.parts(matrix).values())
-
     def overhead(self, access: Access) -> Overhead:
         """An unaligned line of a tile touches one more cache line; a staged or narrow copy takes more instructions."""
         rows, width = access.shape
@@ -122,8 +128,7 @@ class Bounds(AmdEdge):
         factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else staging
         reads = access.atom.lanes**0.5 if access.atom.vector else 1  # a row or column of lanes reads the same elements
         step = factor * rows * access.dtype.bytes(width) / 1024
-        traffic += scale_traffic(access)
-        return Overhead(step=step, traffic=traffic, reads=reads, latency=expansion_cycles(access))
+        return with_expansion(access, Overhead(step=step, traffic=traffic, reads=reads))
 
 
 class Predicate(AmdEdge):
@@ -136,8 +141,7 @@ class Predicate(AmdEdge):
         return matrix.dtype.size
 
     def refusal(self, access: Access) -> str | None:
-        threads = access.atom.lanes * math.prod(access.strategy.waves) * access.strategy.teams
-        loads = access.dtype.bytes(math.prod(access.shape)) // access.dtype.size // threads
+        loads = access.dtype.bytes(math.prod(access.shape)) // access.dtype.size // _threads(access)
         loads = loads * (2 if access.strategy.prefetch else 1)
         if access.name != "d" and loads > _MOST_ELEMENTS:
             return f"a thread would hold {loads} elements, each in a register; a smaller tile needs fewer"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from gemmforge.core.scaling import Scaling
 from gemmforge.core.types import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E8M0, F16, I4, I8, U4, U8, DType
-from gemmforge.machine.program import Register
+from gemmforge.machine.program import Instruction, Register
 from gemmforge_amd_common.code import Source
 from gemmforge_amd_common.context import Context, Features
 from gemmforge_amd_common.isa import HALVES
@@ -47,6 +47,19 @@ class Expansion:
         self.float_zero = self.zero_type in (F16, BF16)
 
     def expand(self, result: Register, words: Sequence[Register]) -> None:
+        """The pairs advance side by side, so that no instruction needs the result of the one before."""
+        sink, ready = self.context.integers.values.code, dict[int, int]()
+        start = len(sink)
+        self._expand(result, words)
+
+        def depth(instruction: Instruction) -> int:
+            own = 1 + max((ready.get(unit, 0) for unit in instruction.reads), default=0)
+            ready.update(dict.fromkeys(instruction.writes, own))
+            return own
+
+        sink[start:] = sorted(sink[start:], key=depth)
+
+    def _expand(self, result: Register, words: Sequence[Register]) -> None:
         pairs = 16 // self.codes.bits
         for number, word in enumerate(words):
             targets = result[number * pairs : (number + 1) * pairs]
@@ -59,8 +72,9 @@ class Expansion:
                 self.code.copy(target, [self._scaled(halves(pair))])
 
     def _op(self, name: str, *sources: Source, modifiers: str = "") -> Register:
-        """Constants wait in SGPRs, as CDNA's long encodings take no literal."""
-        sources = tuple(self.context.integers.constant(s) if isinstance(s, int) and s > 64 else s for s in sources)
+        """Constants wait in SGPRs where long encodings take no literal."""
+        if not self.code.dialect.long_literals:
+            sources = tuple(self._held(each) if isinstance(each, int) and each > 64 else each for each in sources)
         self.code.emit(name, result := self.code.vgpr(), *sources, modifiers=modifiers)
         return result
 
@@ -143,13 +157,13 @@ class Expansion:
         """One of the pair's values, as an f32."""
         factor, addend = (_ONE, self._negated_zero) if self.float_zero else (self._factor, 0)
         modifiers = f"op_sel:[{half},0,0] op_sel_hi:[1,0,0]"
+        # The factor is never inline: what an inline float means to a mixed FMA differs between chips.
         self.code.emit(
             "v_fma_mix_f32", value := self.code.vgpr(), halves, self._held(factor), addend, modifiers=modifiers
         )
         return self.code.vector("v_mul_f32", self._factor, value) if self.float_zero else value
 
     def _held(self, source: Source) -> Register:
-        """What an inline float means to a mixed FMA differs between chips."""
         return self.context.integers.constant(source) if isinstance(source, int) else source
 
     @functools.cached_property

@@ -2,22 +2,33 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 
-from gemmforge.core.problem import Problem
+from gemmforge.core.problem import Facts, Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.tiling import best_atom
 from gemmforge.core.types import BF16, F16
+from gemmforge_amd_common.edges import by_elements
 from gemmforge_amd_common.scales import WORD, word_loads
 
 Tile = tuple[int, int, int]
 
 # Rows of the plain operand, rows of the weights, and bytes of the plain one along k. Deep ones keep the weights' rows
 # a cache line long.
-_WEIGHT_TILES = ((64, 256, 256), (64, 128, 256), (32, 256, 256), (32, 128, 512), (16, 128, 512), (16, 64, 512))
+_WEIGHT_TILES = (
+    (128, 256, 128),
+    (64, 256, 256),
+    (64, 128, 256),
+    (32, 256, 256),
+    (32, 128, 512),
+    (16, 128, 512),
+    (16, 64, 512),
+)
+_DOUBLED = ((64, 512, 4, 2), (128, 256, 8, 1))  # rows of the weights, depth, waves along the rows, and teams
 
 
 def choose_atom(target: Target, problem: Problem, wishes: Wishes) -> tuple[Atom, bool] | None:
@@ -49,6 +60,19 @@ def tiles(problem: Problem, atom: Atom, listed: Sequence[Tile]) -> list[Tile]:
     more = [] if axis is None else [(m, n, size) if axis else (n, m, size) for m, n, size in _WEIGHT_TILES]
     bits = 8 if bits == 6 else bits
     return [(m, n, max(size * 8 // bits, atom.shape[2] * atom.burst)) for m, n, size in (*listed, *more)]
+
+
+def doubled(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> Iterator[dict[str, Any]]:
+    """For weights and very few rows: tiles with two waves to a SIMD, so that one expands while the other reads."""
+    axis = weights(problem, atom)
+    if (
+        axis is not None
+        and not {"tile", "waves"} & {*wishes}
+        and not (promotion(problem) or by_elements(facts, wishes))
+    ):
+        order = 1 if axis else -1
+        for rows, depth, along, teams in _DOUBLED:
+            yield {"tile": (*(16, rows)[::order], depth), "waves": (1, along)[::order], "teams": teams, "resident": 1}
 
 
 def waves(problem: Problem, atom: Atom, tile: Tile, usual: tuple[int, int]) -> tuple[int, int]:

@@ -60,14 +60,16 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         yield from vector.strategies(problem, facts, atom, {"swap": swap, **wishes})
         return
     offered = [(Route.DIRECT if target.details.moves_tensors and facts.ordinary else Route.STAGED,) * 2]
-    offered += [(Route.STAGED, Route.STAGED)] * ("tile" in wishes or "edges" in wishes)  # which the mover may not serve
-    for routes in [wishes["routes"]] if "routes" in wishes else offered:
+    if "tile" in wishes or "edges" in wishes or any(carried(problem)):  # the mover may not serve these, or lack SGPRs
+        offered.append((Route.STAGED, Route.STAGED))
+    thin = [*small.tiles(target, problem, facts, atom, wishes), *narrow.doubled(problem, facts, atom, wishes)]
+    for routes in [wishes["routes"]] if "routes" in wishes else dict.fromkeys(offered):
         listed = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
         tiles = narrow.tiles(problem, atom, [_COMPACT_TILE] if by_elements(facts, wishes) else listed)
         if promotion(problem):
             tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS]
         tiles = tiles[:1] if by_elements(facts, wishes) else tiles
-        for own in (*({"tile": tile} for tile in tiles), *small.tiles(target, problem, facts, atom, wishes)):
+        for own in (*({"tile": tile} for tile in tiles), *thin):
             fields = {"routes": routes, "swap": swap, **own, **wishes}
             yield from narrow.regroupings(problem, atom, _complete(target, problem, facts, atom, fields), wishes)
 
@@ -111,10 +113,11 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
 
     # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
     edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
+    crowded = any(each and each.zero for each in carried(problem))  # a prefetch's addresses would not fit the SGPRs
     defaults: dict[str, Any] = {
         "atom": atom.name,
         "subtile": (m // parts if parts > 1 else 0, 0),
-        "lookahead": (0, 0 if staged or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
+        "lookahead": (0, 0 if staged or crowded or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
         "unroll": stages * facts.ordinary,
         "group": 4,
         "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),

@@ -16,9 +16,8 @@ from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.context import COPIES, Context, transposing_read
 from gemmforge_amd_common.copies import in_bytes
-from gemmforge_amd_common.edges import expansion_cycles, expansion_refusal
+from gemmforge_amd_common.edges import expansion_refusal, with_expansion
 from gemmforge_amd_common.reach import Guards
-from gemmforge_amd_common.regroup import scale_traffic
 from gemmforge_amd_common.scales import WORD, Patch
 from gemmforge_amd_common.tiling import Banks, fewest_conflicts
 
@@ -104,8 +103,7 @@ class TensorOfCodes(Tensor):
         return super().refusal(access) or expansion_refusal(access)
 
     def overhead(self, access: Access) -> Overhead:
-        traffic = super().overhead(access).traffic + scale_traffic(access)
-        return Overhead(traffic=traffic, latency=expansion_cycles(access))
+        return with_expansion(access, super().overhead(access))
 
 
 def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start: int, lds_pitch: int = 0) -> None:
