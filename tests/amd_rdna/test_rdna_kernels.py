@@ -171,7 +171,6 @@ def test_each_hazard_is_covered_because_it_must_be(arch, dropped, finding):
         ("gfx1102", "tile=256x256x32,resident=2", "of the 128 that a wave has"),
         ("gfx1201", "tile=64x64x32,unroll=3", "does not go round 2 stages"),
         ("gfx1201", "tile=64x64x32,lookahead=0/4", "no instructions for Prefetch"),
-        ("gfx1201", "split=2", "do not split K"),
         ("gfx1201", "edges=shift-pointer/auto/auto", "gfx1201: shift-pointer cannot reach A: [^;]*along m or n$"),
         ("gfx1201", "routes=direct", "no edge strategy 'tensor'"),
         ("gfx1250", "tile=64x64x96,routes=direct", "by powers of two"),

@@ -20,6 +20,7 @@ from gemmforge_amd_common.fragments import Fragments
 from gemmforge_amd_common.isa import MOVE, SGPR, VGPR, Kind
 
 _MAX_THREADS = 1024
+_FEW_LOADS, _KEPT_BESIDE_LOADS = 2, 12  # formulas that read more matrices leave room for so many words of arguments
 
 
 class Selector(Context):
@@ -34,6 +35,9 @@ class Selector(Context):
             raise Refusal(f"{program.target.name} has no clusters, and at most {_MAX_THREADS} threads in a workgroup")
         self.fragments = Fragments(self)
         self.recomputed = self.thread.variables  # what depends on these is not kept from one loop to the next
+        formulas = {op.formula for op in ir.walk(program.body) if isinstance(op, ir.Store | ir.Compute)}
+        if len({matrix.name for each in formulas for matrix in each.leaves("load")}) > _FEW_LOADS:
+            self.integers.kernargs.kept = _KEPT_BESIDE_LOADS
         self._lazy_barrier = attrs.evolve(self.code.dialect.pipes[Kind.BARRIER], lazy=True)
 
     def select(self) -> tuple[Launch, Program]:
