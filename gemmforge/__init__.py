@@ -7,6 +7,7 @@ from gemmforge.errors import CheckFailed, DeviceError, Error, Refusal, RequestEr
 
 if TYPE_CHECKING:
     from gemmforge import math
+    from gemmforge.fusion import fuse
     from gemmforge.quantized import Quantized, prepack, quantize
     from gemmforge.runtime.api import Kernel, generate, grouped_matmul, kernel_for, load, matmul, prepare
 
@@ -19,6 +20,7 @@ __all__ = [
     "Refusal",
     "RequestError",
     "Unavailable",
+    "fuse",
     "generate",
     "grouped_matmul",
     "kernel_for",
@@ -29,6 +31,7 @@ __all__ = [
     "prepare",
     "quantize",
 ]
+_HOMES = {"fuse": "fusion"} | dict.fromkeys(("Quantized", "prepack", "quantize"), "quantized")
 
 
 def __getattr__(name: str) -> Any:
@@ -37,5 +40,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"gemmforge.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'gemmforge' has no attribute {name!r}")
-    home = "quantized" if name in ("Quantized", "prepack", "quantize") else "runtime.api"
-    return globals().setdefault(name, getattr(importlib.import_module(f"gemmforge.{home}"), name))
+    return globals().setdefault(
+        name, getattr(importlib.import_module(f"gemmforge.{_HOMES.get(name, 'runtime.api')}"), name)
+    )

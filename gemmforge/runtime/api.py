@@ -19,12 +19,13 @@ from gemmforge.errors import RequestError, Unavailable
 from gemmforge.quantized import Quantized
 from gemmforge.runtime import ahead, dispatch, host, launcher, lists, manifest, options, work
 from gemmforge.runtime.lists import LISTS
+from gemmforge.runtime.stating import addend_type
 
 
-def _front(array: Any) -> Any:
+def front_of(array: Any) -> Any:
     """The module that serves such arrays: see `host`. torch.compile traces this."""
     if isinstance(array, (np.ndarray, Packed, Quantized)):
-        return _front(array.data) if isinstance(array, Quantized) else host
+        return front_of(array.data) if isinstance(array, Quantized) else host
     if not hasattr(array, "__dlpack__"):
         raise RequestError(f"operands are numpy arrays, torch tensors or DLPack arrays, not {type(array).__name__}")
     try:
@@ -61,8 +62,8 @@ def matmul(a: Any, b: Any, **keywords: Any) -> Any:
     """
     if isinstance(a, LISTS) or isinstance(b, LISTS):
         products = lists.items({"a": a, "b": b, **keywords})
-        return _front(products[0]["a"]).listed(products) if products else []
-    return _front(a).matmul(a, b, **keywords)
+        return front_of(products[0]["a"]).listed(products) if products else []
+    return front_of(a).matmul(a, b, **keywords)
 
 
 def grouped_matmul(
@@ -90,7 +91,7 @@ def grouped_matmul(
     """
     if offsets is None:
         raise RequestError("offsets is an array with each group's end row, not None")
-    return _front(a).matmul(
+    return front_of(a).matmul(
         a, experts, offsets=offsets, gather=gather, scatter=scatter, row_scale=row_scale, **keywords
     )
 
@@ -100,7 +101,7 @@ def kernel_for(a: Any, b: Any, **keywords: Any) -> "Kernel | None":
 
     With `offsets`, it is `grouped_matmul`'s.
     """
-    front = _front(a)
+    front = front_of(a)
     if keywords.get("out") is None:
         a, b = front.operand(a), front.operand(b)
     job = work.plan(ahead.Phantoms(front.arrays(a, keywords.get("device"))), a, b, **keywords).job
@@ -118,7 +119,7 @@ def prepare(b: Any, max_m: int = 8192, **keywords: Any) -> None:
         raise RequestError(f"max_m is a whole number from 1, not {max_m!r}")
     if keywords.keys() & {"c", "out", "strategy"}:
         raise RequestError("prepare takes no c, out or strategy: make one such call to build its kernel")
-    front, keywords = _front(b), {name: each for name, each in keywords.items() if name not in ("alpha", "beta")}
+    front, keywords = front_of(b), {name: each for name, each in keywords.items() if name not in ("alpha", "beta")}
     ahead.prepare(front.arrays(b, keywords.get("device")), front.operand(b), operator.index(max_m), keywords)
 
 
@@ -199,7 +200,8 @@ def generate(
 ) -> Kernel:
     """A checked kernel that is right for every size, stride and address. `shape` only steers its strategy.
 
-    It takes `alpha`, `beta` and, unless it is gated, a C of the result's type; f32 if that has 8 bits or fewer.
+    It takes `alpha`, `beta` and, unless it is gated, a C. That and any bias have the result's type or, beside a
+    result of 8 bits or fewer, the type that it would have by default.
 
     Keywords:
         epilogue: words, such as `"bias,gelu"`; a function; or a list of both. The words are `bias`, an activation,
@@ -216,7 +218,7 @@ def generate(
     problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate, **more)
     if problem.batch_invariant:
         raise RequestError("batch_invariant is for matmul, which chooses among many entries: use prepare to build them")
-    c = None if problem.epilogue.gated else problem.d if problem.d.bits > 8 else problem.scale
+    c = None if problem.epilogue.gated else addend_type(problem)
     return Kernel(dispatch.total_kernel(backend, attrs.evolve(problem, c=c), options.wishes(strategy)))
 
 

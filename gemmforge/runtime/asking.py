@@ -147,9 +147,9 @@ def _scaling(name: str, geometry: Geometry, held: Mapping[str, DType]) -> Scalin
 def _read_type(name: str, given: DType, problem: Problem) -> DType:
     """The type in which a kernel reads an array of the epilogue."""
     given, scale = U8 if given == BOOL else given, problem.scale
-    if (given == problem.d and (name in ("c", "bias") or given.bits > 8)) or (
-        given in (F32, F16, BF16) and scale == F32
-    ):
+    if (given == problem.d and given.bits > 8) or (given in (F32, F16, BF16) and scale == F32):
+        return given
+    if given == problem.accumulate == I32:
         return given
     if name[0] == "x" and given in (I32, I8, U8) and scale in (F32, I32):
         return given

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 import attrs
@@ -12,7 +11,7 @@ from gemmforge.core import planner
 from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.launch import Entry
-from gemmforge.core.planner import MAX_ATTEMPTS, no_strategy
+from gemmforge.core.planner import no_strategy
 from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.device import Device
@@ -28,7 +27,7 @@ _on_trial: dict[tuple[str, bytes, str], Any] = {}
 _prepared: dict[tuple[Any, ...], list[tuple[int, Kernel]]] = {}  # each kernel with the m that it was chosen for
 
 
-def _remembered(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel:
+def remembered(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel:
     """The kernel, or its refusal raised again, from memory, from disk, or built and stored in both."""
     if (backend, *key) not in _built:
         with _lock:
@@ -67,7 +66,7 @@ def entry_key(problem: Problem, facts: Facts, strategy: Strategy) -> tuple[Any, 
 def entry_kernel(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Kernel:
     """A kernel of one entry."""
     key = entry_key(problem, facts, strategy)
-    return _remembered(backend, key, lambda: planner.build_entry(backend, problem, facts, strategy))
+    return remembered(backend, key, lambda: planner.build_entry(backend, problem, facts, strategy))
 
 
 def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
@@ -78,7 +77,7 @@ def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
             first_use.require_no_finding(kernel := build())
             return kernel
 
-        return _remembered(backend, (problem, *key), built)
+        return remembered(backend, (problem, *key), built)
 
     if not wishes and (winner := winners.find(backend.target.name, problem, backend.target.units, any_chip=True)):
         try:
@@ -135,7 +134,7 @@ def _build_best(
     facts, ranking = _rank(device, problem, call, wishes)
     reasons = []
     backend = registry.backend(device.arch)
-    for strategy in islice(filter(wanted, serving(backend, problem, facts, ranking, call)), MAX_ATTEMPTS):
+    for strategy in planner.attempts(filter(wanted, serving(backend, problem, facts, ranking, call))):
         try:
             return entry_kernel(backend, problem, facts, strategy)
         except Refusal as refusal:

@@ -80,8 +80,6 @@ class Geometry(NamedTuple):
         result, n = self.result, self.shape.n * (2 if self.options.gate else 1)
         if "d" in views and views["d"].shape != result:
             raise RequestError(f"out has shape {views['d'].shape}, and the result has {result}")
-        if "d" in views and views["d"].repeats():
-            raise RequestError(f"out has elements that share memory (its strides are {views['d'].strides} bytes)")
         if "bias" in views and views["bias"].shape not in ((n,), (*self.groups, n)):
             needs = f"{(*self.groups, n)}: one element for each column of b"
             raise RequestError(f"bias has shape {views['bias'].shape}, and needs {needs}")

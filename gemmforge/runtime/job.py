@@ -13,6 +13,7 @@ from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Kernel
 from gemmforge.core.launch import BoundLaunch, Entry
 from gemmforge.core.problem import MAX_DIMENSIONS, MAX_PITCH, MAX_SIZE, MAX_STRIDE, Problem, Shape
+from gemmforge.core.scaling import WHOLE
 from gemmforge.device import Device
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.runtime import dispatch, parts
@@ -58,6 +59,9 @@ def _describe(
     """The problem with the views' layouts and shape; one product's call without addresses; and stand-ins for those."""
     letters = {name: views[name].best_layout(reading.letters(name, views)) for name in "abd"}
     letters |= {name: reading.letters(name, views)[0] for name in ("a_scale", "b_scale", "d_scale")}
+    for name, each, rows_first in zip(("a_scale", "b_scale"), problem.scaling, "cr", strict=True):
+        if each and each.block[1] == WHOLE and rows_first in reading.letters(name, views):  # a plain vector
+            letters[name] = rows_first
     m = views.get("scatter", views["d"].transposed()).shape[-1]
     shape = Shape(m, views["d"].shape[-1], views["a"].shape[-1])
     call = {**shape._asdict(), "units": units, "reads_c": int("c" in views), "ldc": 0}

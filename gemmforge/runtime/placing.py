@@ -65,7 +65,7 @@ class Placer:
                 self._pack(name, dtype)
             elif name in fresh:
                 self._replace(name, dtype, "zeros" if partial else "nothing")
-            elif (name in written and self.given[name].repeats()) or not self._takes(name, self.given[name], dtype):
+            elif not self._takes(name, self.given[name], dtype):
                 self._replace(name, dtype, "copy" if partial or name not in written else "nothing")
         # An element has one owner, which reads it before it writes it.
         beside = "c" if problem.batching.scatter else "cx"

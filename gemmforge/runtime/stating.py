@@ -56,10 +56,9 @@ def stated(
     read = tuple(map(_input, [inputs] if isinstance(inputs, str) else inputs))
     options = Options(activation=next(iter(activations), None), gate=gate, clamp=clamp, epilogue=function)
     batching, count = _batching(words, batch, pointers, groups)
-    narrow = problem.d.bits <= 8 or problem.d.integer > problem.scale.integer
     return attrs.evolve(
         problem,
-        bias=(problem.scale if narrow else problem.d) if "bias" in words else None,
+        bias=addend_type(problem) if "bias" in words else None,
         shape=problem.shape._replace(n=-(-problem.shape.n // 2)) if gate else problem.shape,
         epilogue=attrs.evolve(recording.recorded(options, problem.scale, len(read)), inputs=read),
         batching=batching,
@@ -68,6 +67,14 @@ def stated(
         deterministic=bool(deterministic),
         batch_invariant=bool(batch_invariant),
     )
+
+
+def addend_type(problem: Problem) -> types.DType:
+    """Of C and the bias: the result's, or beside one of 8 bits or fewer, what it would be by default."""
+    if problem.d.bits > 8:
+        return problem.d
+    scaled = any(each and each.scale for each in problem.scaling)
+    return types.BF16 if scaled and problem.accumulate.integer else types.defaults(problem.a, problem.b)[0]
 
 
 def _words(epilogue: Any) -> tuple[list[str], Any]:

@@ -47,6 +47,9 @@ def arrange(
     for name, codes in zip("ab", options.codes, strict=False):
         if codes and (codes.transposed != (name == "b") or (name == "b" and options.gate)):  # sums of other rows
             operands.pop(f"{name}_sums", None)
+    for name in outputs.written(operands, options):
+        if (view := arrays.view(operands[name])).repeats():
+            raise RequestError(f"{request.shown(name)} has elements that share memory (strides {view.strides})")
     views = {name: oriented(name, arrays.view(array), options) for name, array in operands.items()}
     alpha, beta = readers.scales(alpha, beta, "c" in views, views["a"].dtype.complex or views["b"].dtype.complex)
     geometry = Geometry.of(views, options)

@@ -84,7 +84,7 @@ class _Recipe:
             arrays.run(job, named, alpha, beta)
             return
         if self.workspace:
-            named["workspace"] = torch.empty(self.workspace, dtype=torch.uint8, device=self.place)
+            named["workspace"] = arrays.workspace(self.workspace)
         stream = _current_stream(self.index)
         for call in job.calls({name: each.data_ptr() for name, each in named.items()}, alpha, beta):
             moving = tuple(call.get(name, 0) for name in MOVING[: _USUAL + len(self.further)])
@@ -246,8 +246,7 @@ def multiply(
     else:
         if not recipe.reads_c:
             addresses[2] = 0
-        # Freed on return, and safely: torch's allocator hands it out again only to later work on this stream.
-        workspace = torch.empty(recipe.workspace, dtype=torch.uint8, device=recipe.place) if recipe.workspace else None
+        workspace = recipe.arrays.workspace(recipe.workspace) if recipe.workspace else None
         moving = (*addresses[:5], 0 if workspace is None else workspace.data_ptr(), alpha, beta)
         if recipe.further:
             moving += tuple([addresses[slot] for slot in recipe.further])

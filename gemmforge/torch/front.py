@@ -166,6 +166,5 @@ def listed(products: list[dict[str, Any]]) -> list[Any]:
         or any(hasattr(x, "__dlpack__") > isinstance(x, Tensor) for x in arguments)
     )
     apart = apart or (library.place.type == "cuda" and torch.cuda.is_current_stream_capturing())
-    found = lists.matmul(library, products, matmul, not apart)
-    op.C._increment_version([each for each in found if isinstance(each, Tensor)])
-    return found
+    op.C._increment_version([each["out"] for each in products if isinstance(each.get("out"), Tensor)])
+    return lists.matmul(library, products, matmul, not apart)

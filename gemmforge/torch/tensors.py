@@ -84,6 +84,10 @@ class TorchArrays:
         made = torch.empty_strided(like.shape, like.steps, dtype=torch_type(like.dtype), device=self.place)
         return made.zero_() if zeroed else made
 
+    def workspace(self, size: int) -> Tensor:
+        """It may be freed after the launch: torch's allocator hands it out again only to later work on this stream."""
+        return torch.empty(size, dtype=torch.uint8, device=self.place)
+
     def constant(self, number: float, dtype: str) -> Tensor:
         return constant(self.place, number, dtype)
 
@@ -102,7 +106,7 @@ class TorchArrays:
             return
         held = {name: self._pointers(each) if isinstance(each, list) else each for name, each in operands.items()}
         if job.workspace:
-            held["workspace"] = self.new(View.dense((job.workspace,), types.U8))
+            held["workspace"] = self.workspace(job.workspace)
         stream = torch.cuda.current_stream(self.place).cuda_stream if self.place.type == "cuda" else 0
         for launch in job.launches({name: each.data_ptr() for name, each in held.items()}, alpha, beta):
             self.device.launch(job.handle, launch, stream)

@@ -51,6 +51,8 @@ def tune(
     if not (shape or source):
         raise RequestError("say what to tune, with --shape MxNxK or --from FILE")
     asked = [options.problem(dtype, out_dtype, accumulate, layout, each, epilogue, conjugate) for each in shape or ()]
+    if not all(each.plain for each in asked):
+        raise RequestError("tune takes unscaled types, and no epilogue but bias: the planner chooses for the others")
     file = (output or winners.path()).expanduser()
     with Runner(scheduler, workers) as runner:
         on = runner.call(search.chip, device)

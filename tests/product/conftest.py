@@ -1,5 +1,7 @@
 """A stand-in for the generator and a chip, so that the runtime's own logic is tested on thousands of calls."""
 
+import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import attrs
@@ -7,15 +9,18 @@ import numpy as np
 import pytest
 
 from gemmforge import registry
+from gemmforge.core import planner
 from gemmforge.core.expr import variable, wrap
+from gemmforge.core.interpreter import interpret
 from gemmforge.core.kernel import Kernel, Module
 from gemmforge.core.launch import Argument, Entry, Launch
 from gemmforge.core.planner import Ranking
 from gemmforge.core.problem import ALIGNED, NOTHING, Problem
 from gemmforge.core.strategy import Strategy
 from gemmforge.core.target import Costs, Target
-from gemmforge.core.types import dtype
+from gemmforge.core.types import BF16, F16, F32, F64, I8, I32, dtype
 from gemmforge.device import Device, DeviceFamily
+from gemmforge.emulation.memory import poisoned
 from gemmforge.errors import Refusal
 from gemmforge.hookspecs import hookimpl
 from gemmforge.runtime import dispatch, parts
@@ -24,10 +29,13 @@ ARGUMENTS = (
     *(Argument(name, "i64", variable(name, hi=1 << 57)) for name in sorted(parts.integers(Problem()))),
     *(Argument(name, "f32", name) for name in parts.SCALES[:2]),
 )
+SUMS = {BF16: F32, F16: F32, F32: F32, F64: F64, I8: I32}
 
 
 class Planner:
     """Prefers the tile nearest to m, and refuses the one of 32 rows."""
+
+    attempts = staticmethod(planner.attempts)
 
     def __init__(self):
         self.built = []
@@ -137,6 +145,92 @@ class Plugin:
         """Forgets what a new process would not know."""
         for memory in (dispatch._built, dispatch._handles, dispatch._prepared):
             memory.clear()
+
+
+class Memory:
+    """The process's address space as an array. numpy takes no null pointer, so its own starts at 4096."""
+
+    def __init__(self, kind=np.uint8):
+        space = {"data": (4096, False), "shape": (1 << 56,), "typestr": "|u1", "version": 3}
+        self.items = np.asarray(SimpleNamespace(__array_interface__=space)).view(kind)
+        self.first, self.view = 4096 // self.items.itemsize, Memory
+
+    def __getitem__(self, places):
+        assert (places >= self.first).all(), "a null pointer"
+        return self.items[places - self.first]
+
+    def __setitem__(self, places, values):
+        self.items[places - self.first] = values
+
+    def __array_ufunc__(self, function, method, _, addresses, values):
+        """For `function.at`."""
+        places, which = np.unique(addresses, return_inverse=True)
+        function.at(held := self[places], which.reshape(addresses.shape), values)
+        self[places] = held
+
+
+class Interpreter(Chip):
+    """Runs the core's own tile IR on the host's memory: it has every feature, and builds an entry in milliseconds."""
+
+    attempts = staticmethod(planner.attempts)
+
+    def __init__(self):
+        super().__init__()
+        core = runpy.run_path(str(Path(__file__).parents[1] / "core" / "test_work.py"))
+        atoms = [attrs.evolve(core["PLAIN"], name=str(each), types=(each, each, sums)) for each, sums in SUMS.items()]
+        self.target = attrs.evolve(core["TARGET"], atoms=tuple(atoms))
+        self.strategies = [attrs.evolve(core["BASE"], atom=each.name, edges=("zeros",) * 3) for each in atoms]
+        self.backend = attrs.evolve(core["BACKEND"], target=self.target, strategies=self.offered)
+        self.programs, self.built, self.arrays = [], [], []
+
+    def offered(self, problem, facts, wishes):
+        return [each for each in self.strategies if each.atom == problem.a.name == problem.b.name]
+
+    def rank(self, backend, problem, facts, wishes, units):
+        return planner.rank(self.backend, problem, facts, {"split": 1, "stream": False} | wishes, units)
+
+    def requirement(self, backend, *arguments):
+        return planner.requirement(self.backend, *arguments)
+
+    def build_entry(self, backend, problem, facts, strategy):
+        entry, programs = planner.write(self.backend, problem, facts, strategy)
+        arguments = [Argument(name, "i64", variable(name, hi=1 << 57)) for name in parts.integers(problem)]
+        launch = Launch("toy", wrap(1), 64, (*arguments, *(Argument(name, "f64", name) for name in ("alpha", "beta"))))
+        self.built.append(problem)
+        self.programs.append(programs)
+        module = Module(str(len(self.programs) - 1), b"", {"toy": {}}, (".s", ".hsaco"))
+        return Kernel(problem, "toy", (attrs.evolve(entry, launches=(launch,)),), module)
+
+    def build_kernel(self, backend, problem, wishes):
+        return planner.first_built(
+            self.backend, problem, NOTHING, wishes, lambda each: self.build_entry(backend, problem, NOTHING, each)
+        )
+
+    def load(self, module):
+        return self.programs[int(module.assembly)]
+
+    def launch(self, handle, launch, stream=0):
+        call = {argument.name: value for argument, value in zip(launch.launch.arguments, launch.values, strict=True)}
+        self.calls.append(call)
+        interpret(handle, call, Memory())
+
+    def allocate(self, size):
+        return self.upload(poisoned(size))
+
+    def upload(self, array, writable=False):
+        self.arrays.append(array)
+        return super().upload(array, writable)
+
+
+@pytest.fixture
+def interpreter(toy, monkeypatch):
+    """`toy:0` with batches, groups, epilogues and scales."""
+    toy.chip = chip = Interpreter()
+    toy.target = chip.target
+    registry.unregister("toy")
+    registry.register(toy, "toy")
+    monkeypatch.setattr(dispatch, "planner", chip)
+    return chip
 
 
 @pytest.fixture

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
-toy = runpy.run_path(str(Path(__file__).parents[1] / "product" / "conftest.py"))["toy"]
+from gemmforge.emulation.memory import poisoned
+
+product = runpy.run_path(str(Path(__file__).parents[1] / "product" / "conftest.py"))
+toy, interpreter = product["toy"], product["interpreter"]
 
 
 @pytest.fixture(params=["mirrored", "resident"])
@@ -18,9 +21,11 @@ def chip(request, toy, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(eager, "_recipes", {})
     monkeypatch.setattr(eager, "_shortcuts", {})
+    monkeypatch.setattr(eager, "_scales", {})
     monkeypatch.setattr(tensors.registry, "device", lambda name: toy.chip)
     if getattr(request, "param", "") == "resident":
         monkeypatch.setattr(tensors.TorchArrays, "resident", True)
+        monkeypatch.setattr(tensors.TorchArrays, "workspace", lambda _, size: torch.from_numpy(poisoned(size)))
         monkeypatch.setattr(eager, "_current_stream", lambda index: 0)
         monkeypatch.setattr(eager, "_current_device", lambda: None)
         monkeypatch.setattr(eager, "_allocate", torch._C._dynamo.guards._empty_strided_cpu)
