@@ -9,7 +9,7 @@ from gemmforge.core import ir, lanes
 from gemmforge.core.expr import Expr, Level, argument, bounded, ceil_div, maximum, round_up, variable, wrap
 from gemmforge.core.formula import Formula, apply, choose, integer
 from gemmforge.core.matrices import GROUPS, Place, pointed
-from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_SIZE, NARROW_PITCH, VECTOR, M
+from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_SIZE, NARROW_PITCH, READS_C, VECTOR, M
 from gemmforge.core.state import State
 from gemmforge.core.types import I32
 
@@ -18,8 +18,10 @@ _IN_FLIGHT = 8  # offsets that the table's pass loads at a time
 
 def pointers(state: State, matrices: Iterable[ir.Matrix], place: Place) -> dict[str, Expr]:
     """The addresses of those of these matrices that come from arrays of pointers."""
-    return {
-        each.name: lanes.pointer(state, each.address + place["batch0"] * 8, each.alignment)
+    return {  # a call that does not read C need not have an array for it
+        each.name: lanes.pointer(
+            state, each.address + place["batch0"] * 8, each.alignment, READS_C | (each.name != "c")
+        )
         for each in matrices
         if pointed(state, each)
     }

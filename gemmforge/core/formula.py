@@ -139,7 +139,7 @@ class Formula:
         raise TypeError("a value is known only at run time: use gemmforge.math.where, not if, and, or, min or max")
 
     def __repr__(self) -> str:
-        return f"{self.name}({self.value if self.op == 'constant' else self.detail or ''})"
+        return f"{self.name}({self.value if self.op == 'constant' else '' if self.detail is None else self.detail})"
 
     def to(self, dtype: DType) -> Formula:
         if self.op == "constant" and self.dtype.integer:

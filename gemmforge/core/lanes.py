@@ -178,9 +178,9 @@ def put(
         state.emit(Put(tuple(words[at // 4 :][:4]), address + at, min(size, VECTOR), wrap(guard), space))
 
 
-def pointer(state: State, address: Expr, alignment: int) -> Expr:
+def pointer(state: State, address: Expr, alignment: int, guard: Integer = 1) -> Expr:
     """The address, a multiple of `alignment`, that all of a wave's lanes find at this one."""
-    low, high = fetch_words(state, address, 8)
+    low, high = fetch_words(state, address, 8, guard)
     cut = 28  # so that both parts are positive i32
     top = (apply("shr", low, cut) | high << 32 - cut) & (MAX_ADDRESS >> cut) - 1
     bottom = index(state, low & (1 << cut) - 1, 0, (1 << cut) - alignment, Level.WAVE, alignment)

@@ -99,7 +99,10 @@ def variants(target: Target, problem: Problem, facts: Facts, offered: list[Strat
 
     def others(strategy: Strategy) -> Iterator[Strategy]:
         if facts.ordinary and not own and strategy.overlap == Overlap.NONE and not wishes.keys() & {"split", "stream"}:
-            yield from (attrs.evolve(strategy, split=0), attrs.evolve(strategy, stream=True))
+            yield from (
+                attrs.evolve(strategy, split=0),
+                attrs.evolve(strategy, stream=True, resident=strategy.resident or 1),
+            )
 
     def serves(strategy: Strategy) -> bool:
         try:
