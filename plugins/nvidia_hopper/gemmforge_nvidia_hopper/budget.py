@@ -9,7 +9,7 @@ from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.expr import Level, variable
 from gemmforge.core.problem import Problem
 from gemmforge.core.splitting import pairs, stored_type
-from gemmforge.core.strategy import Strategy
+from gemmforge.core.strategy import AUTO, Strategy
 from gemmforge.core.target import Atom
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import scales, stores, tma
@@ -45,10 +45,14 @@ class Threads(NamedTuple):
         launch = REGISTER_FILE // resident // ((waves + 1) * WARPGROUP) // 8 * 8
         words = SM90.atom(strategy.atom).types[2].size // 4
         accumulator = strategy.tile[0] * strategy.tile[1] * words * strategy.teams // (waves * WARPGROUP)
-        if launch >= min(2 * accumulator + 2 * SPARE_REGISTERS, SM90.registers) or "lanes" in strategy.edges:
+        scaled = 3 * SPARE_REGISTERS * (set(strategy.scales[:2]) != {AUTO})  # for codes on their way, and their scales
+        wanted = 2 * accumulator + 2 * SPARE_REGISTERS + scaled
+        if launch >= min(wanted, SM90.registers) or "lanes" in strategy.edges:
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)
         consumer = min((launch * (waves + 1) - PRODUCER_REGISTERS) // waves // 8 * 8, 240)
+        if scaled:  # the producer holds the addresses of the scales
+            consumer = min(consumer, wanted + -wanted % 8)
         return cls((waves + 1) * WARPGROUP, launch, consumer, min(launch * (waves + 1) - consumer * waves, launch))
 
 

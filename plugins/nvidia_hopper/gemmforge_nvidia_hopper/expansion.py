@@ -8,7 +8,8 @@ together with the zero point.
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+import itertools
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import numpy as np
@@ -18,15 +19,17 @@ from gemmforge.core.expr import Expr, Integer
 from gemmforge.core.layout import ROW
 from gemmforge.core.scaling import carried
 from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, F16, I4, I8, U4, U8, DType
-from gemmforge_nvidia_hopper.ptx import Register
+from gemmforge_nvidia_hopper.ptx import Register, Scalar
 from gemmforge_nvidia_hopper.scales import Entries
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
 
+_HIGH_BYTE = {F16: 0x64, BF16: 0x43}  # of 1024 and 128, whose mantissas count in ones
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's truth table
-_TWICE_E2M1 = (0x0302_0100, 0x0C08_0604)  # a byte for each magnitude
+# 12 + 2 × the value of each e2m1 code, as bytes: four in a word, and two words for each sign.
+_E2M1 = ((0x0F0E_0D0C, 0x1814_1210), (0x090A_0B0C, 0x0004_0608))
 
 
 class Form(NamedTuple):
@@ -46,8 +49,8 @@ FORMS = {
     (I4, F16): Form(2.25, (-1032, -72), flip=0x5480_6408),
     (U4, BF16): Form(2.25, (143, 15 / 4), (1, 2.0**127), (1, 4), 0x80F0_C30F),
     (I4, BF16): Form(2.25, (135, 7 / 4), (1, 2.0**127), (1, 4), 0x8070_C307),
-    (E2M1, F16): Form(3.75, (-518, -518)),
-    (E2M1, BF16): Form(3.75, (-70, -70)),
+    (E2M1, F16): Form(3.75, (-518, -518), (0.5, 0.5)),
+    (E2M1, BF16): Form(3.75, (-70, -70), (0.5, 0.5)),
     (U8, F16): Form(2, (-1024, -1024)),
     (I8, F16): Form(3, (-1152, -1152), flip=0x0080_0080),
     (U8, BF16): Form(5, (128, 128), flip=0x0080_0080),
@@ -74,15 +77,25 @@ class Reader:
 
     def words(self, top: int, k: int) -> list[Register]:
         """Of the atom at these rows and k."""
-        top += self.selector.wave * ATOM_ROWS
-        rows = [top + self.layout.coordinates(lane=self.selector.lane, register=2 * each)[ROW] for each in (0, 1)]
+        rows, top = self._rows(top), top + self.selector.wave * ATOM_ROWS
         if self.fed.bits == 8:
             return self._whole(top, rows, k)
         expand = self._bytes if self.codes.bits == 8 else self._floats if self.codes == E2M1 else self._nibbles
         pairs = [expand(top, rows[each], each, k) for each in (0, 1)]
         return [self._scaled(pairs[each][half], rows[each], k) for half in (0, 1) for each in (0, 1)]
 
+    def prefetch(self, top: int, ks: range) -> None:
+        """Starts the loads of 4-bit codes, which have the least time to spare. ptxas moves none across a wait."""
+        for row, k in itertools.product(self._rows(top), ks[::32] if self.codes.bits == 4 else ()):
+            self._packed(row, k)
+            for entries in self.parts.values():
+                entries(row, k)
+
     # From shared memory
+
+    def _rows(self, top: int) -> list[Expr]:
+        own = (self.layout.coordinates(lane=self.selector.lane, register=each)[ROW] for each in (0, 2))
+        return [top + self.selector.wave * ATOM_ROWS + row for row in own]
 
     def _load(self, opcode: str, address: Expr) -> list[Register]:
         if address not in self._loaded:
@@ -131,10 +144,14 @@ class Reader:
         """e2m1 codes serve as `prmt`'s selectors, where a set sign bit gives 0: one look-up for either sign."""
         make = self.writer.make
         codes = make("prmt.b32", *self._packed(row, k), self.writer.integer(self.quad * 0x11 + 0x40))
-        plus, minus = (make("prmt.b32", *_TWICE_E2M1, each) for each in (codes, make("xor.b32", codes, 0x8888)))
-        high, low = divmod(self._bits((-FORMS[E2M1, self.fed].offset[0], 0)), 256)
-        lows = make("add.s32", make("sub.s32", plus, minus), low * 0x0101_0101)
-        return [make("prmt.b32", lows, high, each) for each in ("0x4140", "0x4342")]
+        signs = zip(_E2M1, (codes, make("xor.b32", codes, 0x8888)), strict=True)
+        lows = make("add.s32", *(make("prmt.b32", self._held(low), high, each) for (low, high), each in signs))
+        return [make("prmt.b32", lows, _HIGH_BYTE[self.fed], each) for each in ("0x4140", "0x4342")]
+
+    def _held(self, constant: int) -> Scalar:
+        """In a way that ptxas cannot see through: it would move a constant into a new register before each use."""
+        writer, either = self.writer, self.writer.integer(self.quad % 2 * 4 + 0x3210)
+        return writer.values.share(constant, frozenset(), lambda: writer.make("prmt.b32", constant, constant, either))
 
     def _bytes(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
         if self.view.operand.k_major:
@@ -153,7 +170,7 @@ class Reader:
                 return pair
             writer.emit("mov.b32", halves := [writer.new("b16"), writer.new("b16")], pair)
             return make("cvt.rn.bf16x2.f32", *(make("cvt.f32.f16", half) for half in halves[::-1]))
-        pair = make("prmt.b32", word, 0x64 if self.fed == F16 else 0x43, 0x4040 | low | high << 8)
+        pair = make("prmt.b32", word, _HIGH_BYTE[self.fed], 0x4040 | low | high << 8)
         if self.fed == F16:
             return make("xor.b32", pair, flip) if flip else pair
         # bf16 has room for seven bits: (128 + those) - (128 or 256, by the eighth)
@@ -163,12 +180,8 @@ class Reader:
 
     # To values
 
-    def _bits(self, pair: tuple[Any, Any]) -> int:
-        return int(np.array(pair, np.float32).astype(self.fed.numpy).view(np.int32)[0])
-
-    def _constant(self, pair: tuple[Any, Any]) -> Register:
-        bits = self._bits(pair)
-        return self._make("mov.b32", bits)
+    def _constant(self, pair: tuple[float, float]) -> Register:
+        return self._make("mov.b32", int(np.array(pair, np.float32).astype(self.fed.numpy).view(np.int32)[0]))
 
     def _scaled(self, word: Register, row: Expr, k: int) -> Register:
         form, make = FORMS[self.codes, self.fed], self.writer.make

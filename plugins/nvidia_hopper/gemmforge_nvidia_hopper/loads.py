@@ -103,7 +103,9 @@ class Tma(BoxLoads):
 
     def overhead(self, access: Access) -> Overhead:
         size = access.dtype.size
-        narrow = LINE // (tma.panel_width(access.shape[1] // access.dtype.packing, size) * size) - 1
+        halved = access.problem.epilogue.gated and access.problem.dimensions(access.name)[1] == "n"
+        width = max(access.shape[1] // access.dtype.packing // (1 + halved), 1)
+        narrow = LINE // (tma.panel_width(width, size) * size) - 1
         if access.name == "d":
             return Overhead(traffic=1 + narrow * FITTED["narrow_store"] + bool(access.grain) * FITTED["moved_store"])
         traffic, off_line, off_sector = 1 + narrow * FITTED["narrow"], FITTED["off_line"], FITTED["off_sector"]

@@ -43,7 +43,8 @@ class Products:
         selector, atom = self.selector, self.atom
         first, second = (op.a, op.b)[:: -1 if selector.first else 1]
         assert isinstance(second, ir.View)
-        source, (height, depth) = self._source(first), first.shape
+        reader = Reader(selector, self._unread[first]) if first in self._unread else None
+        source, (height, depth) = reader.words if reader else self._source(first), first.shape
         size, origin = atom.accumulator.size("register"), op.origin[selector.first]
         sums = {
             row: selector.registers(op.accumulator)[(origin + row) // self.band * size :][:size]
@@ -64,9 +65,13 @@ class Products:
             view = self._unread.get(first, first)
             assert isinstance(view, ir.View)
             self._promote(issue, sums, (view, second), math.gcd(block, depth))
-        elif first in self._unread:
-            for k, row in itertools.product(range(0, depth, BURST * atom.shape[2]), sums):
-                issue({row: sums[row]}, range(depth)[k:][: BURST * atom.shape[2]], op.accumulate | int(k > 0))
+        elif reader:
+            span = BURST * atom.shape[2]
+            bursts = [(row, range(depth)[k : k + span]) for k in range(0, depth, span) for row in sums]
+            for (row, ks), following in itertools.zip_longest(bursts, bursts[1:]):
+                issue({row: sums[row]}, ks, op.accumulate | int(ks[0] > 0))
+                if following:
+                    reader.prefetch(*following)
                 self._wait(1)  # the words of the burst before are free again
         else:
             issue(sums, range(depth), op.accumulate)
@@ -75,8 +80,6 @@ class Products:
         selector, depth = self.selector, self.atom.shape[2]
         if isinstance(first, ir.View):
             return lambda row, k: self._descriptor(first, selector.wave * ATOM_ROWS + row, k)
-        if first in self._unread:
-            return Reader(selector, self._unread[first]).words
         return lambda row, k: selector.registers(first)[(row // self.band * first.shape[1] + k) // depth * 4 :][:4]
 
     def _issue(self, instructions: Sequence[Sequence[Any]]) -> None:
@@ -101,6 +104,7 @@ class Products:
         }
         places = [layout.coordinates(lane=selector.lane, register=each) for each in range(layout.size("register"))]
         product = functools.cache(functools.partial(writer.make, "mul.rn.f32"))
+        spaces = itertools.cycle([[writer.new() for _ in places] for _ in range(partial_sums(self.atom))])
         running: list[tuple[list[Register], list[Register], list[list[Register]]]] = []
 
         def add(pending: int) -> None:
@@ -113,9 +117,9 @@ class Products:
                         writer.emit("add.rn.f32", total, total, part)
 
         for k, row in itertools.product(range(0, views[0].shape[1], block), sums):
-            parts, origin = [writer.new() for _ in places], (selector.wave * ATOM_ROWS + row, 0)
-            issue({row: parts}, range(k, k + block), wrap(0))
+            parts, origin = next(spaces), (selector.wave * ATOM_ROWS + row, 0)
             factors = [[scale(origin[side] + place[side], k) for side, scale in scales.items()] for place in places]
+            issue({row: parts}, range(k, k + block), wrap(0))
             running.append((sums[row], parts, factors))
             add(partial_sums(self.atom) - 1)
         add(0)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.expr import Expr, Integer, Level, ceil_div, maximum, minimum, select, variable, wrap
 from gemmforge.core.matrices import HALF
 from gemmforge.core.problem import Problem
 from gemmforge.core.scaling import carried
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
 
 WORD = 4
+_UNROLLED = 8  # copies of a lane; ptxas keeps the address of each in the producer's few registers
 
 
 @attrs.frozen
@@ -95,32 +96,48 @@ def _in_slot(selector: Selector, view: ir.View, table: Table, piece: Integer) ->
 
 
 def copy(selector: Selector, op: ir.Copy) -> None:
-    """Entries outside the matrix become zeros, as whatever lies there may be NaN."""
-    writer, window, view, axis = selector.writer, op.source, op.destination, op.operand.axis
+    view, axis, own = op.destination, op.operand.axis, selector.memory.tables
     assert isinstance(view, ir.View)
-    piece, pieces = (rows // view.shape[0] for rows in (view.origin[0], op.operand.shape[0]))
-    for part, table in ((part, table) for (own, part), table in selector.memory.tables.items() if own == axis):
-        if max(window.step) > 1 or any(x.divisor % grain for x, grain in zip(window.origin, table.grain, strict=True)):
-            raise Refusal("tiles that are moved or interleaved would straddle the blocks of scales")
-        across = min(1 << (table.words - 1).bit_length(), WARPGROUP)
-        valid = [wrap(size) if end is None else end for size, end in zip(window.shape, window.valid, strict=True)]
-        count = minimum(ceil_div(maximum(valid[table.along], 0), table.grain[table.along]), table.length)
-        for top in range(0, table.runs, WARPGROUP // across):
-            for left in range(0, table.words, across):
-                run, word = selector.lane // across + top, selector.lane % across + left
-                position = table.first(run)
-                start, inside = _start(window, part, position), window.inside(*position)
-                left_over = start % WORD + count * table.dtype.size - word * WORD
-                writer.emit(
-                    "cp.async.ca.shared.global",
-                    writer.address(_in_slot(selector, view, table, piece) + (run * table.words + word) * WORD),
-                    writer.address(start - start % WORD + word * WORD, 64),
-                    WORD,
-                    writer.register(select(inside, maximum(minimum(left_over, WORD), 0), 0)),
-                    guard=writer.guard((run < table.runs) & (word < table.words)),
-                )
-    if axis == max((own for own, _ in selector.memory.tables), default=None) and piece == pieces - 1:
-        writer.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", writer.address(selector.full_barrier(view.slot)))
+    for part in (part for each, part in own if each == axis):
+        _copy_table(selector, view, part)
+    if own and axis == max(own)[0] and view.origin[0] + view.shape[0] == op.operand.shape[0]:
+        barrier = selector.writer.address(selector.full_barrier(view.slot))
+        selector.writer.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", barrier)
+
+
+def _copy_table(selector: Selector, view: ir.View, part: str) -> None:
+    """Entries outside the matrix become zeros, as whatever lies there may be NaN."""
+    writer, window, table = selector.writer, view.source, selector.memory.tables[view.operand.axis, part]
+    assert window is not None
+    if max(window.step) > 1 or any(x.divisor % grain for x, grain in zip(window.origin, table.grain, strict=True)):
+        raise Refusal("tiles that are moved or interleaved would straddle the blocks of scales")
+    valid, target = window.valid[table.along], _in_slot(selector, view, table, view.origin[0] // view.shape[0])
+    count = table.length if valid is None else minimum(ceil_div(valid, table.grain[table.along]), table.length)
+    across = min(1 << (table.words - 1).bit_length(), WARPGROUP)  # lanes to a run
+    sweeps = -(-table.words // across)
+    turns = -(-table.runs * across // WARPGROUP) * sweeps
+
+    def take(turn: Integer) -> None:
+        run = selector.lane // across + turn // sweeps * (WARPGROUP // across)
+        word, position = selector.lane % across + turn % sweeps * across, table.first(run)
+        start = _start(window, part, position)
+        left = start % WORD + count * table.dtype.size - word * WORD
+        writer.emit(
+            "cp.async.ca.shared.global",
+            writer.address(target + (run * table.words + word) * WORD),
+            writer.address(start - start % WORD + word * WORD, 64),
+            WORD,
+            writer.register(select(window.inside(*position), maximum(minimum(left, WORD), 0), 0)),
+            guard=writer.guard((run < table.runs) & (word < table.words)),
+        )
+
+    if turns > _UNROLLED:
+        counter = variable("turn", hi=turns - 1, level=Level.WAVE)
+        with selector.loop(ir.Loop(counter, wrap(0), wrap(turns), wrap(1), ())):
+            take(counter)
+    else:
+        for turn in range(turns):
+            take(turn)
 
 
 class Entries:

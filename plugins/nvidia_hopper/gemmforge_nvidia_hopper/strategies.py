@@ -197,7 +197,9 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
     chunk = max(chunks, key=lambda chunk: min(stages(chunk), 4 if m * n > 128 * 128 else 5))
     accumulator, spare = m * n // (waves * WARPGROUP), spare_registers(problem, strategy)
     # Stores inside the loop need more for their addresses, the more so if lanes make them, or load C as well.
-    deferring = accumulator * size // 4 + (40 if strategy.edges[2] == "shift" or problem.c else 16)
+    deferring = accumulator * size // 4 + (
+        40 if strategy.edges[2] == "shift" or problem.c or any(problem.scaling) else 16
+    )
     defers = facts.ordinary and strategy.resident and strategy.split == 1 and not strategy.stream and spare >= deferring
     for overlap in (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
         yield attrs.evolve(strategy, stages=max(stages(chunk), 1), chunk=chunk, overlap=overlap)
