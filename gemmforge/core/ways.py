@@ -120,6 +120,8 @@ def ways(target: Target, problem: Problem, wished: Sequence[str] = (AUTO,) * 3) 
     if not usual and "lanes" not in target.operations:
         raise Refusal(f"{target.name} has no lane operations, which scales and narrow results need")
     pairs = [*dict.fromkeys(_operands(target, problem, bool(set(wished[:2]) - {AUTO, "plain"})))]
+    if not pairs and any(problem.scaling) and problem.scale == I32:
+        raise Refusal(f"{target.name} cannot sum such blocks of zero points in integers: set out_dtype to a float type")
     found = [[Way(problem, (a, b, d), sums) for a, b, sums in pairs] for d in _results(problem)]
     tiers = [
         [way for way in tier if all(x in (AUTO, str(y)) for x, y in zip(wished, way.steps, strict=True))]
@@ -163,6 +165,7 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
     # Integers whose scales or zero points do not suit integer sums are expanded to floats, like any other codes.
     awkward = any(each.block[1] or each.ordered or (each.zero and not each.zero.integer) for each in scalings)
     floats = any(not part.integer for each in scalings for part in each.parts.values())
+    floats |= target.promotes and problem.scale == F32
     kinds = [problem.accumulate, *[F32] * (problem.accumulate.integer and awkward and floats)]
 
     def legal(a: Step, b: Step, sums: DType) -> bool:
@@ -180,9 +183,9 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
         if sums in kinds and first and second and legal(first, second, sums):
             promoted = "promotion" in (first.applied, second.applied)
             bits = sum(step.copy.bits for step in (first, second) if step.copy)
-            copying.append(((-atom.rate, promoted, bits), fed[0], first, second, sums))
+            copying.append(((-atom.rate, promoted, str(fed) * wished, bits), fed[0], first, second, sums))
     copying.sort(key=lambda each: each[0])
-    for (_, promoted), alike in itertools.groupby(copying, lambda each: each[0][:2]):
+    for (_, promoted, _), alike in itertools.groupby(copying, lambda each: each[0][:3]):
         _, left, a, b, sums = next(alike)
         yield a, b, sums
         # B is the large one where it matters, so it may stay as it is while A is copied.
