@@ -30,20 +30,20 @@ class Products:
     def __init__(self, selector: Selector) -> None:
         self.selector, self.writer, self.atom = selector, selector.writer, selector.atom
         self.band = ATOM_ROWS * selector.waves
-        self._unread: dict[ir.Fragment | ir.View, ir.View] = {}
+        self._views: dict[ir.Fragment, ir.View] = {}  # that were read into each
 
     def read(self, op: ir.Read) -> None:
         """Narrow codes wait for the Mma, which reads them while its earlier instructions run."""
+        self._views[op.destination] = op.source
         if op.source.operand.matrix.dtype.bits > 8:
             loads.read(self.selector, op)
-        else:
-            self._unread[op.destination] = op.source
 
     def multiply(self, op: ir.Mma) -> None:
         selector, atom = self.selector, self.atom
         first, second = (op.a, op.b)[:: -1 if selector.first else 1]
         assert isinstance(second, ir.View)
-        reader = Reader(selector, self._unread[first]) if first in self._unread else None
+        view = self._views.get(first) if isinstance(first, ir.Fragment) else None
+        reader = Reader(selector, view) if view and view.operand.matrix.dtype.bits <= 8 else None
         source, (height, depth) = reader.words if reader else self._source(first), first.shape
         size, origin = atom.accumulator.size("register"), op.origin[selector.first]
         sums = {
@@ -53,8 +53,8 @@ class Products:
 
         def issue(rows: dict[int, list[Register]], ks: range, keep: Expr) -> None:
             """`keep` says whether the sums start from what the registers hold."""
-            views = [view for view in (first, second) if isinstance(view, ir.View) and atom.types[0].bits == 16]
-            options = [] if atom.types[2].integer else [1, 1, *(int(not view.operand.k_major) for view in views)]
+            views = [each for each in (first, second) if isinstance(each, ir.View) and atom.types[0].bits == 16]
+            options = [] if atom.types[2].integer else [1, 1, *(int(not each.operand.k_major) for each in views)]
             instructions = []
             for k, row in itertools.product(ks[:: atom.shape[2]], rows):
                 operand, adds = source(row, k), self.writer.predicate(keep | int(k > ks[0]))
@@ -62,9 +62,9 @@ class Products:
             self._issue(instructions)
 
         if block := promotion(selector.program.problem, atom.promote):
-            view = self._unread.get(first, first)
-            assert isinstance(view, ir.View)
-            self._promote(issue, sums, (view, second), math.gcd(block, depth))
+            own = view or first
+            assert isinstance(own, ir.View)
+            self._promote(issue, sums, (own, second), math.gcd(block, depth))
         elif reader:
             span = BURST * atom.shape[2]
             bursts = [(row, range(depth)[k : k + span]) for k in range(0, depth, span) for row in sums]

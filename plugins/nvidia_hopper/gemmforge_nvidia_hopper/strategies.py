@@ -12,7 +12,7 @@ from gemmforge.core.problem import LINE, SECTOR, VECTOR, Facts, Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
-from gemmforge.core.types import F32, I32, DType
+from gemmforge.core.types import F32, I32, TF32, DType
 from gemmforge_nvidia_hopper.budget import (
     BARRIER,
     BURST,
@@ -82,6 +82,8 @@ def _fed(problem: Problem, order: int) -> tuple[DType, DType] | None:
     """The types of the atom's operands, if wgmma serves the problem this way round. Only the first can be expanded."""
     (first, second), scaled = (problem.a, problem.b)[::order], carried(problem)[::order]
     if scaled[1] or problem.accumulate != (I32 if second.integer else F32):
+        return None
+    if first == TF32 and promotion(problem):
         return None
     fed = (second, second) if (first, second) in FORMS else None if scaled[0] else (first, second)
     return fed if fed in PAIRS and not promotion(problem) % second.elements(32) else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import attrs
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Lowering, Mode, Strategy, Wishes
 from gemmforge.core.types import F32, F64
 from gemmforge_nvidia_hopper.budget import BARRIER, shared_limit
@@ -51,7 +52,7 @@ GENERAL_TILE = (64, 64, 16)
 
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
     dtype = problem.a
-    if dtype not in ATOMS or {problem.b, problem.accumulate} != {dtype}:
+    if dtype not in ATOMS or {problem.b, problem.accumulate} != {dtype} or promotion(problem):
         return
     if any(each and (each.bits < 8 or each.complex) for each in (problem.d, problem.c, problem.bias)):
         return
