@@ -55,7 +55,9 @@ def ours(arch: str, layout: str, aligned: bool, edges: str = "auto") -> tuple[St
         backend, problem, facts, wishes, lambda s: planner.build_entry(backend, problem, facts, s)
     )
     (entry,) = built.entries
-    return entry.strategy, main_loop(read(built.module.binary)[entry.launches[-1].function])
+    return entry.strategy, main_loop(
+        read(built.module.binary)[next(x.function for x in entry.launches if x.function.endswith(entry.name))]
+    )
 
 
 def peer(arch: str, layout: str, aligned: bool, strategy: Strategy) -> Peer:

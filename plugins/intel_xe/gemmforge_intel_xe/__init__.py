@@ -69,8 +69,9 @@ def _select(program: ir.Program) -> Function:
     work, (m, n, _) = selector.Selector(program), program.strategy.tile
     launch, code = work.select()
     comments = [f"assumes {program.facts}", str(program.strategy)]
-    sums = m * n * program.problem.accumulate.size // work.waves // work.chip.grf if program.operands else 0
-    return Function(launch, Thread(work.chip, code, comments, work.ring.length, work.ring.signals, sums))
+    fragments = {op.fragment for op in ir.walk(program.body) if isinstance(op, ir.Zero) and not op.fragment.operand}
+    sums = sum(m * n * each.dtype.size for each in fragments) // work.team // work.chip.grf
+    return Function(launch, Thread(work.chip, code, comments, work.ring.total, work.ring.signals, sums))
 
 
 def _open_emulator(name: str) -> Device:

@@ -56,8 +56,8 @@ class _Banks:
         for op in (op for group in groups if group.name in MATRIX for op in group.ops):
             places = [(each.home, each.offset // chip.grf) for each in op.sources if isinstance(each, Region)]
             for (i, (own, offset)), (j, (other, theirs)) in itertools.permutations(enumerate(places), 2):
-                assert isinstance(own, Register) and isinstance(other, Register)
-                self.rivals[own].add((offset, other, theirs, i + j == 1))
+                if isinstance(own, Register) and isinstance(other, Register):  # and not null
+                    self.rivals[own].add((offset, other, theirs, i + j == 1))
 
     def suits(self, register: Register, index: int) -> bool:
         chip = self.chip

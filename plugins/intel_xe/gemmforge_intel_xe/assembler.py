@@ -110,6 +110,7 @@ def _environment(function: Function, ops: Sequence[Op]) -> dict[str, Any]:
         "slm_size": thread.shared_bytes,
         "barrier_count": int(thread.barriers),
         "has_dpas": any(op.name in MATRIX for op in ops),
+        "has_global_atomics": any(op.message and messages.is_atomic(op.message) for op in ops),
         "has_4gb_buffers": True,
     }
     return {name: value for name, value in fields.items() if value}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, ceil_div, maximum, minimum, round_up, select, wrap
+from gemmforge.core.expr import Expr, Integer, Level, ceil_div, maximum, minimum, round_up, select, wrap
 from gemmforge_intel_xe import messages
 from gemmforge_intel_xe.chips import DEPTH, ROWS
 from gemmforge_intel_xe.code import GLOBAL
@@ -33,6 +33,8 @@ class Surface:
         pitch = matrix.locate(*(1, 0)[:: 1 if self.inner else -1])
         self.address, self.pitch = matrix.address + pitch * skipped, pitch * step
         self.top, self.lines = origin // step, ceil_div(lines - skipped, step)
+        if lines.level > Level.HOST:  # a tile without steps still prefetches
+            self.lines = maximum(self.lines, 1)
 
     def send(
         self, message: Message, line: Integer, column: Integer, shape: tuple[int, int, int], registers: Region | None

@@ -11,12 +11,16 @@ from collections.abc import Iterator
 import attrs
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
+from gemmforge.core.spelling import BASIC, DOUBLE
 from gemmforge.core.target import Atom, Costs, Target
 from gemmforge.core.types import BF16, F16, F32, F64, I4, I8, I32, TF32, U4, U8, DType
 
 FAMILY = "xe"
 ROWS, DEPTH = 8, 32  # of an atom's first operand; the depth is in bytes
 SMALL_FILE, LARGE_FILE = 128, 256  # GRFs of one thread; the large file halves the threads of an EU
+BURSTS = (2, 4)  # 16-bit atoms whose k is 32 bytes of 8-bit codes, and of 4-bit ones
+_OPERATIONS = BASIC | {"sub.f32", "rint.f32", "rsqrt.f32", "narrow.bf16", "sub.i32", "min.i32", "max.i32"}
+_OPERATIONS |= {"lanes", "stacks", "teams"}
 
 
 @attrs.frozen
@@ -92,11 +96,15 @@ def _atoms(chip: Chip, systolic: int) -> Iterator[Atom]:
     if chip.wide:
         yield _atom("mad", chip.lanes, 64 if systolic == 8 else 256, F64, F64)
     yield from (_atom("dp4a", chip.lanes, 64, *pair) for pair in bytes_)
+    for atom, burst in itertools.product((_atom("dpas", chip.lanes, systolic, x, x) for x in (BF16, F16)), BURSTS):
+        yield attrs.evolve(atom, name=f"{atom.name}_x{burst}", burst=burst)
 
 
 def _target(chip: Chip, units: int, shared: int, systolic: int, costs: Costs, *aliases: str) -> Target:
-    atoms = tuple(_atoms(chip, systolic))
-    return Target(chip.name, FAMILY, units, shared << 10, LARGE_FILE, atoms, costs, aliases=aliases, details=chip)
+    atoms, operations = tuple(_atoms(chip, systolic)), _OPERATIONS | (DOUBLE | {"sub.f64"} if chip.wide else set())
+    costs = attrs.evolve(costs, reduce=costs.launch, reduce_bandwidth=units * costs.cache)
+    target = Target(chip.name, FAMILY, units, shared << 10, LARGE_FILE, atoms, costs, aliases=aliases, details=chip)
+    return attrs.evolve(target, operations=operations)
 
 
 # The products are the Arc A770, one stack of the Max 1550 and the Arc B580. Clocks, memory bandwidths and cache sizes

@@ -9,7 +9,7 @@ import attrs
 
 from gemmforge.machine.program import Block, Instruction, Pipe, Program, Register
 from gemmforge_intel_xe.chips import Chip
-from gemmforge_intel_xe.isa import GRF, NULL, SCALAR, TYPES, Immediate, Message, Op, Region, Source
+from gemmforge_intel_xe.isa import GRF, NULL, SCALAR, TYPES, UNSIGNED, Immediate, Message, Op, Region, Source
 
 ALU = Pipe("alu", issue=2, latency=10)
 GLOBAL = Pipe("global", issue=2, latency=300, early_write=True)
@@ -69,6 +69,13 @@ class Code:
     def compute(self, name: str, *sources: Source, type: str = "d", test: str = "") -> Region:
         return self.emit(name, self.like(sources, type), *sources, test=test)
 
+    def copy(self, target: Region, source: Source) -> Region:
+        """As integers, which keep every bit and may change their places in the registers."""
+        type = UNSIGNED[target.size]
+        bits = immediate(source.value, type) if isinstance(source, Immediate) else source.view(type)
+        self.emit("mov", target.view(type), bits)
+        return target
+
     def fill(self, registers: Region, length: int, value: int = 0) -> None:
         for done in range(0, length, 2 * self.grf):
             lanes = min(length - done, 2 * self.grf) // 4
@@ -109,13 +116,22 @@ class Code:
         self.sink().append(group)
         return group
 
-    def retarget(self, value: Region, into: Region) -> bool:
-        """Has the last instruction write `into` instead, if it alone made `value`, which nothing else may use."""
+    def retarget(self, value: Region, into: Region, names: Sequence[str] = ()) -> bool:
+        """Has the last instruction write `into` instead, if it alone made `value`, which nothing else may use.
+
+        With `names`, only if it is one of those, and then in the type of `into`.
+        """
         last = self.sink()[-1]
-        if not (isinstance(last, Group) and len(last.ops) == 1 and last.ops[0].destination == value):
+        if not isinstance(last, Group) or bool(value.stride) != bool(into.stride):
+            return False
+        *before, op = last.ops
+        made = op.destination
+        if made.size != value.size or made.view(value.type) != value or op.name not in (names or [op.name]):
+            return False
+        if names and made.type != value.type:
             return False
         self.sink().pop()
-        self.group([last.ops[0]._replace(destination=into.view(value.type, stride=1))])
+        self.group([*before, op._replace(destination=into if names else into.view(made.type))])
         return True
 
     def _unit_bytes(self, region: Region) -> int:

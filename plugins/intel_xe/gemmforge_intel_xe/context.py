@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Level, variable
+from gemmforge.core.expr import Expr, Level, linear, opaque, substitute, variable
+from gemmforge.core.formula import Formula
 from gemmforge.core.launch import Argument
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import MAX_ADDRESS
 from gemmforge.core.types import F32, F64, I32, DType
 from gemmforge.errors import Refusal
+from gemmforge_intel_xe import messages
 from gemmforge_intel_xe.chips import DEPTH, ROWS, Chip, opcode, word_bytes
 from gemmforge_intel_xe.integers import Integers
-from gemmforge_intel_xe.isa import ELEMENTS, GRF, SCALAR, Region
+from gemmforge_intel_xe.isa import ELEMENTS, GRF, SCALAR, Message, Op, Region
 from gemmforge_intel_xe.zebin import argument_places
 
-_ARGUMENT_BYTES = 256
+ARGUMENT_BLOCK = 256  # bytes of scalars that are set aside at a time
+_MOST_ARGUMENTS = 1024  # bytes: every OpenCL device takes as many
 _SCALES: dict[DType, Any] = {F32: "f32", F64: "f64", I32: "i32"}
-_PASS_WAVES = 16  # of a function that multiplies nothing
+_COPYING_WAVES = 16  # of a function that realigns
 
 
 @attrs.frozen
@@ -85,7 +90,9 @@ class Context:
         self.program = program
         self.chip: Chip = program.target.details
         self.lanes: int = self.chip.lanes
-        self.waves = math.prod(program.strategy.waves) if program.operands else _PASS_WAVES
+        self.team = math.prod(program.strategy.waves)  # the waves of one
+        passing = program.threads // self.lanes or _COPYING_WAVES
+        self.waves = self.team * program.strategy.teams if program.operands else passing
         self.lane = variable("lane", hi=self.lanes - 1, level=Level.LANE)
         self.wave = variable("wave", hi=self.waves - 1, level=Level.WAVE)
         self.first = int(program.strategy.swap)  # the axis of D along which the atom's first operand has its rows
@@ -96,7 +103,11 @@ class Context:
         self.loop: ir.Loop | None = None  # the one along K, while writing code that runs in each of its trips
         self.order = self.code.program.token()  # keeps fragments' 2D loads between the products that they were among
         self.arguments: list[Argument] = []
-        self.argument_registers = Region(self.code.program.pinned(SCALAR, 0, _ARGUMENT_BYTES // 4), stride=0)
+        self.argument_blocks: list[Region] = []
+        self.variables: dict[Formula, Region] = {}  # of the lanes
+        self.renamed = {"thread": self.wave * self.lanes + self.lane}  # variables of expressions, in this chip's terms
+        self.staged: dict[ir.Fragment, ir.Window] = {}  # fragments on their way to SLM, and where they came from
+        self.cleared: set[Region] = set()  # atoms of sums that are known to be zero
         self._arguments: dict[Expr | str, Region] = {}
         self._registers: dict[Any, Region] = {}
         self.spreads = [self._spread(operand) for operand in program.operands]
@@ -112,10 +123,26 @@ class Context:
                 kind, type = ("pointer" if value.hi >= MAX_ADDRESS else "i64", "q") if value.wide else ("i32", "d")
             self.arguments.append(Argument(name, kind, value))
             *_, (offset, size) = argument_places(self.arguments)
-            if offset + size > _ARGUMENT_BYTES:
-                raise Refusal(f"its arguments take more than {_ARGUMENT_BYTES} bytes")
-            self._arguments[value] = self.argument_registers.view(type, offset)
+            if offset + size > _MOST_ARGUMENTS:
+                raise Refusal(f"its arguments take more than {_MOST_ARGUMENTS} bytes")
+            if not offset % ARGUMENT_BLOCK:
+                scalars = self.code.program.pinned(SCALAR, offset // 4, ARGUMENT_BLOCK // 4)
+                self.argument_blocks.append(Region(scalars, stride=0))
+            self._arguments[value] = self.argument_blocks[-1].view(type, offset % ARGUMENT_BLOCK)
         return self._arguments[value]
+
+    def own(self, value: Expr) -> Expr:
+        """In waves and lanes, which shows what the lanes have in common."""
+        return substitute(value, self.renamed)
+
+    def send(self, message: Message, address: Expr, lanes: bool, result: Region | None, data: Region | None) -> Op:
+        """To global memory. Messages whose addresses differ by a constant share most of the work for them."""
+        address, constant = address.split()
+        if self.chip.immediate_offsets and constant % 4 == 0 and 0 < constant <= messages.MOST_OFFSET:
+            message, constant = messages.displaced(message, constant), 0
+        varying = linear(0, {term: each for term, each in address.terms()[1].items() if term.level == Level.LANE})
+        address += opaque(varying) - varying + constant
+        return self.code.send(message, result, self.integers.address(address, lanes), data)
 
     def registers(self, key: Any, length: int) -> Region:
         """The same GRFs each time, since a fragment keeps its value round a loop."""
@@ -134,19 +161,31 @@ class Context:
         length = self.image_bytes(fragment)
         return self.registers(fragment, length + -length % (self.lanes * self.spreads[fragment.operand.axis].word))
 
-    @property
-    def sums_bytes(self) -> int:
-        """Of one atom of the accumulator."""
-        return ROWS * self.lanes * self.spreads[0].word
+    def sums(self, fragment: ir.Fragment, first: int, second: int, row: int = 0) -> Region:
+        """The sums for these atoms of the two operands: a vector for each row of the first, from `row` on."""
+        vector = self.lanes * fragment.dtype.size
+        return self.registers((fragment.name, first, second), ROWS * vector).view(
+            ELEMENTS[fragment.dtype.name], row * vector, 1
+        )
 
-    def sums(self, first: int, second: int) -> Region:
-        """The accumulator's atom for these atoms of the two operands: a vector for each row of the first."""
-        return self.registers((first, second), self.sums_bytes)
+    def atoms(self, shape: tuple[int, int]) -> Iterator[tuple[int, int]]:
+        """A wave's, of the first and the second operand, in this much of the tile."""
+        first, second = (range(self.spreads[axis].atoms(shape[axis])) for axis in (self.first, 1 - self.first))
+        return itertools.product(first, second)
+
+    def layout(self, shape: tuple[int, int]) -> Layout:
+        """Of one team's sums. Registers count through the rows of an atom, and then as `atoms` does."""
+        layout = Layout.of(thread=[(self.lanes, COLUMN, 1)], register=[(ROWS, ROW, 1)])
+        for along, axis in ((COLUMN, 1 - self.first), (ROW, self.first)):
+            spread = self.spreads[axis]
+            layout = layout.repeat("register", spread.together, along).repeat("thread", spread.waves, along)
+            layout = layout.repeat("register", spread.atoms(shape[axis]) // spread.together, along)
+        return layout.transposed() if self.first else layout
 
     def wave_along(self, axis: int) -> Expr:
         """Neighbouring waves share the first operand's rows, as the two threads of a dpasw must."""
         across = self.program.strategy.waves[1 - self.first]
-        return self.wave // across if axis == self.first else self.wave % across
+        return self.wave % self.team // across if axis == self.first else self.wave % across
 
     def place(self, axis: int, offset: Any) -> tuple[Any, Any]:
         """The row and the word, within an atom's depth, at an offset in this wave's image of an operand."""
@@ -156,7 +195,7 @@ class Context:
         """A wave's atoms lie side by side as far as every part of the tile that the program names stays whole."""
         program, axis, dtype = self.program, operand.axis, operand.matrix.dtype
         first, waves = axis == self.first, program.strategy.waves[axis]
-        parts = [op.window.shape[axis] for op in ir.walk(program.body) if isinstance(op, ir.Store)]
+        parts = [op.window.shape[axis] for op in ir.walk(program.body) if isinstance(op, ir.Store | ir.Compute)]
         parts += [(op.a, op.b)[axis].shape[0] for op in ir.walk(program.body) if isinstance(op, ir.Mma)]
         together = math.gcd(*parts) // waves // (ROWS if first else self.lanes)
         halved = first and opcode(program.atom) == "dpasw"

@@ -1,11 +1,14 @@
 """Xe's edge strategies."""
 
+import math
+
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.expr import Expr
 from gemmforge.core.problem import NARROW_PITCH, VECTOR
 from gemmforge.core.strategy import Route
-from gemmforge_intel_xe import blocks, epilogue, gather
+from gemmforge.core.types import BF16, F16, F32, F64, I32
+from gemmforge_intel_xe import blocks, epilogue, expansion, gather
 from gemmforge_intel_xe.chips import DEPTH
 from gemmforge_intel_xe.selector import Selector
 
@@ -25,9 +28,13 @@ def _cache(op: ir.Prefetch) -> int:
 def _common_refusal(access: Access) -> str | None:
     problem = access.problem
     if access.name == "d":
-        known = epilogue.TYPES[problem.scale]
-        others = [each for each in (problem.d, problem.c, problem.bias) if each and each not in known]
-        return f"an epilogue in {problem.scale} takes {known}, not {others[0]}" if others else None
+        known = (BF16, F16, F32, I32, *[F64] * access.target.details.wide)
+        others = [
+            each for each in (problem.d, problem.c, problem.bias) if each and each not in known and each.bits != 8
+        ]
+        return f"an epilogue takes {known} and types of 8 bits, not {others[0]}" if others else None
+    if access.expanding and (reason := expansion.refusal(access)):
+        return reason
     if access.grain or access.shifted or (access.step > 1 and not access.k_major):
         return "it moves no tile along an operand's contiguous dimension"
     if access.dtype.bits < 8 and not access.k_major:
@@ -35,10 +42,18 @@ def _common_refusal(access: Access) -> str | None:
     return None if access.route in (Route.REGISTERS, Route.STAGED) else "its routes are registers and staged"
 
 
+def _expanding(access: Access) -> float:
+    """The cycles that the vector units take for it in each step, beside the products."""
+    if not access.expanding:
+        return 0
+    chip, readers = access.target.details, access.strategy.waves[1 - "ab".index(access.name)]
+    return float(math.prod(access.shape) * readers / chip.lanes * expansion.instructions(access) / chip.eus)
+
+
 class Block2d(EdgeStrategy):
     """2D block messages, which the hardware clips to the matrix."""
 
-    name = "block2d"
+    name, halves, expands = "block2d", True, True
 
     def refusal(self, access: Access) -> str | None:
         bits = access.dtype.bits
@@ -46,6 +61,8 @@ class Block2d(EdgeStrategy):
             return f"its rows start on {VECTOR} bytes, at most {blocks.MOST_PITCH} apart"
         if access.grain:
             return "its surfaces start at a matrix's first column"
+        if bits < 32 and access.problem.batching.groups and access.problem.dimensions(access.name)[1] == "m":
+            return "its blocks start on dwords, and a group starts anywhere"
         if access.route == Route.STAGED:
             return "it loads fragments, by the route registers"
         if access.name == "d" and (bits > 32 or not _first(access)):
@@ -55,6 +72,9 @@ class Block2d(EdgeStrategy):
         if access.name != "d" and bits < 32 and _first(access) and not access.k_major:
             return "it transposes only whole dwords"
         return _common_refusal(access)
+
+    def overhead(self, access: Access) -> Overhead:
+        return Overhead(latency=_expanding(access))
 
     def requirement(self, matrix: ir.Matrix) -> Expr:
         pitch, lines = matrix.pitch * matrix.dtype.bits // 8, matrix.extents[1 - matrix.contiguous]
@@ -72,7 +92,7 @@ class Block2d(EdgeStrategy):
 class Masks(EdgeStrategy):
     """Block and scattered messages, for any call: loads are clamped to the matrix, and stores are masked."""
 
-    name = "masks"
+    name, halves, expands = "masks", True, True
 
     def refusal(self, access: Access) -> str | None:
         return _common_refusal(access)
@@ -94,7 +114,9 @@ class Masks(EdgeStrategy):
             readers = access.strategy.waves[1 - "ab".index(access.name)]
             touched, instructions = touched * readers, (instructions + 3 * vectors) * readers
         traffic = 1 if access.alignment == VECTOR else 1 + gather.LINE / 4 / (length * size)
-        return Overhead(step=touched * _LINE_CYCLES + instructions / chip.eus, traffic=traffic)
+        return Overhead(
+            step=touched * _LINE_CYCLES + instructions / chip.eus, traffic=traffic, latency=_expanding(access)
+        )
 
     def select(self, selector: Selector, op: ir.Copy | ir.Prefetch | ir.Store) -> None:
         if isinstance(op, ir.Store):

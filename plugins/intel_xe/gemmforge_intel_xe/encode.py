@@ -8,6 +8,8 @@ SIZE = 16
 _OPCODES = {"sync": 0x01, "jmpi": 0x20, "send": 0x31, "add": 0x40, "mul": 0x41, "mach": 0x49, "macl": 0x53}
 _OPCODES |= {"dp4a": 0x58, "dpas": 0x59, "dpasw": 0x5A, "mad": 0x5B, "mov": 0x61, "sel": 0x62, "and": 0x65}
 _OPCODES |= {"or": 0x66, "xor": 0x67, "shr": 0x68, "shl": 0x69, "bfn": 0x6B, "asr": 0x6C, "ror": 0x6E, "cmp": 0x70}
+_OPCODES |= {"math": 0x38, "rnde": 0x46}
+_MATH = {"inv": 1, "log": 2, "exp": 3, "sqt": 4, "rsqt": 5}
 _TESTS = {"": 0, "eq": 1, "ne": 2, "gt": 3, "ge": 4, "lt": 5, "le": 6}
 _SYNCS = {"nop": 0, "allrd": 2, "allwr": 3, "bar": 14}
 _UNITS = {"gtwy": 3, "slm": 14, "ugm": 15}
@@ -33,7 +35,8 @@ def encode(op: Op, chip: Chip, jump: int = 0) -> bytes:
     else:
         target = op.destination
         bits |= TYPES[target.type][1] << 36 | (_place(target, chip) | (target.stride or 1).bit_length()) << 48
-        bits |= (target.offset & chip.wide) << 33 | _TESTS[op.test] << 92
+        bits |= (target.offset & chip.wide) << 33
+        bits |= (_MATH[str(op.function)] if op.name == "math" else _TESTS[op.test]) << 92
         bits |= sum(_binary_source(each, place, chip) for place, each in enumerate(op.sources))
     return bits.to_bytes(SIZE, "little")
 

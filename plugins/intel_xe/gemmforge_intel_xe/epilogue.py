@@ -1,153 +1,160 @@
-"""Applies the epilogue's formula to the accumulator, a vector at a time, and stores the result."""
+"""Applies a formula to a fragment of sums, a few vectors at a time, and keeps or stores the result."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, all_of, opaque
 from gemmforge.core.formula import Formula
-from gemmforge.core.types import BF16, F16, F32, F64, I32, DType
+from gemmforge.core.lanes import number_type
+from gemmforge.core.problem import M, N
+from gemmforge.core.types import I32
 from gemmforge.errors import Refusal
 from gemmforge_intel_xe import blocks, gather, messages
 from gemmforge_intel_xe.chips import ROWS
-from gemmforge_intel_xe.code import immediate
 from gemmforge_intel_xe.context import Context
-from gemmforge_intel_xe.isa import ELEMENTS, Region
-
-TYPES = {
-    F32: (F32, BF16, F16),
-    F64: (F64,),
-    I32: (I32,),
-}  # of D, C and the bias, by the type that the epilogue works in
+from gemmforge_intel_xe.formulas import TOGETHER, Formulas
+from gemmforge_intel_xe.isa import ELEMENTS, UNSIGNED, Region, Source
 
 
-class Epilogue:
-    """Vectors are named by the atoms `i` and `j` of the first and second operand, and a row of the first's."""
+class Vector(NamedTuple):
+    """Named by the atoms `i` and `j` of the first and second operand, and a row of the first's."""
 
-    def __init__(self, context: Context, op: ir.Store) -> None:
-        self.context, self.code, self.op, self.matrix = context, context.code, op, op.window.matrix
-        self.type = ELEMENTS[context.program.problem.scale.name]
+    i: int
+    row: int
+    j: int
+
+
+class Sums:
+    def __init__(self, context: Context, op: ir.Store | ir.Compute, origin: tuple[int, int] = (0, 0)) -> None:
+        self.context, self.code, self.op, self.origin, self.window = context, context.code, op, origin, op.window
         self.axes = (context.first, 1 - context.first)
         self.first, self.second = (context.spreads[axis] for axis in self.axes)
-        self.atoms = [context.spreads[axis].atoms(op.window.shape[axis]) for axis in self.axes]
-        self.start = self.matrix.address + self.matrix.locate(*op.window.origin)
-        self._loaded: dict[tuple[str, Expr], Region] = {}
+        self._loaded: dict[Any, Region] = {}
 
-    def position(self, i: int, row: int, j: int, lane: Expr | int = 0) -> tuple[Expr, Expr]:
+    def position(self, i: int, row: Expr | int, j: int, lane: Expr | int = 0) -> tuple[Expr, Expr]:
         """In the window."""
         down, across = (self.context.wave_along(axis) for axis in self.axes)
         first, second = self.first.row(down, i) + row, self.second.row(across, j) + lane
         return (second, first) if self.context.first else (first, second)
 
-    def offset(self, matrix: ir.Matrix, position: tuple[Expr, Expr]) -> Expr:
-        return matrix.locate(*(index * step for index, step in zip(position, self.op.window.step, strict=True)))
+    def write(self, formula: Formula, vectors: Sequence[Vector], targets: Sequence[Region]) -> None:
+        Formulas(self.context).write([(formula, functools.partial(self._leaf, each)) for each in vectors], targets)
 
-    def value(self, i: int, row: int, j: int) -> Region:
-        context, code, origin = self.context, self.code, self.op.origin
-        sums = context.sums(self.first.atoms(origin[self.axes[0]]) + i, self.second.atoms(origin[self.axes[1]]) + j)
+    def _leaf(self, vector: Vector, node: Formula) -> Source:
+        match node.op:
+            case "accumulator":
+                return self._element(vector, self.op.source, 0, 0)
+            case "element":
+                return self._element(vector, *node.detail)
+            case "position":
+                place = self.window.position(*self.position(*vector, self.context.lane))
+                return self.context.integers.word(place[node.detail])
+            case "load":
+                return self._load(vector, node)
+        raise Refusal(f"a tile has no value for {node!r}")
 
-        def visit(node: Formula, args: list[Region]) -> Region:
-            match node.op:
-                case "accumulator":
-                    vector = sums.view(ELEMENTS[self.op.source.dtype.name], row * context.sums_bytes // ROWS, 1)
-                    return vector if vector.type == self.type else code.compute("mov", vector, type=self.type)
-                case "scalar":
-                    return context.argument(node.detail)
-                case "load":
-                    return self._load(node.detail, self.position(i, row, j, context.lane))
-                case "add":
-                    return code.compute("add", *args, type=self.type)
-                case "mul" | "fma" if self.type == "d":
-                    product = context.integers.multiply(args[0], args[1], high=False)
-                    return code.compute("add", product, args[2]) if args[2:] else product
-                case "mul":
-                    return code.compute("mul", *args, type=self.type)
-                case "fma":
-                    return code.compute("mad", args[2], args[1], args[0], type=self.type)
-            raise Refusal(f"{context.program.target.name} has no instructions for {node.op}")
+    def _element(self, vector: Vector, fragment: ir.Fragment, *further: int) -> Region:
+        i, j = (self.context.spreads[axis].atoms(self.origin[axis] + further[axis]) for axis in self.axes)
+        return self.context.sums(fragment, i + vector.i, j + vector.j, vector.row)
 
-        return self.op.formula.fold(visit)
+    def _load(self, vector: Vector, node: Formula) -> Region:
+        """What varies only across the lanes is loaded once, and what varies only down an atom as one vector."""
+        context, matrix, (i, row, j) = self.context, node.detail, vector
+        down, across = (matrix.locate(*((M, 0), (0, N))[axis]).constant != 0 for axis in self.axes)
 
-    def _load(self, matrix: ir.Matrix, position: tuple[Expr, Expr]) -> Region:
-        """A bias is loaded once for the vectors of one atom."""
-        key = (matrix.name, self.offset(matrix, position))
-        if key not in self._loaded:
-            words = gather.Reach(self.context, self.op.window, matrix, None).elements(*position)
-            self._loaded[key] = self._widen(words, matrix.dtype)
-        return self._loaded[key]
+        def load(position: tuple[Expr, Expr]) -> Region:
+            formulas, words = Formulas(context), gather.Reach(context, self.window, matrix, None).elements(*position)
+            return formulas.register(formulas.convert(formulas.number(words, matrix.dtype), node.dtype))
 
-    def _widen(self, words: Region, dtype: DType) -> Region:
-        if dtype == BF16:
-            return self.code.compute("shl", words, immediate(16), type="ud").view("f")
-        return self.code.compute("mov", words.view("hf"), type="f") if dtype == F16 else words.view(self.type)
+        if down and across:
+            return load(self.position(i, row, j, context.lane))
+        if (key := (node, i * down, j * across)) not in self._loaded:
+            self._loaded[key] = load(self.position(i, context.lane % ROWS, j, context.lane * across))
+        values = self._loaded[key]
+        return values if across else values.view(skip=row * down * values.size, stride=0)
 
-    def _in_words(self, value: Region) -> Region:
-        """Rounded to D's type, each element at the bottom of its lane's word."""
-        if self.matrix.dtype.size >= 4:
-            return value
-        return self.code.emit("mov", self.code.vector().view(ELEMENTS[self.matrix.dtype.name]), value)
 
-    def _pack(self, into: Region, i: int, row: int, j: int) -> None:
-        """Rounded to D's type, and without gaps."""
-        value, type = self.value(i, row, j), ELEMENTS[self.matrix.dtype.name]
-        if type == "hf":  # only bf may change its place in the register as it is converted
-            value, type = self._in_words(value).view("uw"), "uw"
-        if type != self.type or not self.code.retarget(value, into):
-            self.code.emit("mov", into.view(type, stride=1), value)
+def compute(context: Context, op: ir.Compute) -> None:
+    if op.destination.dtype.bits < 32:
+        raise Refusal(f"{context.program.target.name} keeps sums in 32 or 64 bits, not in {op.destination.dtype}")
+    sums, formula = Sums(context, op), op.formula.to(number_type(op.destination.dtype))
+    for i, j in context.atoms(op.window.shape):
+        targets = [context.sums(op.destination, i, j, row) for row in range(ROWS)]
+        sums.write(formula, [Vector(i, row, j) for row in range(ROWS)], targets)
+
+
+class Epilogue(Sums):
+    def __init__(self, context: Context, op: ir.Store) -> None:
+        super().__init__(context, op, op.origin)
+        self.matrix, dtype = op.window.matrix, op.window.matrix.dtype
+        self.formula = op.formula.to(I32 if dtype.bits == 8 else number_type(dtype))
+        self.type = ELEMENTS[dtype.name] if dtype.bits == 16 else UNSIGNED[dtype.size]
+        self.atoms = [context.spreads[axis].atoms(op.window.shape[axis]) for axis in self.axes]
+        self.start = self.matrix.address + self.matrix.locate(*op.window.origin)
+
+    def offset(self, position: tuple[Expr, Expr]) -> Expr:
+        return self.matrix.locate(*(index * step for index, step in zip(position, self.window.step, strict=True)))
+
+    def _packed(self, vectors: Sequence[Vector]) -> Region:
+        """In D's type, and without gaps."""
+        length = self.context.lanes * self.matrix.dtype.size
+        data = self.code.registers(len(vectors) * length, self.type)
+        self.write(self.formula, vectors, [data.view(skip=i * length) for i in range(len(vectors))])
+        return data
 
     def store_2d(self) -> None:
-        size, lanes, grf = self.matrix.dtype.size, self.context.lanes, self.code.grf
-        surface = blocks.Surface(self.context, self.op.window, size)
+        size, lanes = self.matrix.dtype.size, self.context.lanes
+        surface = blocks.Surface(self.context, self.window, size)
         across = math.gcd(self.second.together, blocks.WIDEST // (lanes * size))
-        length = across * lanes * size
-        message = messages.block_2d(messages.STORE_2D, size, 0, ROWS * length // grf)
+        message = messages.block_2d(messages.STORE_2D, size, 0, ROWS * across * lanes * size // self.code.grf)
         for i in range(self.atoms[0]):
             for j in range(0, self.atoms[1], across):
-                data = self.code.registers(ROWS * length)
-                for row in range(ROWS):
-                    for each in range(across):
-                        self._pack(data.view(skip=row * length + each * lanes * size), i, row, j + each)
+                data = self._packed([Vector(i, row, j + each) for row in range(ROWS) for each in range(across)])
                 line, column = (self.position(i, 0, j)[axis] for axis in self.axes)
                 surface.send(message, line, column, (across * lanes, ROWS, 1), data)
-                self._loaded.clear()
 
     def store(self) -> None:
         """Whole aligned rows go as blocks, and anything else element by element, under a mask."""
-        window, matrix = self.op.window, self.matrix
+        window, matrix = self.window, self.matrix
         aligned = math.gcd(self.start.divisor, matrix.alignment) >= 4 or window.step != (1, 1)
         whole = matrix.contiguous == self.axes[1] and window.valid[matrix.contiguous] is None and aligned
         across = math.gcd(self.second.together, 256 // (self.context.lanes * matrix.dtype.size)) if whole else 1
         for i in range(self.atoms[0]):
             for j in range(0, self.atoms[1], across):
-                for row in range(ROWS):
+                for row in range(0, ROWS, 1 if whole else TOGETHER):
                     self._store_row(i, row, j, across) if whole else self._store_elements(i, row, j)
-                self._loaded.clear()
 
     def _store_row(self, i: int, row: int, j: int, atoms: int) -> None:
         code, length, position = self.code, self.context.lanes * self.matrix.dtype.size, self.position(i, row, j)
-        data = code.registers(atoms * length)
-        for each in range(atoms):
-            self._pack(data.view(skip=each * length), i, row, j + each)
-        address = self.context.integers.address(self.start + self.offset(self.matrix, position), False)
+        data = self._packed([Vector(i, row, j + each) for each in range(atoms)])
+        address = self.context.integers.address(self.start + self.offset(position), False)
         send = code.send(messages.block("ugm", messages.STORE, atoms * length, code.grf), None, address, data)
         gather.issue(self.context, [send], self._inside(position, self.axes[0]))
 
-    def _store_elements(self, i: int, row: int, j: int) -> None:
-        context, position = self.context, self.position(i, row, j, self.context.lane)
-        data = self._in_words(self.value(i, row, j))
-        lanes = self.offset(self.matrix, self.position(0, 0, 0, context.lane))
-        address = context.integers.address(self.start + opaque(lanes), True)
-        address = context.integers.advance(address, self.offset(self.matrix, position) - lanes)
-        send = self.code.send(messages.scattered("ugm", messages.STORE, self.matrix.dtype.size), None, address, data)
-        gather.issue(context, [send], self._inside(position, *self.axes))
+    def _store_elements(self, i: int, first: int, j: int) -> None:
+        """Of a few rows. Each element lies at the bottom of its lane's word."""
+        context, size = self.context, self.matrix.dtype.size
+        vectors = [Vector(i, first + each, j) for each in range(TOGETHER)]
+        words = [self.code.vector(UNSIGNED[max(size, 4)]) for _ in vectors]
+        self.write(self.formula, vectors, [each.view(self.type) if size == 2 else each for each in words])
+        lanes = self.offset(self.position(0, 0, 0, context.lane))
+        for vector, data in zip(vectors, words, strict=True):
+            position = self.position(*vector, context.lane)
+            address = context.integers.address(self.start + opaque(lanes), True)
+            address = context.integers.advance(address, self.offset(position) - lanes)
+            send = self.code.send(messages.scattered("ugm", messages.STORE, size), None, address, data)
+            gather.issue(context, [send], self._inside(position, *self.axes))
 
     def _inside(self, position: tuple[Expr, Expr], *axes: int) -> Expr:
-        window = self.op.window
         conditions = []
         for axis in axes:
-            if (valid := window.valid[axis]) is not None:
+            if (valid := self.window.valid[axis]) is not None:
                 conditions.append(position[axis] < valid)
-                if window.origin[axis].lo < 0:
-                    conditions.append(position[axis] + window.origin[axis] >= 0)
+                if self.window.origin[axis].lo < 0:
+                    conditions.append(position[axis] + self.window.origin[axis] >= 0)
         return all_of(conditions)

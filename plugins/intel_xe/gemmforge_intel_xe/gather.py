@@ -39,7 +39,9 @@ class Reach:
         self.context, self.window, self.matrix = context, window, matrix
         self.inner, self.outer = matrix.contiguous, 1 - matrix.contiguous
         self.bits, self.word = matrix.dtype.bits, word_bytes(matrix.dtype)
-        self.start = matrix.address + matrix.locate(*window.origin)
+        # Where elements share one in memory, their distance from the window's first does not tell which.
+        self.origin = (0, 0) if matrix.block == (1, 1) else window.origin
+        self.start = matrix.address + matrix.locate(*window.origin) - matrix.locate(*self.origin)
         self.last: list[Expr | None] = []  # the last index inside the matrix, along each axis that needs clamping
         conditions = []
         for axis, (valid, size) in enumerate(zip(window.valid, window.shape, strict=True)):
@@ -126,7 +128,10 @@ class Reach:
 
     def elements(self, row: Integer, column: Integer, into: Region | None = None) -> Region:
         """One element for each lane, at the bottom of its word."""
-        position = (self.clamp(axis, index) * self.window.step[axis] for axis, index in enumerate((row, column)))
+        position = (
+            self.origin[axis] + self.clamp(axis, index) * self.window.step[axis]
+            for axis, index in enumerate((row, column))
+        )
         into = into or self.context.code.vector(UNSIGNED[self.word])
         self._issue([self._send(self.matrix.locate(*position), self.bits // 8, 1, into)])
         return into

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from gemmforge.core.expr import Expr, Integer, Level, is_power_of_two, linear, select, wrap
@@ -18,7 +18,7 @@ ZERO = immediate(0)
 _MIRRORED = {"lt": "gt", "eq": "eq", "ne": "ne"}
 
 
-def _typed(source: Source, type: str) -> Source:
+def typed(source: Source, type: str) -> Source:
     return immediate(source.value, type) if isinstance(source, Immediate) else source.view(type)
 
 
@@ -49,9 +49,13 @@ class Integers:
         return cast("Values[T]", self.values).share(key, variables, make)
 
     def assign(self, variable: Expr, value: Integer) -> None:
-        sources = self.pair(wrap(value)) if variable.wide else (self.word(value),)
+        self.store(variable, self.pair(wrap(value)) if variable.wide else (self.word(value),))
+
+    def store(self, variable: Expr, sources: Sequence[Source]) -> None:
+        """Gives a variable its one or two dwords."""
         if variable.detail not in self.variables:
-            self.variables[variable.detail] = self.code.scalar("q" if variable.wide else "d")
+            new = self.code.vector if variable.level == Level.LANE else self.code.scalar
+            self.variables[variable.detail] = new("q" if variable.wide else "d")
         for half, source in zip(halves(self.variables[variable.detail]), sources, strict=False):
             self.code.emit("mov", half, source)
         self.values.forget(variable.variables)
@@ -77,7 +81,7 @@ class Integers:
         """Writes a value to a given place, with its last addition if it ends in one."""
         (offset, terms), long = value.terms(), target.size == 8
         if len(terms) + bool(offset) < 2 or (long and not self.code.chip.wide):
-            return self._join(self.pair(value), target) if long else self.code.emit("mov", target, self.word(value))
+            return self.join(self.pair(value), target) if long else self.code.emit("mov", target, self.word(value))
         sources = map(self._addend if long else self._signed_word, self._peel(value))
         return self.code.emit("add", target, *sorted(sources, key=lambda each: isinstance(each, Immediate)))
 
@@ -110,7 +114,11 @@ class Integers:
         left, right = condition.args
         if left.wide or right.wide:
             low, high = self.pair(left - right)
-            return condition.op, self._in_register(high if condition.op == "lt" else self._op("or", low, high)), ZERO
+            return (
+                condition.op,
+                self._in_register(high if condition.op == "lt" else self.combine("or", low, high)),
+                ZERO,
+            )
         if left.op == "const":
             return _MIRRORED[condition.op], self.word(right), self.word(left)
         return condition.op, self.word(left), self.word(right)
@@ -134,17 +142,17 @@ class Integers:
                 if len(args) == 1 and not value.detail[0]:
                     return self._product(args[0], wrap(value.detail[1]))
                 left, right = map(self._signed_word, self._peel(value))
-                return self._op("add", left, right)
+                return self.combine("add", left, right)
             case "mul":
                 return self._product(*args)
             case "div":
                 return self._quotient(args[0], args[1].lo.bit_length() - 1)[0]
             case "mod":
-                return self._op("and", self.word(args[0]), self.word(args[1] - 1))
+                return self.combine("and", self.word(args[0]), self.word(args[1] - 1))
             case "and" | "or" | "xor":
-                return self._op(value.op, self.word(args[0]), self.word(args[1]))
+                return self.combine(value.op, self.word(args[0]), self.word(args[1]))
             case "min" | "max" if not args[0].wide and not args[1].wide:
-                return self._op("sel", self.word(args[0]), self.word(args[1]), "lt" if value.op == "min" else "ge")
+                return self.combine("sel", self.word(args[0]), self.word(args[1]), "lt" if value.op == "min" else "ge")
             case "min" | "max":
                 return self.word(_as_select(value))
             case "lt" | "eq":
@@ -162,7 +170,7 @@ class Integers:
             return halves(home)
         if _fits(value):
             low = self.word(value)
-            return low, ZERO if value.lo >= 0 else self._op("asr", low, immediate(31))
+            return low, ZERO if value.lo >= 0 else self.combine("asr", low, immediate(31))
         args = value.args
         match value.op:
             case "bounded":
@@ -185,9 +193,9 @@ class Integers:
                 return self._choose(args[0], a, c), self._choose(args[0], b, d)
         name, second = ("and", args[1] - 1) if value.op == "mod" else (value.op, args[1])
         (a, b), (c, d) = self.pair(args[0]), self.pair(second)
-        return self._op(name, a, c), self._op(name, b, d)
+        return self.combine(name, a, c), self.combine(name, b, d)
 
-    def _op(self, name: str, left: Source, right: Source, test: str = "") -> Source:
+    def combine(self, name: str, left: Source, right: Source, test: str = "") -> Source:
         if name not in ("shl", "shr", "asr") and isinstance(left, Immediate):
             left, right = right, left
         if right == ZERO and name != "sel" and not (isinstance(left, Region) and left.negated):
@@ -209,11 +217,13 @@ class Integers:
     def _product(self, left: Expr, right: Expr) -> Source:
         if right.op == "const" and is_power_of_two(right.lo):
             return (
-                self._op("shl", self.word(left), immediate(right.lo.bit_length() - 1)) if right.lo < 1 << 32 else ZERO
+                self.combine("shl", self.word(left), immediate(right.lo.bit_length() - 1))
+                if right.lo < 1 << 32
+                else ZERO
             )
         for first, second in ((left, right), (right, left)):  # the multiplier takes 32 bits by 16
             if first.op != "const" and second.lo >= -(1 << 15) and second.hi < 1 << 15:
-                return self.code.compute("mul", self.word(first), _typed(self.word(second), "w"))
+                return self.code.compute("mul", self.word(first), typed(self.word(second), "w"))
         return self.multiply(self.word(left), self.word(right), high=False)
 
     def multiply(self, left: Source, right: Source, high: bool) -> Region:
@@ -230,33 +240,35 @@ class Integers:
         high: Source
         if right.op == "const" and is_power_of_two(right.lo) and right.lo < 1 << 32:
             shift = right.lo.bit_length() - 1
-            high = self._op("shr", a, immediate(32 - shift))
-            high = high if b == ZERO else self._op("or", high, self._op("shl", b, immediate(shift)))
-            return self._op("shl", a, immediate(shift)), high
+            high = self.combine("shr", a, immediate(32 - shift))
+            high = high if b == ZERO else self.combine("or", high, self.combine("shl", b, immediate(shift)))
+            return self.combine("shl", a, immediate(shift)), high
         high = self.multiply(a, c, high=True)
         for x, y in ((a, d), (b, c)):
-            high = high if ZERO in (x, y) else self._op("add", high, self.multiply(x, y, high=False))
+            high = high if ZERO in (x, y) else self.combine("add", high, self.multiply(x, y, high=False))
         return self._product(left, right), high
 
     def _quotient(self, value: Expr, shift: int) -> Pair:
         """By a power of two. The high half is right only if the value itself takes two."""
         name = "shr" if value.lo >= 0 else "asr"
         if _fits(value):
-            return self._op(name, self.word(value), immediate(min(shift, 31))), ZERO
+            return self.combine(name, self.word(value), immediate(min(shift, 31))), ZERO
         low, high = self.pair(value)
         if shift >= 32:
-            return self._op(name, high, immediate(shift - 32)), ZERO
-        low = self._op("or", self._op("shr", low, immediate(shift)), self._op("shl", high, immediate(32 - shift)))
-        return low, self._op(name, high, immediate(shift))
+            return self.combine(name, high, immediate(shift - 32)), ZERO
+        low = self.combine(
+            "or", self.combine("shr", low, immediate(shift)), self.combine("shl", high, immediate(32 - shift))
+        )
+        return low, self.combine(name, high, immediate(shift))
 
     def _long(self, value: Expr) -> Region:
         def make() -> Region:
             pair = self.pair(value)
-            return _whole(pair) or self._join(pair, self.code.like(pair, "q"))
+            return _whole(pair) or self.join(pair, self.code.like(pair, "q"))
 
         return self.shared((value, "long"), value.variables, make)
 
-    def _join(self, pair: Pair, target: Region) -> Region:
+    def join(self, pair: Pair, target: Region) -> Region:
         for half, source in zip(halves(target), pair, strict=True):
             self.code.emit("mov", half, source)
         return target
@@ -267,7 +279,7 @@ class Integers:
             return self._long(value)
         type = "d" if value.lo < 0 else "ud"
         if value.level < Level.LANE:
-            return _typed(self.word(value), type)
+            return typed(self.word(value), type)
 
         def spread() -> Region:
             return self.into(self.code.vector("q").view("d"), value).view(type)
@@ -294,8 +306,8 @@ class Integers:
         code, (a, b), (c, d), (low, high) = self.code, left, right, halves(result)
         code.emit("add", low, a, c)
         carry = code.like([low])
-        code.group([code.compare("lt", low.view("ud"), _typed(c, "ud"), code.op("", low).lanes, carry.view("ud"))])
-        code.emit("add", high, -carry, self._op("add", b, d))
+        code.group([code.compare("lt", low.view("ud"), typed(c, "ud"), code.op("", low).lanes, carry.view("ud"))])
+        code.emit("add", high, -carry, self.combine("add", b, d))
         return result
 
 

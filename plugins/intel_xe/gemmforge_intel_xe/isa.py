@@ -106,14 +106,10 @@ class Op(NamedTuple):
     test: str = ""  # a condition modifier, which writes `flag` unless this is a sel
     flag: int | None = None  # in units of 16 bits
     predicated: bool = False
-    function: int | str = 0  # bfn's table, sync's kind or jmpi's label
+    function: int | str = 0  # bfn's table, the kind of math or sync, or jmpi's label
     message: Message | None = None
     options: tuple[str, ...] = ()
     waits: Waits = Waits()
-
-    @property
-    def out_of_order(self) -> bool:
-        return self.name == "send" or self.name in MATRIX
 
     def extents(self, grf: int) -> list[int]:
         """The bytes that the destination and each source span."""
@@ -147,7 +143,7 @@ def text(op: Op, grf: int) -> str:
         tokens = [f"${i}" for each in op.sources if isinstance(each, Immediate) for i in _ones(each.value)]
         operands = [f"({','.join(tokens)})" if tokens else "null"]
     else:
-        name += f".0x{op.function:X}" if name == "bfn" else ""
+        name += f".0x{op.function:X}" if name == "bfn" else f".{op.function}" * (name == "math")
         operands = [f"({op.test}){flag or 'f0.0'}"] * bool(op.test)
         operands += [_operand(op, place, each, grf) for place, each in enumerate((op.destination, *op.sources), -1)]
     pipe, distance, token, mode = op.waits

@@ -3,6 +3,7 @@
 from gemmforge_intel_xe.isa import Message
 
 LOAD, LOAD_2D, STORE, STORE_2D = 0, 3, 4, 7
+ATOMICS = {"max": 0x0F, "add": 0x13}  # of signed integers, and of floats
 CACHES = {1: 0x80000, 3: 0x40000}  # keep the lines in L1 and L3, or in L3 alone
 VNNI, TRANSPOSED = 1 << 7, 1 << 15
 VECTORS = (1, 2, 3, 4, 8, 16, 32, 64)
@@ -18,7 +19,7 @@ ARGUMENTS = 255  # the binding table's index for the space that holds a kernel's
 
 def _message(unit: str, operation: int, fields: int, addresses: int, grfs: int) -> Message:
     descriptor = operation | fields | addresses << 25
-    if operation in (STORE, STORE_2D):
+    if operation in (STORE, STORE_2D, *ATOMICS.values()):
         return Message(unit, descriptor, grfs)
     return Message(unit, descriptor | min(grfs, 31) << 20)
 
@@ -51,6 +52,10 @@ def arguments(length: int, grf: int) -> Message:
 
 def block_2d(operation: int, size: int, order: int, grfs: int, cache: int = 0) -> Message:
     return _message("ugm", operation, (size.bit_length() - 1) << 9 | order | CACHES.get(cache, 0), 1, grfs)
+
+
+def is_atomic(message: Message) -> bool:
+    return message.unit == "ugm" and message.descriptor & 63 in ATOMICS.values()
 
 
 def displaced(message: Message, x: int, y: int | None = None) -> Message:

@@ -9,14 +9,14 @@ from gemmforge.machine.program import Pipe
 from gemmforge_intel_xe.chips import DEPTH, ROWS, opcode
 from gemmforge_intel_xe.code import immediate
 from gemmforge_intel_xe.context import Context
-from gemmforge_intel_xe.isa import ELEMENTS, MATRIX, Op, Region
+from gemmforge_intel_xe.isa import ELEMENTS, MATRIX, NULL, Op, Region
 
 _LONGEST_RUN = 16
 
 
 @functools.cache
 def _pipe(cycles: int) -> Pipe:
-    return Pipe("matrix", issue=2, latency=cycles + 32, interval=cycles, matrix=True)
+    return Pipe("matrix", issue=2, latency=cycles + 32, interval=cycles, matrix=True, early_write=True)
 
 
 def multiply(context: Context, op: ir.Mma) -> None:
@@ -35,13 +35,17 @@ def multiply(context: Context, op: ir.Mma) -> None:
         )
 
     word = context.spreads[0].word
-    products = [(context.sums(i, j).view(types[2], stride=1), y, x) for j, y in runs[1] for i, x in runs[0]]
+    products = [(context.sums(op.accumulator, i, j).view(types[2]), y, x) for j, y in runs[1] for i, x in runs[0]]
     # Shorter runs let reads of SLM, which are quick, reuse the registers of fragments sooner.
     longest = _LONGEST_RUN // (2 if Route.STAGED in context.program.strategy.routes else 1)
     for start in range(0, len(products), longest):
         run = products[start : start + longest]
         if name in MATRIX:
-            ops = [Op(name, lanes, sources[0], sources) for sources in run]
+            ops = [
+                Op(name, lanes, sums, (NULL.view(sums.type) if sums in context.cleared else sums, *factors))
+                for sums, *factors in run
+            ]
+            context.cleared -= {sums for sums, *_ in run}
         else:
             ops = [
                 Op(name, lanes, row, (row, second.view(skip=k * lanes), first.view(skip=i * DEPTH + k, stride=0)))
@@ -58,7 +62,7 @@ def mask(context: Context, op: ir.Mask) -> None:
     assert op.fragment.operand
     axis, code = op.fragment.operand.axis, context.code
     spread, image = context.spreads[axis], context.image(op.fragment)
-    valid = maximum(minimum(op.valid, op.fragment.shape[1]), 0) * spread.bits
+    valid = maximum(minimum(op.valid, op.fragment.shape[1]), 0) * op.fragment.dtype.bits
     for offset in range(0, context.image_bytes(op.fragment), code.grf):
         word = context.place(axis, (offset // 4 + context.lane) // (spread.word // 4))[1]
         bits = maximum(minimum(valid - word * 8 * spread.word, 32), 0)

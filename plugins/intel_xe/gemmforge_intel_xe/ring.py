@@ -36,15 +36,16 @@ class Ring:
                 self.starts[operand.name] = self.slot_bytes
                 self.slot_bytes += operand.shape[0] * operand.shape[1] * operand.matrix.dtype.bits // 8
         self.length = self.slot_bytes * context.program.strategy.stages
-        self.signals = False
-        self._staged: dict[ir.Fragment, ir.Window] = {}
+        self.total = self.length + context.program.scratch  # which lies behind the ring
+        self.signals, self._staged = False, context.staged
         # Tokens: every access follows the last barrier, and the fence follows the writes.
         self._barrier, self._fence = context.code.program.token(), context.code.program.token()
+        self.tokens = [self._barrier, self._fence]
 
     def staging(self, fragment: ir.Fragment, reach: Reach) -> Iterator[tuple[_Share, list[Region]]]:
         """Each round's share, and the registers of each of its lines."""
         assert fragment.operand
-        for number, share in enumerate(self._shares(fragment.operand)):
+        for number, share in enumerate(self._shares(fragment.operand, fragment.shape[0])):
             length = reach.raw_words(share.words) * reach.word * self.context.lanes
             yield share, [self.context.registers((fragment, number, i), length) for i in range(len(share.lines))]
 
@@ -57,9 +58,9 @@ class Ring:
         rounds = self.staging(fragment, reach)
         return [(each, reach.raw_words(share.words) * vector) for share, lines in rounds for each in lines]
 
-    def _shares(self, operand: ir.Operand) -> Iterator[_Share]:
+    def _shares(self, operand: ir.Operand, rows: int) -> Iterator[_Share]:
         context, spread = self.context, self.context.spreads[operand.axis]
-        rows, words, lanes = operand.shape[0], operand.shape[1] // spread.packed, context.lanes
+        words, lanes = operand.shape[1] // spread.packed, context.lanes
         # Off k, a lane takes a word's worth of lines, so that it can turn them into words along k by itself.
         lines, length, deep = (rows, words, 1) if operand.k_major else (words, rows // spread.packed, spread.packed)
         count = (DEPTH if operand.k_major else VECTOR) // spread.word
@@ -107,9 +108,9 @@ class Ring:
         return turned
 
     def _locate(self, view: ir.View, row: Integer, word: Integer) -> Expr:
-        """The address in SLM of a word of the tile."""
+        """The address in SLM of a word of a view that has all the tile's columns."""
         spread = self.context.spreads[view.operand.axis]
-        at = spread.image.locate(wrap(row), wrap(word) % spread.words)
+        at = spread.image.locate(wrap(row) + view.origin[0], wrap(word) % spread.words)
         return self._image(view, wrap(word) // spread.words, at["wave"], at["half"]) + wrap(at["offset"]) * spread.word
 
     def _image(self, view: ir.View, depth: Integer, wave: Integer, half: Integer) -> Expr:
@@ -137,27 +138,27 @@ class Ring:
                 )
             else:
                 message = messages.scattered("slm", messages.STORE, word, count)
-            send = self._send(message, first, not whole, None, data.view(skip=done * vector))
+            send = self.send(message, first, not whole, None, data.view(skip=done * vector))
             ops = self.code.guarded(context.integers.compare(exists, context.lanes), [send])
-            self.code.group(ops, SHARED, [self._barrier, self._fence])
+            self.code.group(ops, SHARED, self.tokens)
             done += count
 
     def read(self, op: ir.Read) -> None:
         view, context = op.source, self.context
         spread, image = context.spreads[view.operand.axis], context.image(op.destination)
-        depth = view.origin[1] // spread.packed // spread.words
+        depth = (view.origin[1] + view.skip) // spread.packed // spread.words
         start = self._image(view, depth, context.wave_along(view.operand.axis), context.wave % 2)
         start += spread.atoms(view.origin[0]) * spread.atom_bytes
         done, total = 0, context.image_bytes(op.destination)
         while done < total:
             length = min(1 << (total - done).bit_length() - 1, messages.BLOCK_GRFS * self.code.grf)
             message = messages.block("slm", messages.LOAD, length, self.code.grf)
-            self.code.group([self._send(message, start + done, False, image.view(skip=done))], SHARED, [self._barrier])
+            self.code.group([self.send(message, start + done, False, image.view(skip=done))], SHARED, [self._barrier])
             done += length
 
-    def _send(self, message: Message, at: Expr, lanes: bool, result: Region | None, data: Region | None = None) -> Op:
+    def send(self, message: Message, at: Expr, lanes: bool, result: Region | None, data: Region | None = None) -> Op:
         code, integers = self.code, self.context.integers
-        if code.chip.immediate_offsets and (base := at.split()[0]).lo >= 0:
+        if code.chip.immediate_offsets and (base := at.split()[0]).lo >= 0 and at.split()[1] % 4 == 0:
             at, message = base, messages.displaced(message, at.split()[1])
 
         def make() -> Region:
@@ -183,7 +184,7 @@ class Ring:
             return self.code.emit("mov", header.view(skip=10), threads, lanes=2).view(skip=-10, stride=0)
 
         self.signals, home = True, self._receipt().home
-        receipt = home.units if self.length and isinstance(home, Register) else ()
+        receipt = home.units if self.total and isinstance(home, Register) else ()
         header = self.context.integers.shared("barrier", frozenset(), make)
         self.code.group([self.code.send(messages.SIGNAL, None, header)], GATEWAY, receipt, [self._barrier])
 

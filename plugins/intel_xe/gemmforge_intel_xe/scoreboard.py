@@ -17,7 +17,7 @@ from gemmforge_intel_xe import messages
 from gemmforge_intel_xe.chips import LARGE_FILE, Chip
 from gemmforge_intel_xe.isa import CONTROL, DRAIN, MATRIX, Immediate, Op, Region, Waits
 
-_SAFE_AFTER = {"F": 11, "I": 11, "L": 15}  # later instructions of the same pipe
+_SAFE_AFTER = {"F": 11, "I": 11, "L": 15, "M": 19}  # later instructions of the same pipe
 _FARTHEST = 7
 _FLAGS = 4  # the lowest bits of a set
 _SHARED = 1 << _FLAGS  # stands for the reads and fences of SLM, which a barrier's signal waits for
@@ -67,6 +67,7 @@ class _Tokens:
         far = min(max(units[True], spare - units[False], 2), spare - 1 - 3 * (units[False] > 1))
         near = count - far
         self.systolic = itertools.cycle(range(count // 4))
+        self.math = itertools.cycle(range(count // 4))  # which seldom runs beside products
         self.near, self.far = itertools.cycle(range(count // 4, near)), itertools.cycle(range(near, count))
         self.of_sends = range(count // 4, count)
         self.sums: dict[int, int] = {}
@@ -74,6 +75,8 @@ class _Tokens:
     def take(self, op: Op) -> int:
         if op.message:
             return next(self.far if op.message.unit == "ugm" else self.near)
+        if op.name == "math":
+            return next(self.math)
         if op.destination.offset not in self.sums:
             self.sums[op.destination.offset] = next(self.systolic)
         return self.sums[op.destination.offset]
@@ -108,14 +111,18 @@ def _steps(ops: Sequence[Op], chip: Chip, tokens: _Tokens) -> Iterator[_Step]:
         yield _Step(chain, functools.reduce(_Use.__or__, (_use(op, chip) for op in ops)), None, tokens.take(ops[0]))
         return
     for op in ops:
-        yield _Step([op], _use(op, chip), _pipe(op, chip), tokens.take(op) if op.out_of_order else None)
+        yield _Step([op], _use(op, chip), _pipe(op, chip), tokens.take(op) if _out_of_order(op, chip) else None)
+
+
+def _out_of_order(op: Op, chip: Chip) -> bool:
+    return op.name in ("send", *MATRIX) or (op.name == "math" and not chip.wide)
 
 
 def _pipe(op: Op, chip: Chip) -> str | None:
-    if op.out_of_order or op.name in ("jmpi", "sync"):
+    if _out_of_order(op, chip) or op.name in ("jmpi", "sync"):
         return None
     type = op.destination.type
-    return "L" if type == "df" else "F" if type in ("f", "hf", "bf") else "I"
+    return "M" if op.name == "math" else "L" if type == "df" else "F" if type in ("f", "hf", "bf") else "I"
 
 
 def _use(op: Op, chip: Chip) -> _Use:
@@ -201,7 +208,9 @@ def _place(
     own, syncs = wait, []
     groups = {"dst": sorted(landed), "src": sorted(read)}
     if token is not None and not rest:
-        if head.name in MATRIX and distances:
+        if head.name == "math" and wait.pipe == "F":  # beside a token, a distance counts in the sources' pipe
+            own = wait._replace(pipe="")
+        elif not head.message and distances:
             own, syncs = Waits(), [Op("sync", 1, function="nop", waits=wait)]
         elif distances and not (chip.wide and wait.pipe in "FI"):
             own = wait = wait._replace(pipe="A")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-
-from gemmforge.core import ir
+from gemmforge.core import ir, lanes
 from gemmforge.core.launch import Launch
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Instruction, Program, Register
-from gemmforge_intel_xe import gather, messages, multiply
-from gemmforge_intel_xe.chips import SMALL_FILE, opcode
+from gemmforge_intel_xe import epilogue, expansion, gather, messages, multiply
+from gemmforge_intel_xe.chips import ROWS, SMALL_FILE, opcode
 from gemmforge_intel_xe.code import GLOBAL, Item, immediate
-from gemmforge_intel_xe.context import Context
+from gemmforge_intel_xe.context import ARGUMENT_BLOCK, Context
 from gemmforge_intel_xe.isa import CONTROL, DRAIN, Immediate, Region
+from gemmforge_intel_xe.lanes import Lanes, Operation
 from gemmforge_intel_xe.ring import Ring
 from gemmforge_intel_xe.zebin import argument_places
 
@@ -23,19 +22,21 @@ class Selector(Context):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.ring, strategy, name = Ring(self), program.strategy, program.target.name
-        if self.ring.length > program.target.shared_bytes:
-            raise Refusal(
-                f"its ring takes {self.ring.length} bytes of SLM, and there are {program.target.shared_bytes}"
-            )
+        self.each_lane = Lanes(self, self.ring)
+        if self.ring.total > program.target.shared_bytes:
+            raise Refusal(f"it takes {self.ring.total} bytes of SLM, and there are {program.target.shared_bytes}")
         if self.waves > self.chip.threads(SMALL_FILE) or strategy.cluster != (1, 1):
             raise Refusal(f"{name} has no clusters, and at most {self.chip.threads(SMALL_FILE)} threads in a workgroup")
         if program.operands and opcode(program.atom) == "dpasw" and strategy.waves[1 - self.first] % 2:
             raise Refusal("dpasw pairs up threads along its second operand, so their number there must be even")
+        if strategy.teams > 1 and self.team % 2 and not self.chip.wide:
+            raise Refusal(f"{name} fuses threads in pairs, which have to be in one team")
 
     def select(self) -> tuple[Launch, Program]:
         code, variables = self.code, self.integers.variables
         code.emit("or", CONTROL, CONTROL.view(stride=0), immediate(self.chip.denormals, "ud"), lanes=1)
         variables["wave"] = code.compute("mov", self.header.view("ub", 8, 0))
+        variables["team"] = self.integers.register(self.wave // self.team)
         variables[ir.WORKGROUP.detail] = self.header.view("d", 4, 0)
         counting = code.emit("mov", code.vector("uw"), Immediate(0x76543210, "uv"), lanes=8)
         if self.lanes > 8:
@@ -53,9 +54,10 @@ class Selector(Context):
         block = code.compute("and", self.header.view(stride=0), immediate(-_ARGUMENT_GRAIN, "ud"), type="ud")
         done, end = 0, end + -end % _ARGUMENT_GRAIN
         while done < end:
-            length = 1 << (end - done).bit_length() - 1
+            length = min(1 << (end - done).bit_length() - 1, ARGUMENT_BLOCK)
+            scalars = self.argument_blocks[done // ARGUMENT_BLOCK].view(skip=done % ARGUMENT_BLOCK)
             address = code.emit("add", code.vector("ud").view(stride=0), block, immediate(done, "ud"))
-            send = code.send(messages.arguments(length, code.grf), self.argument_registers.view(skip=done), address)
+            send = code.send(messages.arguments(length, code.grf), scalars, address)
             code.group([send], GLOBAL)
             done += length
 
@@ -71,17 +73,24 @@ class Selector(Context):
     def _nested(self, block: ir.Block, changing: frozenset[str] = frozenset(), sealed: bool = True) -> list[Item]:
         with self.integers.values.block(ir.assigned(block) | changing, sealed) as items:
             ops = _loads_first(block)
+            self.cleared.clear()
             for op, following in zip(ops, (*ops[1:], None), strict=False):
                 if not (isinstance(op, ir.Acquire) and isinstance(following, ir.Wait)):  # one barrier serves both
-                    self._operation(op)
+                    for each in expansion.split(self, op) if self.program.atom.burst > 1 else [op]:
+                        self._operation(each)
+            self.cleared.clear()
         return items
 
     def _operation(self, op: ir.Op) -> None:
+        if isinstance(op, ir.Computing):
+            self.cleared.clear()
+        if isinstance(op, Operation):
+            return self.each_lane.select(op)
         match op:
             case ir.Note():
                 self.code.start(self.code.new_block(op.text.replace(" ", "_"), op.text))
             case ir.Assign():
-                self.integers.assign(op.variable, op.value)
+                self.integers.assign(op.variable, self.own(op.value))
             case ir.If():
                 self._if(op)
             case ir.Loop():
@@ -97,6 +106,13 @@ class Selector(Context):
                 op.operand.edge.select(self, op)
             case ir.Store():
                 op.edge.select(self, op)
+            case ir.Compute():
+                epilogue.compute(self, op)
+            case lanes.Elements():
+                items = self._nested(self.each_lane.elements(op))
+                self.code.sink().extend(items)
+            case expansion.Expand():
+                expansion.expand(self, op)
             case ir.Write():
                 self.ring.write(op)
             case ir.Read():
@@ -113,12 +129,13 @@ class Selector(Context):
                 self._zero(op.fragment)
             case _:
                 raise Refusal(f"{self.program.target.name} has no instructions for {type(op).__name__}")
+        return None
 
     def _zero(self, fragment: ir.Fragment) -> None:
         if fragment.operand is None:
-            first, second = self.spreads[:: -1 if self.first else 1]
-            for i, j in itertools.product(range(first.atoms(first.rows)), range(second.atoms(second.rows))):
-                self.code.fill(self.sums(i, j), self.sums_bytes)
+            for i, j in self.atoms(fragment.shape):
+                self.code.fill(self.sums(fragment, i, j), ROWS * self.lanes * fragment.dtype.size)
+                self.cleared.add(self.sums(fragment, i, j))
         elif staging := self.ring.holding(fragment):
             for registers, length in staging:
                 self.code.fill(registers, length)
@@ -128,7 +145,7 @@ class Selector(Context):
     def _if(self, op: ir.If) -> None:
         code = self.code
         otherwise, end = code.new_block("else"), code.new_block("endif")
-        code.jump(otherwise if op.otherwise else end, self.integers.compare(op.condition, 1, holds=False))
+        code.jump(otherwise if op.otherwise else end, self.integers.compare(self.own(op.condition), 1, holds=False))
         loop, self.loop = self.loop, None
         then = self._nested(op.then)
         code.sink().extend(then)
@@ -146,9 +163,10 @@ class Selector(Context):
         innermost = not any(isinstance(each, ir.Loop) for each in ir.walk(op.body))
         # Without SLM, a barrier keeps the threads near enough to profit from each other's prefetches.
         paced = innermost and not self.ring.length and self.waves > 1 and any(self.program.strategy.lookahead)
+        paced &= any(isinstance(each, ir.Mma) for each in ir.walk(op.body))
         top, end = code.new_block(f"{name}_loop"), code.new_block(f"{name}_done")
-        integers.assign(op.variable, op.start)
-        counter, stop, step = integers.variables[name], integers.word(op.stop), integers.word(op.step)
+        integers.assign(op.variable, self.own(op.start))
+        counter, (stop, step) = integers.variables[name], (integers.word(self.own(x)) for x in (op.stop, op.step))
         code.jump(end, code.compare("ge", counter, stop, 1))
         with integers.values.block(frozenset(), sealed=True) as items:
             integers.moving, self.loop = (ir.assigned((op,)), op) if innermost else (frozenset(), None)

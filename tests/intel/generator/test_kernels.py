@@ -67,7 +67,9 @@ def test_iga_encodes_every_atom_as_we_do(intel, arch):
         d = (F16, BF16, F32)[number % 3] if sums == F32 else sums
         layout = "rcr" if a.bits < 8 else ("rcr", "rrr", "crr")[number % 3]
         problem, (m, n, k) = Problem(a, b, d, d, None, sums, layout), atom.shape
-        wishes = f"atom={atom.name},swap=no,tile={m}x{2 * n}x{k},waves=1x2,routes=registers,remainders=general"
+        wishes = (
+            f"atom={atom.name},swap=no,tile={m}x{2 * n}x{k * atom.burst},waves=1x2,routes=registers,remainders=general"
+        )
         wishes += ",edges=masks" * (number > 2) + ",warm=yes,lookahead=1/2" * (number < 2)
         module = entry(arch, (ALIGNED, UNALIGNED, NOTHING)[number // 2 % 3], wishes, problem).module
         assert intel.assemble(module.assembly, arch).replace(b"\0", b"") == b"".join(

@@ -29,6 +29,8 @@ def check(kernel: Kernel) -> Iterator[tuple[int, str]]:
             yield at, f"the kernel has only {count} registers"
         if instruction.is_dpas and not kernel.stated("has_dpas"):
             yield at, "the kernel does not declare has_dpas"
+        if message and message.is_atomic and not kernel.stated("has_global_atomics"):
+            yield at, "the kernel does not declare has_global_atomics"
         if message and message.operation == "barrier" and not kernel.stated("barrier_count"):
             yield at, "the kernel declares no barrier"
         # Intel's compiler wants the last 16 registers, and oneDNN uses r127 in both modes.

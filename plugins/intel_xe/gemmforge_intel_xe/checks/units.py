@@ -49,9 +49,10 @@ def _access(message: Message, lanes: int, chip: Chip) -> Iterator[str]:
         addresses = min(max(addresses, message.lengths[1]), message.address_bytes // 4)
     if data > 8:
         yield "a message carries 8 registers of data at most"
-    wanted = (
-        (0, addresses, data) if message.operation == "store" else (0 if message.is_prefetch else data, addresses, 0)
-    )
+    if message.is_atomic and message.transposed:
+        yield "an atomic has an address for each lane"
+    loads = message.operation == "load"
+    wanted = (0 if message.is_prefetch else data, addresses, 0) if loads else (0, addresses, data)
     if message.lengths != wanted:
         yield f"the lengths of its destination, addresses and data are {message.lengths}, not {wanted}"
 
@@ -63,7 +64,7 @@ def _send(instruction: Instruction, message: Message, chip: Chip) -> Iterator[st
         yield "EOT goes with the gateway's end-of-thread message"
     if any(message.offset) and not chip.immediate_offsets:
         yield f"{chip.name} has no immediate offsets"
-    if message.operation in ("load", "store"):
+    if message.operation in ("load", "store") or message.is_atomic:
         yield from _access(message, instruction.lanes, chip)
     elif message.operation == "oword" and chip.wide:
         yield f"{chip.name} has no legacy data port"

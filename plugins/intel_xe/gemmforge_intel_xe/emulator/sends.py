@@ -23,6 +23,14 @@ def _arguments(bunch: Bunch, addresses: Array, width: int) -> Array:
     return data
 
 
+def _update(bunch: Bunch, message: Message, addresses: Array, data: Array) -> None:
+    function, kind = (np.add, "f") if message.operation == "atomic add" else (np.maximum, "i")
+    distinct, which = np.unique(addresses, return_inverse=True)
+    words = bunch.world.memory.gather(distinct, 4).view(kind).ravel()
+    function.at(words, which, data.view(kind))
+    bunch.world.memory.scatter(distinct, words)
+
+
 def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
     (destination, payload, source), token = instruction.operands, instruction.annotation.token
     lanes = 1 if message.transposed else instruction.lanes
@@ -30,7 +38,8 @@ def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
     start, registers = (source.start, message.lengths[2]) if source.stored else (destination.start, message.lengths[0])
     where = payload.start + 8 * (message.operation == "oword")
     # Intel's compiler loads single dwords from any address, and vectors only from aligned ones.
-    alignment = 16 if message.operation == "oword" else element if vector > 1 or message.transposed else 1
+    whole = vector > 1 or message.transposed or message.is_atomic
+    alignment = 16 if message.operation == "oword" else element if whole else 1
 
     def places(bunch: Bunch) -> Array:
         """The data's registers, as threads × lanes × vector."""
@@ -53,6 +62,10 @@ def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
         used = addresses if enabled is None else addresses[enabled]
         if alignment > 1 and np.bitwise_or.reduce(used, axis=None) % alignment:
             raise CheckFailed(f"an address is not a multiple of {alignment}")
+        if message.is_atomic:
+            data = places(bunch)[..., 0]
+            _update(bunch, message, used.ravel(), (data if enabled is None else data[enabled]).ravel())
+            return
         if message.operation == "store":
             data = places(bunch).astype(f"u{element}", order="C")
             if message.target == "slm":

@@ -5,7 +5,7 @@ import attrs
 from gemmforge.errors import CheckFailed
 
 _TARGETS = {3: "gateway", 10: "dc0", 14: "slm", 15: "ugm"}
-_OPERATIONS = {0: "load", 3: "load2d", 4: "store", 7: "store2d", 0x1F: "fence"}
+_OPERATIONS = {0: "load", 3: "load2d", 4: "store", 7: "store2d", 0x0F: "atomic max", 0x13: "atomic add", 0x1F: "fence"}
 _DATA = {0: (1, 1), 1: (2, 2), 2: (4, 4), 3: (8, 8), 4: (1, 4), 5: (2, 4)}
 _VECTORS = (1, 2, 3, 4, 8, 16, 32, 64)
 
@@ -13,7 +13,7 @@ _VECTORS = (1, 2, 3, 4, 8, 16, 32, 64)
 @attrs.frozen
 class Message:
     target: str  # gateway, slm, ugm, or `arguments` for the block that holds the kernel's payload
-    operation: str  # load, store, load2d, store2d, fence, barrier, end, or oword for a legacy block read
+    operation: str  # load, store, load2d, store2d, fence, barrier, end, an atomic, or oword for a legacy block read
     lengths: tuple[int, int, int]  # registers of the destination, the addresses and the stored data
     descriptor: int
     extended: int
@@ -24,6 +24,11 @@ class Message:
     transposed: bool = False
     vnni: bool = False
     offset: tuple[int, ...] = (0,)  # bytes; or x and y, in elements
+
+    @property
+    def is_atomic(self) -> bool:
+        """The sum of floats or the maximum of signed integers, on dwords of global memory, returning nothing."""
+        return self.operation.startswith("atomic")
 
     @property
     def is_prefetch(self) -> bool:
@@ -59,6 +64,6 @@ def describe(function: int, descriptor: int, extended: int) -> Message:
         raise unknown
     if (target, operation, model, extended, address) == ("ugm", "load", 3, 0xFF000000, 4):
         return Message("arguments", operation, *plain, address, *data, vector, transposed)
-    if model:
+    if model or (operation.startswith("atomic") and (target, data, vector, returned) != ("ugm", (4, 4), 1, 0)):
         raise unknown
     return Message(target, operation, *plain, address, *data, vector, transposed, offset=(signed(extended >> 12, 20),))
