@@ -127,6 +127,8 @@ class Transpose(Realign):
     def refusal(self, access: Access) -> str | None:
         if access.name == "d" or access.dtype.bits not in (8, 32):
             return "it serves 8-bit and 32-bit operands only"
+        if access.name == "a" and access.problem.batching.groups:
+            return "groups are ranges of A's rows"
         return "it serves consecutive rows" if access.step > 1 else None
 
     def adapt(self, access: Access) -> Access:

@@ -50,15 +50,18 @@ def copy(state: State, way: Way, name: str) -> Bindings:
             values = [times(*pair) for pair in zip(values, piece.numbers(state, own["scale"]), strict=True)]
         return [code(value, dtype) for value in values]
 
-    def move(state: State, piece: Piece) -> None:
+    def read(state: State, piece: Piece) -> list[tuple[Piece, list[Formula]]]:
+        """Where in the copy which codes go."""
         places = enumerate(piece.read(state, own["order"])) if owner else ()
         singles = [column(state, piece, *each) for each in places]
         if owner == name:
-            for single, each in zip(singles, codes(state, piece), strict=True):
-                single.write(state, own["copy"], [each])
-            return
+            return [(single, [each]) for single, each in zip(singles, codes(state, piece), strict=True)]
         found = [codes(state, single)[0] for single in singles] if owner else codes(state, piece)
-        piece._replace(end=None).write(state, own["copy"], found)  # its rows have room for whole pieces
+        return [(piece._replace(end=None), found)]  # its rows have room for whole pieces
+
+    def write(state: State, found: list[tuple[Piece, list[Formula]]]) -> None:
+        for piece, each in found:
+            piece.write(state, own["copy"], each)
 
     state.decide(f"{name.upper()} is copied to {dtype} before the GEMM")
     with state.before(f"copy_{name}", sweep.grid) as body:
@@ -67,7 +70,7 @@ def copy(state: State, way: Way, name: str) -> Bindings:
         if problem.batching.pointers:
             bindings[name] = _tabulate(body, stack, sweep, own["copy"])
         with body.when(_has_rows(body, name, sweep)) as needed:
-            sweep.cases(needed, lambda state, whole: sweep.pieces(state, whole, move))
+            sweep.cases(needed, lambda state, whole: sweep.pieces(state, whole, read, write))
     return bindings
 
 
@@ -116,9 +119,12 @@ def _add(state: State, stack: Stack, source: ir.Matrix, target: ir.Matrix, reser
     with state.before(target.name, sweep.grid) as body:
         matrix, total = stack.matrix(body, sweep.at, source), lanes.let(body, lanes.zero(target.dtype))
 
-        def add(state: State, piece: Piece) -> None:
-            state.emit(lanes.Let(total, sum(piece.masked(piece.numbers(state, matrix)), total)))
+        def read(state: State, piece: Piece) -> list[Formula]:
+            return piece.masked(piece.numbers(state, matrix))
 
-        sweep.cases(body, lambda state, whole: sweep.pieces(state, whole, add))
+        def add(state: State, values: list[Formula]) -> None:
+            state.emit(lanes.Let(total, sum(values, total)))
+
+        sweep.cases(body, lambda state, whole: sweep.pieces(state, whole, read, add))
         own = stack.within(sweep.at, target) if reserved else stack.matrix(body, sweep.at, target)
         sweep.leader.write(body, own, [code(sweep.combined(body, "add", total), target.dtype)])

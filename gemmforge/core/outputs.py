@@ -4,20 +4,23 @@ import functools
 from collections.abc import Callable, Sequence
 
 from gemmforge.core import codes, ir, lanes, piles, rounding
-from gemmforge.core.expr import Expr, Level, argument, equal, maximum, round_up, variable, wrap
-from gemmforge.core.formula import Formula, apply, integer
+from gemmforge.core.expr import Expr, Level, argument, equal, maximum, minimum, round_up, variable, wrap
+from gemmforge.core.formula import Formula, apply, choose, integer
 from gemmforge.core.lanes import PASS_THREADS
+from gemmforge.core.layout import Layout
 from gemmforge.core.piles import Bindings, Stack
 from gemmforge.core.problem import MAX_GROUPS, MAX_SIZE, VECTOR, M
 from gemmforge.core.scaling import WHOLE
 from gemmforge.core.state import State
-from gemmforge.core.sweeps import ELEMENTWISE, Piece, Sweep, code
+from gemmforge.core.sweeps import ELEMENTWISE, NEIGHBOURS, Piece, Sweep, code
+from gemmforge.core.tiles import Tile
 from gemmforge.core.types import F32, I32, DType
 from gemmforge.errors import Refusal
 
 PARTS = 4 * PASS_THREADS  # workgroups that share a block which is the whole matrix
 Source = Callable[[State, Sequence[Expr]], ir.Matrix]  # the values, for a place in the stack
-Reader = Callable[[State, Piece], tuple[Piece, list[Formula]]]
+Values = tuple[Piece, list[Formula]]
+Reader = Callable[[State, Piece], Values]
 
 
 def after_gemm(state: State, dtype: DType) -> Bindings:
@@ -68,7 +71,7 @@ class _Encoder:
     def _start(self, state: State) -> None:
         first = equal(lanes.thread(), 0)
         if self.output.amax:
-            lanes.put(state, I32, piles.address("amax", F32), [lanes.zero(I32)], first)
+            clear_amax(state)
         if self.end is not None:
             groups, last = variable("groups", hi=MAX_GROUPS), lanes.let(state, lanes.zero(I32))
             with state.loop("group", 0, groups, PASS_THREADS) as (body, start):
@@ -97,7 +100,7 @@ class _Encoder:
         guard = piece.guard & (target >= 0) & (target < self.result.extents[0])
         return piece._replace(row=maximum(target, 0), guard=guard)
 
-    def _read(self, state: State, piece: Piece) -> tuple[Piece, list[Formula]]:
+    def _read(self, state: State, piece: Piece) -> Values:
         piece = self._placed(state, piece)
         return piece, piece.numbers(state, self.values)
 
@@ -105,12 +108,12 @@ class _Encoder:
         """The block's `reaches`, or those of this workgroup's part of it."""
         furthest = [lanes.let(state, lanes.zero(I32)) for _ in self.own]
 
-        def widen(state: State, piece: Piece) -> None:
-            reaches = (rounding.reaches(value.real, self.output.scaling) for value in read(state, piece)[1])
+        def widen(state: State, found: Values) -> None:
+            reaches = (rounding.reaches(value.real, self.output.scaling) for value in found[1])
             for name, *more in zip(furthest, *reaches, strict=True):
                 state.emit(lanes.Let(name, functools.reduce(_max, more, name)))
 
-        self.sweep.pieces(state, whole, widen)
+        self.sweep.pieces(state, whole, read, widen)
         return [self.sweep.combined(state, "max", each) for each in furthest]
 
     def _share(self, state: State, whole: bool, shared: Expr) -> None:
@@ -127,13 +130,13 @@ class _Encoder:
     def _fit(self, state: State, furthest: list[Formula]) -> tuple[Formula, Formula | None]:
         """Stores the block's scale and zero point, and returns the factor and the latter."""
         assert self.output.scaling
-        fit = rounding.fit(furthest, self.output.scaling, self.result.dtype)
-        factor, leader = lanes.let(state, fit.factor), self._placed(state, self.sweep.leader)
+        fit = rounding.fit(furthest, self.output.scaling, self.result.dtype, functools.partial(lanes.let, state))
+        factor, leader = fit.factor, self._placed(state, self.sweep.leader)
         leader.write(state, self.own["scale"], [fit.scale])
         if fit.zero is None:
             return factor, None
-        leader.write(state, self.own["zero"], [code(zero := lanes.let(state, fit.zero), self.own["zero"].dtype)])
-        return factor, zero
+        leader.write(state, self.own["zero"], [code(fit.zero, self.own["zero"].dtype)])
+        return factor, fit.zero
 
     def _given(self, state: State, piece: Piece) -> list[tuple[Formula | None, Formula | None]]:
         found = {part: piece.numbers(state, each) for part, each in self.own.items()}
@@ -141,10 +144,10 @@ class _Encoder:
         return list(zip(factors, found.get("zero", [None] * piece.size), strict=True))
 
     def _encode(self, state: State, whole: bool, shared: Expr | None) -> None:
-        kept: dict[Piece, tuple[Piece, list[Formula]]] = {}
+        kept: dict[Piece, Values] = {}
 
-        def read(state: State, piece: Piece) -> tuple[Piece, list[Formula]]:
-            if piece not in kept or not self.sweep.unrolled:
+        def read(state: State, piece: Piece) -> Values:
+            if piece not in kept or not self.sweep.unrolled(whole):
                 kept[piece] = self._read(state, piece)
             return kept[piece]
 
@@ -155,8 +158,8 @@ class _Encoder:
             )
         largest = lanes.let(state, lanes.zero(I32)) if self.output.amax else None
 
-        def encode(state: State, piece: Piece) -> None:
-            (piece, values), found = read(state, piece), []
+        def encode(state: State, given: Values) -> None:
+            (piece, values), found = given, []
             row = integer(piece.row) + integer(self.sweep.layer) * integer(M)
             for at, (value, (factor, zero)) in enumerate(
                 zip(values, [fitted] * piece.size if fitted else self._given(state, piece), strict=True)
@@ -168,10 +171,37 @@ class _Encoder:
                 sizes = (rounding.reaches(value.real, None)[0] for value in values)
                 state.emit(lanes.Let(largest, functools.reduce(_max, sizes, largest)))
 
-        self.sweep.pieces(state, whole, encode)
+        self.sweep.pieces(state, whole, read, encode)
         if largest is not None:
             largest = self.sweep.combined(state, "max", largest, everyone=True)
             state.emit(lanes.Atomic("max", largest, piles.address("amax", F32), equal(lanes.thread(), 0)))
+
+
+def measure(state: State, tile: Tile, values: ir.Fragment) -> None:
+    """Raises `amax` to the largest magnitude of a tile's values, while they are in registers."""
+
+    def write(layout: Layout, sums: Sequence[Formula]) -> ir.Block:
+        body, thread = state.fork(), lanes.thread(layout.size("thread"))
+        largest, own = lanes.let(body, lanes.zero(I32)), layout.coordinates(thread=thread)
+        left = [
+            lanes.let(body, integer(minimum(end, size) - x))
+            for end, size, x in zip(tile.remaining, values.shape, own, strict=True)
+        ]
+        for register, value in enumerate(sums):
+            size = rounding.reaches(value, None)[0]
+            for x, end in zip(layout.coordinates(register=register), left, strict=True):
+                size = choose("lt", int(x), end, size, 0)
+            body.emit(lanes.Let(largest, _max(largest, size)))
+        for mask in (1, 2, 4):
+            body.emit(lanes.Let(largest, _max(largest, lanes.exchange(body, largest, mask))))
+        body.emit(lanes.Atomic("max", largest, piles.address("amax", F32), equal(thread % NEIGHBOURS, 0)))
+        return body.block
+
+    state.emit(ir.Note("amax"), lanes.Elements(values, write))
+
+
+def clear_amax(state: State) -> None:
+    lanes.put(state, I32, piles.address("amax", F32), [lanes.zero(I32)], equal(lanes.thread(), 0))
 
 
 def _max(x: Formula, y: Formula) -> Formula:

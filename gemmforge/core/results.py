@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import attrs
 
-from gemmforge.core import batching, ir, lanes, matrices
+from gemmforge.core import batching, ir, lanes, matrices, outputs
 from gemmforge.core.expr import Expr, Integer, all_of, variable, wrap
 from gemmforge.core.factors import Factors
 from gemmforge.core.formula import Formula, integer, narrow
@@ -52,6 +52,10 @@ class Result:
         self.row_scale = matrices.companion(state, "row_scale", row_scale, "m") if row_scale else None
         self.by_lanes = problem.batching.scatter or state.strategy.atomic  # whether no Store can write any tile
         self.factors = Factors(state)
+        self.measure = outputs.measure if problem.output.amax else None  # tile IR that follows the epilogue
+        if self.measure:
+            with state.before("start", 1) as body:
+                outputs.clear_amax(body)
         self.sums_type = self.factors.sums_type  # in which `formula` wants the sums
         self.apart = False  # whether only the launch that adds up parts of K can
 
@@ -79,7 +83,14 @@ class Result:
         """Its second part."""
         value = self.problem.epilogue(*values, *(self._load(each, tile) for each in self.inputs))
         value = value * self._load(self.row_scale, tile) if self.row_scale else value
+        return value if self.measure else self._encoded(tile, value)
+
+    def _encoded(self, tile: Tile, value: Formula) -> Formula:
         return self.factors.encoded(functools.partial(self.placed, tile=tile), value)
+
+    def held(self, tile: Tile, value: Formula) -> Formula:
+        """For the Store of values that tile IR has seen in registers: those to `measure` are not yet coded."""
+        return self._narrowed(self._encoded(tile, value)) if self.measure else value
 
     def _load(self, matrix: ir.Matrix, tile: Tile, half: int = 0) -> Formula:
         return Formula("load", (), self.placed(matrix, tile, half), self.problem.scale)
@@ -95,6 +106,9 @@ class Result:
 
     def coded(self, value: Formula) -> Formula:
         """As a Store wants it."""
+        return value if self.measure else self._narrowed(value)
+
+    def _narrowed(self, value: Formula) -> Formula:
         return narrow(value, self.matrix.dtype) if self.matrix.dtype.bits == 8 else value
 
     def put(self, state: State, tile: Tile, runs: Iterable[Run], adding: bool = False) -> None:

@@ -1,5 +1,7 @@
 """From values to codes: the scale that suits a block, and each element's code. Chips and the host get the same bits."""
 
+from collections.abc import Callable
+
 import attrs
 
 from gemmforge.core import codes
@@ -28,26 +30,31 @@ class Fit:
     zero: Formula | None
 
 
-def fit(furthest: list[Formula], scaling: Scaling, dtype: DType) -> Fit:
-    """For a block with these maxima of `reaches`. One that is not finite gets the scale NaN."""
+def fit(
+    furthest: list[Formula], scaling: Scaling, dtype: DType, keep: Callable[[Formula], Formula] = lambda x: x
+) -> Fit:
+    """For a block with these maxima of `reaches`. One that is not finite gets the scale NaN.
+
+    `keep` is given what is used more than once.
+    """
     assert scaling.scale
     if scaling.scale == E8M0:
-        code = codes.shared_exponent(furthest[0], dtype)
-        return Fit(code, choose("eq", code, 0xFF, NAN, 254 - code << 23).bits, None)
+        code = keep(codes.shared_exponent(furthest[0], dtype))
+        return Fit(code, keep(choose("eq", code, 0xFF, NAN, 254 - code << 23).bits), None)
     lowest, highest = codes.limits(dtype)
     span, steps = furthest[0].bits, highest
     if scaling.zero:  # halves, whose sum cannot overflow
         span, steps = apply("add", *(_halved(each) for each in furthest)), (highest - lowest) / 2
     # The scale and its reciprocal stay normal numbers.
-    scale = codes.quotient(apply("max", span.bits, constant(steps * 2.0**-125, F32).detail).bits, steps)
+    scale = keep(codes.quotient(apply("max", span.bits, constant(steps * 2.0**-125, F32).detail).bits, steps))
     code, nan = scale.bits, NAN
     if scaling.scale != F32:  # rounded up, so that nothing is clipped
         code, nan = narrow(scale, scaling.scale), codes.FORMATS[scaling.scale].nan
         code += widen(code, scaling.scale) < scale
         scale = widen(code, scaling.scale)
     worst = apply("max", apply("max", furthest[0], furthest[-1]), scale.bits)
-    factor = choose("lt", worst, INFINITY, codes.quotient(1.0, scale).bits, NAN).bits
-    zero = apply("min", times(furthest[1].bits, factor).to(I32) + lowest, highest) if scaling.zero else None
+    factor = keep(choose("lt", worst, INFINITY, codes.quotient(1.0, scale).bits, NAN).bits)
+    zero = keep(apply("min", times(furthest[1].bits, factor).to(I32) + lowest, highest)) if scaling.zero else None
     return Fit(choose("lt", worst, INFINITY, code, nan), factor, zero)
 
 

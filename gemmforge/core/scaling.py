@@ -56,11 +56,13 @@ class Scaling:
         )
         return down, across
 
-    def feeds(self, codes: DType, fed: DType, scale_block: int = 0) -> bool:
+    def feeds(self, codes: DType, fed: DType, scale_block: int = 0, float_scales: bool = False) -> bool:
         """Whether an atom that takes the type `fed` may be given these values.
 
         They are exact in it, or rounded once to the scales' own type, which is how such checkpoints define them.
         """
+        if float_scales and self.scale:
+            return (self.scale, self.zero) == (F32, None) and self.block[1] > 0 and self.block[1] % scale_block == 0
         if scale_block and self.scale:
             return (self.block, self.scale, self.zero) == ((1, scale_block), E8M0, None)
         if fed == F32:

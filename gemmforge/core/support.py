@@ -18,7 +18,11 @@ def support(target: Target) -> dict[str, str]:
         dtype, scaling = types.dtype(name), implied(name)
         result, sums = types.defaults(dtype, dtype)
         problem = Problem(dtype, dtype, result, accumulate=sums, scaling=(scaling, scaling))
-        own = [x for x in target.atoms if x.types == (dtype, dtype, sums) and (x.scale_block or not scaling)]
+        own = [
+            x
+            for x in target.atoms
+            if x.types == (dtype, dtype, sums) and ((x.scale_block > 0 and not x.float_scales) or not scaling)
+        ]
         if own:
             found[name] = "vector" if all(each.vector for each in own) else "matrix"
         elif atoms := _converting(target, problem):

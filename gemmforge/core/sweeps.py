@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gemmforge.core import formula, ir, lanes
 from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, ceil_div, equal, maximum, minimum, wrap
@@ -16,9 +16,10 @@ from gemmforge.core.types import DType
 
 PIECE = 8  # elements: of any type they fill whole bytes
 NEIGHBOURS = MAX_MASK + 1  # lanes that can exchange their values
-ELEMENTWISE = (1, NEIGHBOURS * PIECE)  # the block of a pass that combines nothing
 _SPAN = 32  # lanes along the contiguous dimension, where a workgroup has several teams
-_UNROLLED = 4  # pieces for each lane, at most
+_UNROLLED = 4  # pieces that a lane loads at a time, at most
+ELEMENTWISE = (1, NEIGHBOURS * _UNROLLED * PIECE)  # the block of a pass that combines nothing
+Read = TypeVar("Read")
 
 
 def number(word: Formula, dtype: DType) -> Formula:
@@ -115,7 +116,7 @@ class Sweep:
         if self.upright:
             self.team = (1, PASS_THREADS // _SPAN)
         elif block[0] == 1 and pieces <= NEIGHBOURS * _UNROLLED:
-            self.team = (1, min(wide, NEIGHBOURS))
+            self.team = (1, max(wide // _UNROLLED, min(wide, 2)))  # all of a team's lanes work out its scale
         else:
             self.team = (1, PASS_THREADS) if block[0] == 1 else (PASS_THREADS // wide, wide)
         across = self.team[1] if self.upright or math.prod(self.team) == PASS_THREADS else _SPAN
@@ -152,37 +153,38 @@ class Sweep:
         inside = all_of(x < size for x, size, side in zip(self.origin, self.extents, self.block, strict=True) if side)
         return Piece(self.origin[0], self.origin[1], 1, first & inside & equal(self.part, 0), None)
 
-    @property
-    def unrolled(self) -> bool:
+    def unrolled(self, whole: bool) -> bool:
         """Whether `pieces` makes no loop, so that what it reads can be used afterwards."""
-        return self.block[0] == 1 and 0 < self.block[1] <= _UNROLLED * self.team[1] * self.piece
+        return whole and self.block[0] == 1 and 0 < self.block[1] <= _UNROLLED * self.team[1] * self.piece
 
     def cases(self, state: State, work: Callable[[State, bool], None]) -> None:
         """Writes `work` for rows that are whole pieces (True), and for others."""
         whole = argument(equal(self.extents[1] % self.piece, 0))
         state.branch([(whole, lambda body: work(body, True)), (1, lambda body: work(body, False))])
 
-    def pieces(self, state: State, whole: bool, work: Callable[[State, Piece], None]) -> None:
-        """Calls `work` for each of the lane's pieces of its block."""
+    def pieces(
+        self, state: State, whole: bool, read: Callable[[State, Piece], Read], use: Callable[[State, Read], None]
+    ) -> None:
+        """Reads and uses each of the lane's pieces of its block, reading a few ahead where it can."""
 
-        def visit(state: State, starts: tuple[Integer, Integer]) -> None:
-            within = (starts[0] + self.lane[0] % self.team[0], starts[1] + self.lane[1] % self.team[1] * self.piece)
+        def piece(down: Integer, across: Integer) -> Piece:
+            within = (down + self.lane[0] % self.team[0], across + self.lane[1] % self.team[1] * self.piece)
             row, column = (origin + offset for origin, offset in zip(self.origin, within, strict=True))
-            guard = all_of([*(x < side for x, side in zip(within, self.block, strict=True) if side)])
+            guard = all_of(x < side for x, side in zip(within, self.block, strict=True) if side)
             guard &= (row < self.extents[0]) & (column < self.extents[1])
-            work(state, Piece(row, column, self.piece, guard, None if whole else self.extents[1]))
+            return Piece(row, column, self.piece, guard, None if whole else self.extents[1])
 
         height, width = (side or size for side, size in zip(self.block, self.extents, strict=True))
         step = self.team[1] * self.piece
-        if self.unrolled:
-            for start in range(0, self.block[1], step):
-                visit(state, (0, start))
+        if self.unrolled(whole):
+            for found in [read(state, piece(0, start)) for start in range(0, self.block[1], step)]:
+                use(state, found)
             return
         with (
             _range(state, self.part * self.team[0], height, self.parts * self.team[0]) as (rows, row),
             _range(rows, 0, ceil_div(width, step), 1) as (body, column),
         ):
-            visit(body, (row, column * step))
+            use(body, read(body, piece(row, column * step)))
 
     def combined(self, state: State, op: str, value: Formula, everyone: bool = False) -> Formula:
         """`op` over the values of the team's lanes, or of the whole workgroup's, in all of them."""

@@ -40,7 +40,10 @@ class Atom:
     asynchronous: bool = False  # finishes only at a Retire, and can start a sum afresh on a run-time flag
     burst: int = 1  # this many, along k, share one fragment, whose columns the selector may deal out in any order
     vector: bool = False  # runs on the vector unit, each lane on its own elements, and may stand for a few instructions
-    scale_block: int = 0  # it multiplies every so many elements along k, of each operand, by an e8m0 scale of their own
+    scale_block: int = 0  # it multiplies every so many elements along k, of each operand, by a scale of their own
+    float_scales: bool = (
+        False  # those are f32, and blocks may be any multiple of that, and of rows; otherwise MX's e8m0
+    )
     promote: int = 0  # it sums with fewer bits than its accumulator has, so sums move on after this much of k; 0: never
     details: Any = attrs.field(default=None, eq=False)  # whatever else the plugin's selector needs of it
 

@@ -15,7 +15,7 @@ def takes(atom: Atom, problem: Problem, swap: bool) -> bool:
     """Whether the atom multiplies the problem's operands, as they are or after an edge strategy has expanded them."""
     operands = zip(atom.types[1::-1] if swap else atom.types[:2], (problem.a, problem.b), carried(problem), strict=True)
     return atom.types[2] == problem.accumulate and all(
-        fed.holds(codes) and (scaling is None or scaling.feeds(codes, fed, atom.scale_block))
+        fed.holds(codes) and (scaling is None or scaling.feeds(codes, fed, atom.scale_block, atom.float_scales))
         for fed, codes, scaling in operands
     )
 

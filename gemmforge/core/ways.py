@@ -73,6 +73,9 @@ class Way:
             accumulate=self.accumulate,
             layout=("r" if a.copy else problem.layout[0]) + ("c" if b.copy else problem.layout[1]) + problem.layout[2],
             scaling=(self._left("a"), self._left("b")),
+            epilogue=attrs.evolve(problem.epilogue, custom=True)
+            if problem.output.amax and not d.copy
+            else problem.epilogue,
             output=Output() if d.copy else attrs.evolve(problem.output, totals=""),
         )
 
@@ -123,6 +126,8 @@ def ways(target: Target, problem: Problem, wished: Sequence[str] = (AUTO,) * 3) 
     if not pairs and any(problem.scaling) and problem.scale == I32:
         raise Refusal(f"{target.name} cannot sum such blocks of zero points in integers: set out_dtype to a float type")
     found = [[Way(problem, (a, b, d), sums) for a, b, sums in pairs] for d in _results(problem)]
+    if problem.output.amax:  # measuring in registers rules out some strategies, so the pass competes with it
+        found = [[*itertools.chain(*found)]]
     tiers = [
         [way for way in tier if all(x in (AUTO, str(y)) for x, y in zip(wished, way.steps, strict=True))]
         for tier in found
@@ -148,7 +153,8 @@ def _results(problem: Problem) -> Iterator[Step]:
         raise Refusal(f"results are scaled, measured and rounded to {problem.d} from f32 or i32, not {problem.scale}")
     placed = batching.dimensions or batching.scatter  # the epilogue does not know all of an element's place
     rowwise = batching.scatter and output.scaling and output.scaling.block[0]
-    if not (output.computed or output.amax or problem.d.packing > 1 or (placed and (output.stochastic or rowwise))):
+    apart = output.amax and (problem.epilogue.gated or batching.groups or problem.triangle or problem.accumulate != F32)
+    if not (output.computed or apart or problem.d.packing > 1 or (placed and (output.stochastic or rowwise))):
         yield Step(None, "epilogue")
     elif problem.triangle or batching.pointers:
         raise Refusal("a triangle, or a list of results, has no computed scales, amax, or codes of under 8 bits")
@@ -188,6 +194,9 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
     for (_, promoted, _), alike in itertools.groupby(copying, lambda each: each[0][:3]):
         _, left, a, b, sums = next(alike)
         yield a, b, sums
+        by_atom = [each._replace(applied="operand") if each.applied == "promotion" else each for each in (a, b)]
+        if promoted and any(atom.float_scales for atom in target.atoms) and legal(by_atom[0], by_atom[1], sums):
+            yield by_atom[0], by_atom[1], sums
         # B is the large one where it matters, so it may stay as it is while A is copied.
         ordered = problem.scaling[1] and problem.scaling[1].ordered
         a = a._replace(copy=left) if ordered else a

@@ -138,9 +138,12 @@ def test_integer_results_saturate_after_their_scale_and_zero_point(way):
     np.testing.assert_array_equal(d, (np.rint(VALUES / scale) + zero).clip(0, 255))
 
 
-def test_fp8_with_a_scale_and_the_largest_magnitude():
+@pytest.mark.parametrize("way", ["epilogue", "f32"])
+def test_fp8_with_a_scale_and_the_largest_magnitude(way):
     amax = np.full(1, 1e9, np.float32)
-    d = gemmforge.matmul(A, B.T, out_dtype="e4m3", out_scale=0.125, amax=amax, device=CHIP)
+    d = gemmforge.matmul(
+        A, B.T, out_dtype="e4m3", out_scale=0.125, amax=amax, device=CHIP, strategy=f"scales=plain/plain/{way}"
+    )
     np.testing.assert_array_equal(d, (VALUES * 8).clip(-448, 448).astype(d.dtype))
     assert amax == abs(VALUES).max() > 56
 
