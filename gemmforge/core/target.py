@@ -44,6 +44,7 @@ class Atom:
     float_scales: bool = (
         False  # those are f32, and blocks may be any multiple of that, and of rows; otherwise MX's e8m0
     )
+    flushes: bool = False  # it takes subnormal inputs for zero
     promote: int = 0  # it sums with fewer bits than its accumulator has, so sums move on after this much of k; 0: never
     details: Any = attrs.field(default=None, eq=False)  # whatever else the plugin's selector needs of it
 

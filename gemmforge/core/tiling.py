@@ -5,7 +5,7 @@ from gemmforge.core.problem import Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
-from gemmforge.core.types import DType
+from gemmforge.core.types import E5M2, F16, DType
 from gemmforge.errors import Refusal
 
 MAX_TILE = 1024
@@ -15,7 +15,9 @@ def takes(atom: Atom, problem: Problem, swap: bool) -> bool:
     """Whether the atom multiplies the problem's operands, as they are or after an edge strategy has expanded them."""
     operands = zip(atom.types[1::-1] if swap else atom.types[:2], (problem.a, problem.b), carried(problem), strict=True)
     return atom.types[2] == problem.accumulate and all(
-        fed.holds(codes) and (scaling is None or scaling.feeds(codes, fed, atom.scale_block, atom.float_scales))
+        fed.holds(codes)
+        and not (atom.flushes and (codes, fed) == (E5M2, F16))
+        and (scaling is None or scaling.feeds(codes, fed, atom.scale_block, atom.float_scales))
         for fed, codes, scaling in operands
     )
 
