@@ -15,7 +15,7 @@ from gemmforge.core import planner
 from gemmforge.core.adapters import Interleave
 from gemmforge.core.kernel import Backend
 from gemmforge.core.problem import ALIGNED, Facts, Problem
-from gemmforge.core.strategy import Mode, Strategy, Wishes
+from gemmforge.core.strategy import AUTO, Mode, Strategy, Wishes
 from gemmforge.errors import Refusal, RequestError
 
 _ROWS = (16, 256, 4096)  # of the fixed calls
@@ -24,7 +24,7 @@ _WHOLE_K = {"split": 1, "teams": 1, "stream": False, "atomic": False}
 # the atom and `swap` as well, since no vendor says that two instructions, or two sides of one, round alike.
 _FREE = {"waves", "routes", "stages", "prefetch", "lookahead", "warm", "unroll", "subtile", "cluster", "resident"}
 _FREE |= {"walk", "group", "overlap", "chunk"}
-_PARTLY_FREE = {"tile", "remainders", "edges"}
+_PARTLY_FREE = {"tile", "remainders", "edges", "scales"}
 _KEPT = [name for name in attrs.fields_dict(Strategy) if name not in _FREE | _PARTLY_FREE]
 
 
@@ -32,7 +32,8 @@ _KEPT = [name for name in attrs.fields_dict(Strategy) if name not in _FREE | _PA
 def _order(backend: Backend, strategy: Strategy) -> tuple[Any, ...]:
     """All that decides it. K's remainder mode says whether its tail goes first, and interleaving moves its origin."""
     moved = any(isinstance(edge, Interleave) and edge.name in strategy.edges[:2] for edge in backend.edges)
-    return strategy.tile[2], strategy.remainders[2], moved, *(getattr(strategy, name) for name in _KEPT)
+    ways = tuple("plain" if each == AUTO else each for each in strategy.scales[:2])  # D's does not touch the sums
+    return strategy.tile[2], strategy.remainders[2], moved, ways, *(getattr(strategy, name) for name in _KEPT)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +71,7 @@ def rank(backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, units
     if not asked["split"] or asked["stream"] or asked["atomic"]:
         raise RequestError("batch_invariant cannot go with split=0, stream or atomic, whose sums depend on m")
     model = _model(backend, _fixed(problem), tuple(item for item in asked.items() if item[0] != "edges"))
-    kept = {name: getattr(model, name) for name in _KEPT}
+    kept = {name: getattr(model, name) for name in _KEPT} | {"scales": (*model.scales[:2], AUTO)}
 
     def ranked(**fields: Any) -> planner.Ranking:
         return planner.rank(backend, problem, facts, fields | dict(wishes), units)
