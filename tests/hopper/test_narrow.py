@@ -118,6 +118,12 @@ def test_weights_with_ragged_ends(weights, strategy):
     exact(small(BF16, (5, 555)), quantized(shape=(261, 555), **weights).T, f"{strategy},edges=auto/expand/auto")
 
 
+@pytest.mark.parametrize(("codes", "scale"), [(U4, BF16), (E2M1, E8M0), (E4M3, BF16)], ids=str)
+def test_unaligned_weights_are_not_copied(codes, scale):
+    weights = quantized(codes, (133, 301), (1, 32), scale, step=1)
+    exact(small(BF16, (3, 301)), weights.T, "tile=8x128x128,edges=auto/shift/auto,split=1,scales=plain/operand/plain")
+
+
 @pytest.mark.parametrize("strategy", ["tile=256x96x128,swap=no,cluster=2x1", "tile=16x128x128,swap=yes,split=2"])
 def test_block_scales_on_both_fp8_operands(strategy):
     a = quantized(E4M3, (21, 300), (1, 128), F32, order="c")
@@ -158,7 +164,7 @@ def draw_scaled(chance):
     zero = chance.choice([None, fed, I8 if codes in (I4, I8) else U8]) if codes.integer else None
     weights = draw(codes, n, chance.choice([fed, fed, F32, E8M0]), zero, [0, 16, 32, 96, 128, 512])
     pair = (small(fed, (m, k)), weights.T) if chance.random() < 0.8 else (weights, small(fed, (m, k)).T)
-    return functools.partial(exact, *pair), ""
+    return functools.partial(exact, *pair), chance.choice(["", "edges=auto/expand/auto", "edges=auto/shift/auto"])
 
 
 @pytest.mark.parametrize("draw", [draw_plain, draw_scaled])

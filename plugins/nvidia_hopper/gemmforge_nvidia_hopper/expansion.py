@@ -9,23 +9,29 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import numpy as np
 
 from gemmforge.core import ir
+from gemmforge.core.edges import Access
 from gemmforge.core.expr import Expr, Integer
 from gemmforge.core.layout import ROW
 from gemmforge.core.scaling import carried
-from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, F16, I4, I8, U4, U8, DType
+from gemmforge.core.strategy import Route
+from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, F16, I4, I8, U4, U8
+from gemmforge_nvidia_hopper import tma
 from gemmforge_nvidia_hopper.ptx import Register, Scalar
 from gemmforge_nvidia_hopper.scales import Entries
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, EXPANSION_RATE, WARP, WARPGROUP
+from gemmforge_nvidia_hopper.vectors import in_bytes
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
 
+_OVERHEAD = 1  # instructions for each pair of codes, as ptxas's loops have them: wgmma, its descriptors, and addresses
 _HIGH_BYTE = {F16: 0x64, BF16: 0x43}  # of 1024 and 128, whose mantissas count in ones
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's truth table
 # 12 + 2 × the value of each e2m1 code, as bytes: four in a word, and two words for each sign.
@@ -65,10 +71,12 @@ class Reader:
     """Makes each atom's four words when they are asked for, so that few are alive at a time."""
 
     def __init__(self, selector: Selector, view: ir.View) -> None:
-        self.selector, self.writer, self.view = selector, selector.writer, view
+        assert view.source is not None
+        self.selector, self.writer = selector, selector.writer
         self.codes, self.fed = view.operand.matrix.dtype, selector.atom.types[0]
+        self.view = attrs.evolve(view, source=in_bytes(view.source), skip=view.skip // self.codes.packing)
         self.layout = selector.dealt(selector.atom.accumulator, ROW)
-        self._in_bytes = attrs.evolve(view, skip=view.skip // 2)
+        self.shifted = isinstance(selector.arrangements[view.operand], tma.Classes)
         self.quad = selector.lane % 4
         scaling = carried(selector.program.problem)[view.operand.axis]
         self.parts = {part: Entries(selector, view, part, self.fed) for part in (scaling.parts if scaling else ())}
@@ -86,7 +94,7 @@ class Reader:
 
     def prefetch(self, top: int, ks: range) -> None:
         """Starts the loads of 4-bit codes, which have the least time to spare. ptxas moves none across a wait."""
-        for row, k in itertools.product(self._rows(top), ks[::32] if self.codes.bits == 4 else ()):
+        for row, k in itertools.product(self._rows(top), ks[::32] if self.codes.bits == 4 and not self.shifted else ()):
             self._packed(row, k)
             for entries in self.parts.values():
                 entries(row, k)
@@ -108,10 +116,17 @@ class Reader:
         address = self.selector.element_address(self.view, top + self.selector.lane // WARP * 16, k)
         return self._load("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", address)
 
-    def _packed(self, row: Expr, k: int) -> list[Register]:
-        """An atom's row of 4-bit codes, which all four lanes that share it read."""
-        vector = self._load("ld.shared.v4.b32", self.selector.element_address(self._in_bytes, row, k // 32 * 16))
-        return vector[k % 32 // 8 :][:2]
+    def _byte(self, row: Expr, column: Expr) -> Register:
+        return self.writer.make(
+            "ld.shared.u8", self.writer.address(self.selector.element_address(self.view, row, column))
+        )
+
+    def _packed(self, row: Expr, k: int) -> tuple[list[Register], Integer]:
+        """Of an atom's row of 4-bit codes: two words, and which of their bytes is the lane's own."""
+        if self.shifted:
+            return [self._byte(row, k // 2 + half + self.quad) for half in (0, 4)], 0
+        vector = self._load("ld.shared.v4.b32", self.selector.element_address(self.view, row, k // 32 * 16))
+        return vector[k % 32 // 8 :][:2], self.quad
 
     def _whole(self, top: Integer, rows: list[Expr], k: int) -> list[Register]:
         """For 8-bit atoms, whose words have four neighbours along k."""
@@ -136,14 +151,14 @@ class Reader:
     # To a row's two pairs of numbers
 
     def _nibbles(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
-        make, own = self.writer.make, self.writer.integer(self.quad * 0x1111)
-        doubled = (make("prmt.b32", word, 0, own) for word in self._packed(row, k))
+        make, (words, own) = self.writer.make, self._packed(row, k)
+        doubled = (make("prmt.b32", word, 0, self.writer.integer(own * 0x1111)) for word in words)
         return [make("lop3.b32", each, 0x00F0_000F, FORMS[self.codes, self.fed].flip, _AND_XOR) for each in doubled]
 
     def _floats(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
         """e2m1 codes serve as `prmt`'s selectors, where a set sign bit gives 0: one look-up for either sign."""
-        make = self.writer.make
-        codes = make("prmt.b32", *self._packed(row, k), self.writer.integer(self.quad * 0x11 + 0x40))
+        make, (words, own) = self.writer.make, self._packed(row, k)
+        codes = make("prmt.b32", *words, self.writer.integer(own * 0x11 + 0x40))
         signs = zip(_E2M1, (codes, make("xor.b32", codes, 0x8888)), strict=True)
         lows = make("add.s32", *(make("prmt.b32", self._held(low), high, each) for (low, high), each in signs))
         return [make("prmt.b32", lows, _HIGH_BYTE[self.fed], each) for each in ("0x4140", "0x4342")]
@@ -154,6 +169,9 @@ class Reader:
         return writer.values.share(constant, frozenset(), lambda: writer.make("prmt.b32", constant, constant, either))
 
     def _bytes(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
+        if self.shifted:
+            pairs = ([self._byte(row, k + half + self.quad * 2 + each) for each in (0, 1)] for half in (0, 8))
+            return [self._widened(self.writer.make("prmt.b32", *pair, 0x40), 0, 1) for pair in pairs]
         if self.view.operand.k_major:
             addresses = (self.selector.element_address(self.view, row, k + half + self.quad * 2) for half in (0, 8))
             return [self._widened(self.writer.make("ld.shared.u16", self.writer.address(x)), 0, 1) for x in addresses]
@@ -201,7 +219,23 @@ class Reader:
         return make(mul, word, functools.reduce(functools.partial(self._make, mul), factors)) if factors else word
 
 
-def instructions(codes: DType, fed: DType, group: int) -> float:
-    """That a lane issues for each code, with a scale for each `group` of k (0: none)."""
-    form = FORMS[codes, fed]
-    return (form.instructions + any(form.offset) + bool(group or form.weight != (1, 1))) / 2 + (group and 16 / group)
+def objection(access: Access) -> str | None:
+    if not access.expanding or (access.dtype, access.fed) not in FORMS:
+        return "it expands i4, u4, e2m1, i8, u8, e4m3 and e5m2 operands to bf16 or f16"
+    if access.route != Route.DIRECT:
+        return "the operand must pass through registers"
+    if access.strategy.tile[2] % (32 * access.strategy.teams):
+        return "it reads 32 of k at a time"
+    if access.scaling and access.scaling.block[1] % access.atom.shape[2]:
+        return f"its groups along k are multiples of {access.atom.shape[2]}"
+    return None
+
+
+def cycles(access: Access, singly: bool = False) -> float:
+    """That expanding a step's tile takes; with `singly`, a byte at a time."""
+    form, strategy = FORMS[access.dtype, access.fed], access.strategy
+    pair = form.instructions + any(form.offset) + bool(access.scaling or form.weight != (1, 1))
+    pair += singly * (0.75 if access.dtype.bits == 4 else 2) + _OVERHEAD
+    scales = 16 / math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
+    issued = math.prod(access.shape) * (pair / 2 + scales) / WARPGROUP
+    return issued / EXPANSION_RATE[min(strategy.waves[strategy.swap] * strategy.teams, 3) - 1]

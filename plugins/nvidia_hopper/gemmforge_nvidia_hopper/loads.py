@@ -15,6 +15,7 @@ from gemmforge.core.problem import LINE, SECTOR, VECTOR
 from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Route
 from gemmforge.core.tiling import fragment_layout, granules
+from gemmforge.core.types import E8M0
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import expansion, scales, stores, tma, vectors
 from gemmforge_nvidia_hopper.ptx import HALVES, KINDS, Register
@@ -24,7 +25,6 @@ from gemmforge_nvidia_hopper.target import (
     FITTED,
     FMA_READS,
     PROMOTION_WAIT,
-    WARPGROUP,
     WARPS_ACROSS,
 )
 
@@ -40,18 +40,16 @@ def fma_factors(access: Access) -> int:
 
 
 def promoting(access: Access) -> float:
-    """For the first operand: the cycles of a step in which one wave multiplies, waits and promotes by turns."""
+    """For the first operand: the least cycles of a step, as each wave multiplies, waits and promotes by turns."""
     atom, strategy = access.atom, access.strategy
-    block = promotion(access.problem, atom.promote)
+    block, waves = promotion(access.problem, atom.promote), strategy.waves[strategy.swap]
     if not block or access.name != "ab"[strategy.swap]:
         return 0
-    block, bands = (
-        math.gcd(block, strategy.tile[2]),
-        strategy.tile[strategy.swap] // (ATOM_ROWS * strategy.waves[strategy.swap]),
-    )
-    return (
-        bands * strategy.tile[2] // block * (block // atom.shape[2] * atom.cycles + PROMOTION_WAIT + atom.shape[1] / 2)
-    )
+    block, factors = math.gcd(block, strategy.tile[2]), scales.promoted(access.problem, strategy)
+    issued = atom.shape[1] / 2 + sum(count * (4 if dtype == E8M0 else 1) for count, dtype in factors)
+    issued += math.prod(count for count, _ in factors) * (len(factors) > 1)
+    turn = max(block // atom.shape[2] * atom.cycles + PROMOTION_WAIT + issued, waves * issued / EXPANSION_RATE[-1])
+    return strategy.tile[strategy.swap] // (ATOM_ROWS * waves) * strategy.tile[2] // block * turn
 
 
 class BoxLoads(EdgeStrategy):
@@ -133,26 +131,17 @@ class Expand(Tma):
     expands = True
 
     def unsuited(self, access: Access) -> str | None:
-        if not access.expanding or (access.dtype, access.fed) not in expansion.FORMS:
-            return "it expands i4, u4, e2m1, i8, u8, e4m3 and e5m2 operands to bf16 or f16"
-        if access.route != Route.DIRECT:
-            return "the operand must pass through registers"
-        if access.strategy.tile[2] % (32 * access.strategy.teams):
-            return "it reads 32 of k at a time"
-        if access.scaling and access.scaling.block[1] % access.atom.shape[2]:
-            return f"its groups along k are multiples of {access.atom.shape[2]}"
-        return None
+        return expansion.objection(access)
 
     def overhead(self, access: Access) -> Overhead:
-        own, strategy = super().overhead(access), access.strategy
-        group = math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
-        issued = math.prod(access.shape) * expansion.instructions(access.dtype, access.fed, group) / WARPGROUP
-        latency = own.latency + issued / EXPANSION_RATE[min(strategy.waves[strategy.swap], 3) - 1]
-        return own._replace(latency=latency, reads=2 if access.k_major else 1)
+        own = super().overhead(access)
+        return own._replace(latency=own.latency + expansion.cycles(access), reads=2 if access.k_major else 1)
 
 
 class Shift(BoxLoads):
     """Rows arrive misaligned and are shifted on their way through registers; results leave the same way."""
+
+    expands = True
 
     def __init__(self, grain: int = VECTOR) -> None:
         self.grain, self.name = grain, "shift" if grain == VECTOR else f"shift{grain}"
@@ -162,7 +151,7 @@ class Shift(BoxLoads):
             return "it stages the results of wgmma only"
         if access.name == "d":
             return None if self.grain == VECTOR else "results have only the plain shift"
-        if reason := tma.objection(access, classes=True):
+        if reason := tma.objection(access, classes=True) or (expansion.objection(access) if access.expanding else None):
             return reason
         if access.route != Route.DIRECT:
             return "the operand must pass through registers"
@@ -170,11 +159,12 @@ class Shift(BoxLoads):
             return "it serves consecutive rows with ordinary strides"
         if access.dtype.bits == 8 and not access.k_major:
             return "it serves 8-bit operands that are contiguous along k"
-        if access.shape[1] + SECTOR // access.dtype.size > tma.MAX_BOX:
+        shape = (access.shape[0], access.shape[1] // access.dtype.packing)
+        if shape[1] + SECTOR // access.dtype.size > tma.MAX_BOX:
             return "a row and its slack are wider than the copy engine's box"
         share = access.strategy.cluster[access.name == "a"]
         try:
-            _ = self.arrange(access.shape, access.dtype.size, access.alignment, access.k_major, share).box
+            _ = self.arrange(shape, access.dtype.size, access.alignment, access.k_major, share).box
         except Refusal as refusal:
             return str(refusal)
         return None
@@ -186,7 +176,10 @@ class Shift(BoxLoads):
         traffic = FITTED["shift_k" if access.k_major else "shift_mn"] + FITTED["shift_16"] * (self.grain < SECTOR)
         step = FITTED["shift_step"] + FMA_READS["shifted"] * fma_factors(access)
         reads = FITTED["shift_reads"] if access.target.atom(access.strategy.atom).asynchronous else 1.5 * WARPS_ACROSS
-        return Overhead(step=step, latency=FITTED["shift_latency"] + promoting(access), traffic=traffic, reads=reads)
+        latency = FITTED["shift_latency"] + promoting(access)
+        if access.expanding:  # a warp's read brings 32 bytes
+            latency, reads = latency + expansion.cycles(access, singly=True), 4
+        return Overhead(step=step, latency=latency, traffic=traffic, reads=reads)
 
     def arrange(self, shape: tuple[int, int], size: int, alignment: int, k_major: bool, share: int) -> tma.Arrangement:
         # Along m or n, the lanes of one read take 32 bytes from each of four rows, which the padding keeps apart.

@@ -15,6 +15,7 @@ from gemmforge.core.expr import Expr, Integer, Level, ceil_div, maximum, minimum
 from gemmforge.core.matrices import HALF
 from gemmforge.core.problem import Problem
 from gemmforge.core.scaling import carried
+from gemmforge.core.strategy import Strategy
 from gemmforge.core.types import E8M0, F32, DType
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Register, Writer
@@ -81,6 +82,19 @@ def tables(problem: Problem, tile: tuple[int, int, int], halved: bool, offset: i
                 found[axis, part] = Table(dtype, (rows, depth), entries, along, length, offset, pieces)
                 offset += found[axis, part].bytes * pieces
     return found
+
+
+def promoted(problem: Problem, strategy: Strategy) -> list[tuple[int, DType]]:
+    """For each of the atom's operands whose scales multiply partial sums: how many a lane needs, and their type."""
+    spans = (
+        (strategy.swap, 16, 8),
+        (not strategy.swap, strategy.tile[not strategy.swap], 4),
+    )  # a warp's, and its lanes
+    return [
+        (size // max(math.gcd(size, scaling.block[0]), lanes), scaling.scale)
+        for axis, size, lanes in spans
+        if (scaling := problem.scaling[axis]) and scaling.scale and scaling.applied == "promotion"
+    ]
 
 
 def _start(window: ir.Window, part: str, position: tuple[Any, Any], further: Integer = 0) -> Expr:

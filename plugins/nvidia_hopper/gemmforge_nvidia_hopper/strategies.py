@@ -1,7 +1,6 @@
 """The strategies that sm90 offers to the planner."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
 from gemmforge.core.types import F32, I32, TF32, DType
+from gemmforge_nvidia_hopper import scales
 from gemmforge_nvidia_hopper.budget import (
     BARRIER,
     BURST,
@@ -47,6 +47,7 @@ EXPANDING_TILES = {
     (192, 3): (8, 16, 32, 48, 64, 96, 128, 160),
     (256, 2): (8, 16, 32, 48, 64, 96, 128, 160),
 }
+SHARING_WIDTH = 96  # below it, memory sets the pace of quantized weights, and neither clusters nor deferring help
 SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fill the chip whatever the tile
 
 
@@ -67,9 +68,7 @@ def spare_registers(problem: Problem, strategy: Strategy) -> int:
         narrow = (problem.a, problem.b)[strategy.swap].bits <= 8
         fragments = 2 * 4 * BURST if narrow else strategy.tile[strategy.swap] * depth * problem.a.size // 4 // lanes
     if promotion(problem, atom.promote):
-        second = problem.scaling[not strategy.swap]
-        columns = width // max(math.gcd(width, second.block[0]), 4) if second and second.applied == "promotion" else 0
-        fragments += partial_sums(atom) * (width // 2 + columns)
+        fragments += partial_sums(atom) * (width // 2 + sum(count for count, _ in scales.promoted(problem, strategy)))
     return threads.consumer - m * n // lanes - fragments - SPARE_REGISTERS
 
 
@@ -102,6 +101,8 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
         tiles = _tiles(problem, facts, wishes, order, expanding)
         choices = itertools.product(tiles, _ways(problem, facts, wishes, order, expanding), clusters)
         for ((rows, width, depth), waves), (route, edges), cluster in choices:
+            if expanding and width < SHARING_WIDTH and cluster != clusters[0]:
+                continue
             # The copy engine minds the matrix's ends itself, so only stores by the lanes gain from a clean body.
             mode = Mode.GENERAL if edges[2] == "tma" or not facts.ordinary else Mode.SPLIT
             strategy = Strategy(
@@ -116,7 +117,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 edges=edges,
             )
             yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
-            if streams and "interleave" not in edges:
+            if streams and cluster == clusters[0] and "interleave" not in edges:
                 yield from _fitted(problem, facts, attrs.evolve(strategy, stream=True, **wishes), wishes)
             if (
                 facts.ordinary
@@ -203,5 +204,7 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
         40 if strategy.edges[2] == "shift" or problem.c or any(problem.scaling) else 16
     )
     defers = facts.ordinary and strategy.resident and strategy.split == 1 and not strategy.stream and spare >= deferring
+    if problem.a.bits != problem.b.bits and strategy.tile[not strategy.swap] < SHARING_WIDTH:
+        defers = False
     for overlap in (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
         yield attrs.evolve(strategy, stages=max(stages(chunk), 1), chunk=chunk, overlap=overlap)

@@ -91,4 +91,5 @@ def _edges(problem: Problem, facts: Facts, name: str) -> list[str]:
         offered = ["rows" if problem.a == F32 else "tma"]
     else:
         offered = ["realign", *["shift"] * mapped, *["lanes"] * bool(problem.batching.dimensions)]
-    return offered + ["transpose"] * (problem.a == F32 and problem.dimensions(name)[1] == "k")
+    turns = problem.a == F32 and not (name == "a" and problem.batching.groups)
+    return offered + ["transpose"] * (turns and problem.dimensions(name)[1] == "k")
