@@ -60,7 +60,7 @@ def matmul(a: Any, b: Any, **keywords: Any) -> Any:
         device: such as `"cuda:0"` or `"emulator:gfx950"`. By default the tensors' own, or else the first GPU.
         strategy: fields to fix, such as `"tile=128x128x64,stages=3"`, or a whole `Strategy`.
     """
-    if isinstance(a, LISTS) or isinstance(b, LISTS):
+    if type(a) in LISTS or type(b) in LISTS:
         products = lists.items({"a": a, "b": b, **keywords})
         return front_of(products[0]["a"]).listed(products) if products else []
     return front_of(a).matmul(a, b, **keywords)

@@ -15,13 +15,13 @@ from gemmforge.runtime.placing import Arrays
 from gemmforge.runtime.reading import Dimension, merge
 from gemmforge.runtime.views import View
 
-LISTS = (list, tuple)
+LISTS = (list, tuple)  # and not their subclasses, such as `Packed`
 _NAMES = {"a": "a", "b": "b", "c": "c", "d": "out"}
 
 
 def items(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The keywords of each product. What is no list serves them all."""
-    listed = {name: keywords[name] for name in ("a", "b", "c", "bias", "out") if isinstance(keywords.get(name), LISTS)}
+    listed = {name: keywords[name] for name in ("a", "b", "c", "bias", "out") if type(keywords.get(name)) in LISTS}
     lengths = [len(each) for each in listed.values()]
     if min(lengths) != max(lengths):
         raise RequestError(f"the lists {', '.join(listed)} differ in length: {lengths}")
