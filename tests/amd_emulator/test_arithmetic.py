@@ -51,6 +51,9 @@ WORDS = {
     "__builtin_amdgcn_udot8(a, b, c, 0)": lambda a, b, c: (
         sum((a >> n & 15) * (b >> n & 15) for n in range(0, 32, 4)) + c
     ),
+    "__builtin_astype(__builtin_exp2f(-120 - (int)(a & 15)), uint)": lambda a, b, c: (
+        np.exp2(-120.0 - (a & 15)).astype(f32).view(u32)
+    ),
     "__builtin_astype((float)a, uint)": lambda a, b, c: a.astype(f32).view(u32),
 }
 FLOATS = {
@@ -58,6 +61,9 @@ FLOATS = {
     "-a * b - 0.5f": lambda a, b, c: -a * b - 0.5,
     "a - __builtin_elementwise_abs(b) * 3": lambda a, b, c: a - abs(b) * 3,
     "__builtin_elementwise_max(a, b)": lambda a, b, c: np.fmax(a, b),
+    "__builtin_elementwise_maximum(a, b) - __builtin_elementwise_minimum(b, c)": lambda a, b, c: (
+        np.maximum(a, b) - np.minimum(b, c)
+    ),
     "!(a > b) ? c : a": lambda a, b, c: np.where(~(a > b), c, a),
     "(int)a": lambda a, b, c: np.trunc(a),
     "(float)(_Float16)a * (float)(_Float16)b + (float)c": lambda a, b, c: a * b + c,

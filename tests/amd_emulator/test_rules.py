@@ -222,3 +222,11 @@ def test_every_lane_of_every_workgroup_counts_in_an_atomic(run):
     assert run(f"{body};v_sub_u32 v3, 9, v0", end="global_atomic_smax v1, v3, s[8:9]")[:3].tolist() == [9, 8, 0]
     with pytest.raises(CheckFailed, match="device scope"):
         run(body, "gfx1201", end="global_atomic_add_f32 v1, v3, s[8:9]")
+
+
+@pytest.mark.parametrize(
+    ("instruction", "expected"),
+    [("v_rcp_f32 v3, 0x400000", np.inf), ("v_rcp_f32 v3, 0x7f000000", 0), ("v_sqrt_f32 v3, 0x400000", 0)],
+)
+def test_transcendentals_flush_denormals(run, instruction, expected):
+    assert run(instruction).view(np.float32)[0] == expected

@@ -115,6 +115,15 @@ def fused(a: Any, b: Any, c: Any) -> Any:
     return a.astype(np.longdouble if a.itemsize == 8 else f64) * b + c
 
 
+def _flushing(function: Function) -> Function:
+    """The f32 transcendentals flush denormals in any mode (CDNA4 12.8), and LLVM scales its arguments around them."""
+
+    def flushed(a: Any) -> Any:
+        return np.where(abs(a) < 2.0**-126, np.copysign(f32(0), a), a)
+
+    return lambda a: flushed(function(flushed(a)))
+
+
 def _saturated(kind: Any) -> Function:
     limits = np.iinfo(kind)
     return lambda a: np.where(np.isnan(a), 0, a.astype(f64).clip(limits.min, limits.max)).astype(kind)
@@ -268,12 +277,15 @@ _FLOATS = "f16 f32 f64"
 _BOTH = "v_{}_T s_{}_T"
 _family("T T -> T", _BOTH, _FLOATS, add=np.add, sub=np.subtract, subrev=_swapped(np.subtract), mul=np.multiply)
 _family("T T -> T", _BOTH, _FLOATS, min=np.fmin, max=np.fmax, minimum=np.minimum, maximum=np.maximum)
-_family("T T T -> T", "v_{}_T", "f32", minimum3=lambda a, b, c: np.minimum(np.minimum(a, b), c))
-_family("T T T -> T", "v_{}_T", "f32", maximum3=lambda a, b, c: np.maximum(np.maximum(a, b), c))
+_family("T T T -> T", "v_{}_T", "f16 f32", minimum3=lambda a, b, c: np.minimum(np.minimum(a, b), c))
+_family("T T T -> T", "v_{}_T", "f16 f32", maximum3=lambda a, b, c: np.maximum(np.maximum(a, b), c))
 _family("T T T -> T", _BOTH, _FLOATS, fma=fused, fmac=fused, fmaak=fused, fmamk=fused)
 _family("T -> T", _BOTH, _FLOATS, floor=np.floor, ceil=np.ceil, trunc=np.trunc, rndne=np.rint)
-_family("T -> T", "v_{}_T v_s_{}_T", _FLOATS, rcp=np.reciprocal, rcp_iflag=np.reciprocal, exp=np.exp2, log=np.log2)
-_family("T -> T", "v_{}_T v_s_{}_T", _FLOATS, sqrt=np.sqrt, rsq=lambda a: 1 / np.sqrt(a), tanh=np.tanh)
+_ROOTS: dict[str, Function] = {"sqrt": np.sqrt, "rsq": lambda a: 1 / np.sqrt(a)}
+_SPECIAL: dict[str, Function] = {"rcp": np.reciprocal, "exp": np.exp2, "log": np.log2, **_ROOTS}
+_family("T -> T", "v_{}_T v_s_{}_T", "f16 f64", **_SPECIAL)
+_family("T -> T", "v_{}_T v_s_{}_T", "f32", **{name: _flushing(each) for name, each in _SPECIAL.items()})
+_family("T -> T", "v_{}_T v_s_{}_T", _FLOATS, rcp_iflag=np.reciprocal, tanh=np.tanh)
 _family("T T -> mask", "v_cmp_{}_T", _FLOATS, **_FLOAT_ORDERS)
 _family("T T -> mask", "v_cmp_n{}_T", _FLOATS, **{name: _negated(order) for name, order in _FLOAT_ORDERS.items()})
 _family("T T -> scc", "s_cmp_{}_T", "f16 f32", **_FLOAT_ORDERS)
