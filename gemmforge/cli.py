@@ -241,6 +241,11 @@ def _print_atoms(as_json: bool) -> None:
         print_table(headings, (list(row.values()) for row in rows))
 
 
+def _by_unit(support: Any) -> tuple[str, str, str]:
+    ways = {way: " ".join(name for name, each in support.items() if each == way) for way in support.values()}
+    return ways.pop("matrix", ""), ways.pop("vector", ""), "; ".join(f"{names} as {way}" for way, names in ways.items())
+
+
 @app.command()
 def archs(
     atoms: Annotated[bool, typer.Option("--atoms", help="List every multiply instruction instead.")] = False,
@@ -248,6 +253,7 @@ def archs(
 ) -> None:
     """List the architectures, with the evidence that their kernels are right."""
     from gemmforge import registry
+    from gemmforge.core.support import support
 
     if atoms:
         _print_atoms(as_json)
@@ -257,6 +263,7 @@ def archs(
             "name": target.name,
             "aliases": target.aliases,
             "types": sorted({dtype.name for atom in target.atoms for dtype in atom.types[:2]}),
+            "support": support(target),
             "evidence": target.evidence,
         }
         for target in registry.targets()
@@ -265,8 +272,8 @@ def archs(
         _print_json({"archs": rows, "broken_plugins": registry.broken()})
         return
     evidence = {level: f"{level}: {meaning}" for level, meaning in _EVIDENCE.items()}
-    cells = [(r["name"], " ".join(r["aliases"]), " ".join(r["types"]), evidence[str(r["evidence"])]) for r in rows]
-    print_table(("arch", "products", "inputs", "evidence"), cells)
+    cells = [(r["name"], " ".join(r["aliases"]), *_by_unit(r["support"]), evidence[str(r["evidence"])]) for r in rows]
+    print_table(("arch", "products", "matrix unit", "vector unit", "converted", "evidence"), cells)
 
 
 @app.command()

@@ -20,6 +20,7 @@ from gemmforge.torch.op import cast, product
 from gemmforge.torch.tensors import TorchArrays, constant
 
 _PLAIN = ("a", "b", "c", "d", "bias")
+_SIMPLE = frozenset((*Options._fields[:7], "kernel"))
 
 
 def _imported(array: Any) -> Any:
@@ -82,7 +83,10 @@ def _product(given: dict[str, Tensor], alpha: float, beta: float, options: Optio
 
 @fused.constant
 def _coded(out_dtype: Any) -> bool:
-    return out_dtype is not None and bool(implied(out_dtype) or types.dtype(out_dtype).packing > 1)
+    """Whether such a result is a `Quantized`."""
+    if out_dtype is None or type(out_dtype) is torch.dtype:
+        return False
+    return bool(implied(out_dtype)) or types.dtype(out_dtype).packing > 1
 
 
 class _Arrays(TorchArrays):
@@ -132,6 +136,8 @@ def matmul(
     )
     if tensors and not keywords:
         return product(a, b, c, bias, alpha, beta, DEFAULTS, out)
+    if tensors and _SIMPLE.issuperset(keywords) and not _coded(keywords.get("out_dtype")):
+        return product(a, b, c, bias, alpha, beta, Options(**keywords), out)
 
     def made(number: float, dtype: str) -> Tensor:
         return constant(_imported(a.data if isinstance(a, Quantized) else a).device, number, dtype)

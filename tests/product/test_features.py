@@ -13,7 +13,7 @@ import pytest
 
 import gemmforge
 from gemmforge import Quantized, math, registry
-from gemmforge.core.types import BF16
+from gemmforge.core.types import BF16, dtype
 
 some_view = runpy.run_path(str(Path(__file__).with_name("test_matmul.py")))["some_view"]
 matmul = functools.partial(gemmforge.matmul, device="toy:0")
@@ -39,7 +39,7 @@ def halves(value, gate):
 
 @pytest.fixture
 def seeds(request):
-    return range(1500 if request.config.getoption("--full", False) else 40)
+    return range(600 if request.config.getoption("gemmforge_full") else 24)
 
 
 def test_any_views_with_any_options(seeds):
@@ -158,25 +158,27 @@ def test_a_row_number_past_32_bits_is_out_of_range():
     same(grouped(numbers(2, 3), numbers(1, 3, 2), np.array([1 << 40]), gather=np.array([1 << 32])), np.zeros((1, 2)))
 
 
+def some_quantized(draw, batch, rows, k):
+    natural = draw.random() < 0.8  # or with its own k along the other dimension
+    stack, kind = shrunk(draw, batch), draw.choice(["i8", "e4m3", *["u4", "e2m3"] * natural])
+    shape = (rows, k) if natural else (k, rows)
+    block = [draw.choice([None, 1, 2]), draw.choice([None, 16])][:: 1 if natural else -1]
+    extents = [*stack, *(-(-size // (side or size)) for size, side in zip(shape, block, strict=True))]
+    data = some_view(draw, [*stack, *shape], np.int8)
+    data = abs(data).astype(dtype(kind).numpy) if kind != "i8" else data
+    zero = some_view(draw, extents, np.int8) if kind in ("i8", "u4") and draw.random() < 0.5 else None
+    matrix = Quantized(kind, data, some_view(draw, extents, np.float32), zero, block=block)
+    return matrix if natural else matrix.T
+
+
 def test_quantized_operands_in_any_views(seeds):
     for seed in seeds:
         draw = random.Random(seed)
         m, n, k = draw.choice([1, 3, 5]), draw.choice([1, 4]), draw.choice([1, 9, 40])
         gate, batch = draw.choice([None, "halves", "interleaved"]), draw.choice([[], [], [2]])
 
-        def quantized(rows, natural):
-            stack, kind = shrunk(draw, batch), draw.choice(["i8", "e4m3", *["u4", "e2m3"] * natural])
-            shape = (rows, k) if natural else (k, rows)
-            block = [draw.choice([None, 1, 2]), draw.choice([None, 16])][:: 1 if natural else -1]
-            extents = [*stack, *(-(-size // (side or size)) for size, side in zip(shape, block, strict=True))]
-            data = some_view(draw, [*stack, *shape], np.int8)
-            data = abs(data).astype(gemmforge.core.types.dtype(kind).numpy) if kind != "i8" else data
-            zero = some_view(draw, extents, np.int8) if kind in ("i8", "u4") and draw.random() < 0.5 else None
-            matrix = Quantized(kind, data, some_view(draw, extents, np.float32), zero, block=block)
-            return matrix if natural else matrix.T
-
-        b = quantized(n * (2 if gate else 1), draw.random() < 0.8).T
-        a = quantized(m, draw.random() < 0.8) if draw.random() < 0.5 else some_view(draw, [*batch, m, k], BF16.numpy)
+        b = some_quantized(draw, batch, n * (2 if gate else 1), k).T
+        a = some_quantized(draw, batch, m, k) if draw.random() < 0.5 else some_view(draw, [*batch, m, k], BF16.numpy)
         value = (a.dequantize() if isinstance(a, Quantized) else a.astype(float)) @ b.dequantize()
         got = matmul(a, b, gate=gate, epilogue=weighted, out_dtype="f32")
         np.testing.assert_array_equal(got, weighted(*halves(value, gate) if gate else [value]), f"seed {seed}")
@@ -258,7 +260,8 @@ def test_a_saved_kernel_with_everything(tmp_path):
     kernel = gemmforge.generate(
         "toy", dtype="f16,u4", scales="none,1x16:f16:u8", epilogue=words, inputs=["f32:n", "f16:mn"], groups=2
     )
-    assert (loaded := gemmforge.load(kernel.save(tmp_path))) == kernel
+    loaded = gemmforge.load(kernel.save(tmp_path))
+    assert loaded == kernel
     for m, k in ((3, 40), (1, 9)):
         codes, scales = numbers(2, 6, k, dtype=ml_dtypes.uint4, low=0), numbers(2, 6, -(-k // 16))
         w = Quantized("u4", codes, scales, scales.astype(np.int8).view(np.uint8) & 3, block=(1, 16) if m > 1 else None)

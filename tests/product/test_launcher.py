@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import re
 import subprocess
 import sys
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_uint, c_void_p
@@ -12,9 +13,10 @@ import attrs
 import pytest
 
 import gemmforge
-from gemmforge.core.expr import evaluate, maximum, minimum, select
+from gemmforge.core.expr import evaluate, maximum, minimum, select, wrap
 from gemmforge.core.launch import Argument, TensorMap
 from gemmforge.core.problem import MAX_SIZE, K, M, N
+from gemmforge.runtime import parts
 
 UNITS, STREAM, INVALID = 12, 77, 1
 SCALARS = {"i32": c_int32, "i64": c_int64, "pointer": c_int64, "f32": c_float, "f64": c_double}
@@ -22,20 +24,23 @@ CONFIGURATION = attrgetter("threads", "dynamic_shared_bytes", "cluster", "overla
 HOOK = ctypes.CFUNCTYPE(None, c_char_p, c_uint, c_uint, c_uint, c_uint, c_int, c_void_p, POINTER(c_void_p))
 
 
-class Call(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("m", "n", "k", "a", "lda", "b", "ldb", "c", "ldc", "d", "ldd", "bias")),
-        *((name, c_double) for name in ("alpha", "beta")),
-        *((name, c_int64) for name in ("workspace", "workspace_bytes")),
-    )
+def structure(header):
+    """The call as the header declares it."""
+    body = re.sub(r"/\*.*?\*/", "", header.read_text().partition("} gemm_call")[0].rpartition("{")[2])
+    fields = [
+        (name, c_double if "double" in line else c_int64)
+        for line in body.split(";")
+        for name in re.findall(r"(\w+)(?:,|$)", line.strip())
+    ]
+    return type("Call", (ctypes.Structure,), {"_fields_": fields})
 
 
 def read_argument(argument, address):
     if argument.kind != "tensor_maps":
         return SCALARS[argument.kind].from_address(address).value
     maps = []
-    for size, base, rank, swizzle, *rest in (c_int64 * 16 * len(argument.value)).from_address(address):
-        maps.append(TensorMap(size, base, (*rest[:rank],), (*rest[4 : 3 + rank],), (*rest[8 : 8 + rank],), swizzle))
+    for size, base, rank, swizzle, *rest in (c_int64 * 19 * len(argument.value)).from_address(address):
+        maps.append(TensorMap(size, base, (*rest[:rank],), (*rest[5 : 4 + rank],), (*rest[10 : 10 + rank],), swizzle))
     return tuple(maps)
 
 
@@ -47,6 +52,7 @@ class Launcher:
         subprocess.run(
             [sys.executable, "-m", "ziglang", "cc", *flags, "-I", include, source, "-o", library], check=True
         )
+        self.call = structure(folder / "gemm.h")
         launches = {launch.function: launch for entry in kernel.entries for launch in entry.launches}
 
         def record(function, grid, threads, shared_bytes, cluster, overlapped, stream, pointers):
@@ -54,27 +60,36 @@ class Launcher:
             values = tuple(read_argument(each, pointers[index]) for index, each in enumerate(launch.arguments))
             self.made.append((launch.function, grid, threads, shared_bytes, cluster, overlapped, stream, values))
 
-        self.library, self.state, self.hook = ctypes.CDLL(str(library)), (c_void_p * 32)(), HOOK(record)
+        self.library, self.state, self.hook = ctypes.CDLL(str(library)), (c_void_p * 64)(), HOOK(record)
         self.library.gemm_workspace.restype = ctypes.c_size_t
         c_void_p.in_dll(self.library, "on_launch").value = ctypes.cast(self.hook, c_void_p).value
         assert self.library.gemm_load(self.state) == 0
         assert ctypes.string_at(self.state[0], len(kernel.binary)) == kernel.binary
 
     def __call__(self, call):
-        self.made, packed = [], Call(**{name: call[name] for name, _ in Call._fields_})
+        self.made, packed = [], self.call(**{name: call[name] for name, _ in self.call._fields_})
         workspace = self.library.gemm_workspace(self.state, byref(packed))
         return self.library.gemm_launch(self.state, byref(packed), c_void_p(STREAM)), workspace, self.made
 
 
 def some_call(draw, problem):
     aligned = draw.random() < 0.5
-    call = {size: draw.choice([1, 7, 64, 300, 4097, 50257]) * (8 if aligned else 1) for size in "mnk"}
+    call = {
+        size: draw.choice([1, 7, 64, 300, 4097, 50257][: None if problem.plain else 4]) * (8 if aligned else 1)
+        for size in "mnk"
+    }
     call["k"] *= draw.random() < 0.9
     for index, name in enumerate("abcd", 1):
         call[name] = (index << 40) + (0 if aligned else 2 * draw.randrange(16))
         call[f"ld{name}"] = call[problem.dimensions(name)[1]] + draw.choice([0, 8] * 8 + [1 << 24])
+    for index, name in enumerate(parts.parts(problem), 7):
+        call = {name: index << 40, f"ld{name}": draw.choice([0, 40])} | call
+        call |= {each: draw.choice([1, 1 << 20]) * (16 if aligned else 4) for each in parts.distances(problem, name)}
+    call |= {"a_rows": call["m"], "d_rows": call["m"]} | {name: draw.randint(1, 3) for name in parts.counts(problem)}
+    call["ldb"] += -call["ldb"] % (problem.b.aligned(16) if aligned else problem.b.packing)
     call |= {"bias": 5 << 40, "workspace": 6 << 40, "workspace_bytes": 1 << 50, "alpha": 0.5, "units": UNITS}
-    return call | draw.choice([{"beta": -2.0, "reads_c": 1}, {"beta": 0.0, "reads_c": 0, "c": 0, "ldc": 0}])
+    absent = dict.fromkeys(("beta", "reads_c", "c", "ldc", *parts.distances(problem, "c")), 0)
+    return call | draw.choice([absent, *[{"beta": -2.0, "reads_c": 1}] * bool(problem.c)])
 
 
 def assert_agrees(kernel, launcher):
@@ -96,6 +111,33 @@ def assert_agrees(kernel, launcher):
 def test_generated_kernels(arch, tmp_path):
     kernel = gemmforge.generate(arch, shape="200x200x256", epilogue="bias")
     assert_agrees(kernel, Launcher(kernel, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("arch", "options"),
+    [
+        ("gfx950", {"dtype": "bf16,mxfp4", "groups": 4, "epilogue": "bias,gated,silu,gather,scatter,row_scale,amax"}),
+        ("sm90", {"batch": (2, 2, 2), "epilogue": "relu"}),
+    ],
+)
+def test_kernels_with_further_arrays(arch, options, tmp_path):
+    kernel = gemmforge.generate(arch, shape="32x64x128", **options)
+    launcher = Launcher(kernel, tmp_path)
+    assert_agrees(kernel, launcher)
+    call = some_call(random.Random(1), kernel.problem) | {"m": 8, "n": 8, "k": 8}
+    count, last = parts.counts(kernel.problem)[0], list(parts.parts(kernel.problem))[-1]
+    assert launcher(call)[2] and launcher(call | {count: 0}) == (0, 0, [])
+    for change in ({count: -1}, {last: 0}, {"b_stride0": -16}, {"b_stride0": 1 << 41}):
+        assert launcher(call | change)[::2] == (INVALID, []), change
+
+
+def test_pointers_are_only_as_aligned_as_the_call_says(toy, tmp_path):
+    built = gemmforge.generate("toy", batch=2, pointers=True).built
+    sized = (attrs.evolve(each, workspace=wrap(256 << number)) for number, each in enumerate(built.entries))
+    launcher = Launcher(gemmforge.Kernel(attrs.evolve(built, entries=tuple(sized))), tmp_path)
+    call = some_call(random.Random(0), built.problem) | dict.fromkeys(("m", "n", "k", "lda", "ldb", "ldc", "ldd"), 64)
+    call |= dict.fromkeys("abcd", 256)
+    assert [launcher(call | {"alignment": each})[:2] for each in (16, 8, 0)] == [(0, 256), (0, 512), (0, 512)]
 
 
 def test_every_operation_and_refusal(toy, tmp_path):

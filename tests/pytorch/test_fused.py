@@ -76,7 +76,12 @@ CASES = {
         [(3, 2), (4, 2, 4), (4, 4), (7, 4), (7, 1), (7,)],
         lambda a, experts, bias, c, x, factors: grouped(
             *(a, experts, OFFSETS),
-            **{"gather": GATHER, "scatter": SCATTER, "row_scale": factors, "bias": bias, "c": c, "alpha": 2},
+            gather=GATHER,
+            scatter=SCATTER,
+            row_scale=factors,
+            bias=bias,
+            c=c,
+            alpha=2,
             epilogue=lambda value, x: value * x,
             inputs=[x],
         ),

@@ -5,7 +5,7 @@ typedef const void *CUmodule, *CUstream;
 typedef const char *CUfunction;
 typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
-typedef struct { int64_t element_bytes, base, rank, swizzle, extents[4], strides[4], box[4]; } CUtensorMap;
+typedef struct { int64_t element_bytes, base, rank, swizzle, extents[5], strides[5], box[5]; } CUtensorMap;
 typedef enum {
     CU_TENSOR_MAP_DATA_TYPE_UINT8 = 1, CU_TENSOR_MAP_DATA_TYPE_UINT16 = 2,
     CU_TENSOR_MAP_DATA_TYPE_UINT32 = 4, CU_TENSOR_MAP_DATA_TYPE_UINT64 = 8

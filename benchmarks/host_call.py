@@ -1,0 +1,75 @@
+"""The host's time for a cached torch call, against the tests' stand-in CUDA driver, which launches nothing.
+
+    python benchmarks/host_call.py
+
+CPU tensors take the path of tensors on a GPU. `gemmforge bench --host` measures the same on a chip, beside torch.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CALLS, ROUNDS = 200, 150
+
+
+def measure():
+    import torch
+
+    import gemmforge
+    from gemmforge import registry
+    from gemmforge.runtime import first_use
+    from gemmforge.torch import eager, tensors
+
+    device = registry.device("cuda:0")
+    first_use.check = lambda *_: None  # nothing runs
+    tensors.registry.device, tensors.TorchArrays.resident = lambda name: device, True
+    eager._current_stream, eager._current_device = lambda index: 0, lambda: None
+    eager._allocate = torch._C._dynamo.guards._empty_strided_cpu
+    pool = torch.empty(1 << 24, dtype=torch.uint8)  # a GPU's allocator aligns to 256, and the CPU's does not
+    tensors.TorchArrays.workspace = lambda _, size: pool[-pool.data_ptr() % 256 :]
+
+    a, b, out = (torch.ones(256, 256, dtype=torch.bfloat16) for _ in range(3))
+    w, bias, matmul = b.T, b[0], gemmforge.matmul
+    calls = {
+        "plain": lambda: matmul(a, w),
+        "bias, out=": lambda: matmul(a, w, bias=bias, out=out),
+        "c": lambda: matmul(a, w, c=out),
+        "out_dtype": lambda: matmul(a, w, out_dtype=torch.float32),
+    }
+    if "--plain" not in sys.argv:
+        codes, experts = gemmforge.quantize(b, "u4", (1, 128)).T, b.view(4, 64, 256).mT
+        offsets = torch.tensor([9, 50, 50, 256], dtype=torch.int32)
+
+        def residual(value, x):
+            return gemmforge.math.gelu(value) + x
+
+        calls |= {
+            "bias, activation": lambda: matmul(a, w, bias=bias, activation="gelu"),
+            "function, input": lambda: matmul(a, w, epilogue=residual, inputs=(out,)),
+            "4-bit weights": lambda: matmul(a, codes),
+            "groups, out=": lambda: gemmforge.grouped_matmul(a, experts, offsets, out=part),
+        }
+        part = out[:, :64]
+    for name, call in calls.items():
+        times = []
+        for _ in range(ROUNDS):
+            start = time.thread_time()
+            for _ in range(CALLS):
+                call()
+            times.append((time.thread_time() - start) / CALLS)
+        print(f"{name:18} {min(times) * 1e6:5.1f} µs, the least of {ROUNDS} rounds")
+
+
+if __name__ == "__main__":
+    if "--inside" in sys.argv:
+        measure()
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(__file__).parents[1] / "tests" / "cuda" / "libcuda.c"
+            compiler = [sys.executable, "-m", "ziglang", "cc", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+            subprocess.run([*compiler, source, "-o", Path(folder, "libcuda.so.1")], check=True)
+            environment = os.environ | {"LD_LIBRARY_PATH": folder}
+            subprocess.run([sys.executable, *sys.argv, "--inside"], env=environment, check=True)
