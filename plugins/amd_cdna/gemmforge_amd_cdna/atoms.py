@@ -10,7 +10,7 @@ from gemmforge.core.problem import VECTOR
 from gemmforge.core.target import Atom
 from gemmforge.core.types import BF16, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, F16, F32, F64, I8, I32, TF32, U8, DType
 from gemmforge_amd_common import vector
-from gemmforge_amd_common.products import Biased, Product, Scaled, complex_form, scaled_forms
+from gemmforge_amd_common.products import Biased, Product, Scaled, complex_form, promoting_form, scaled_forms
 
 SIMDS, LANES = 4, 64
 _CALCULATOR = "AMD's matrix instruction calculator"
@@ -61,7 +61,12 @@ def _wide(suffix: str, double_flops: int, evidence: str, optional: str = "") -> 
     for atom in (*_same(suffix, F32, 4, 256, evidence), *_same(suffix, F64, 4, double_flops, evidence)):
         yield from (atom, *[complex_form(atom)] * (atom.shape[0] == 16))
     cycles = LANES // 16  # a SIMD has 16 lanes, for f64 too
-    yield from vector.atoms(LANES, cycles, cycles, cycles, f"v_pk_fma_f32 v_dot2_f32_f16 {optional}")
+    for atom in vector.atoms(LANES, cycles, cycles, cycles, f"v_pk_fma_f32 v_dot2_f32_f16 {optional}"):
+        yield attrs.evolve(atom, flushes=atom.name.startswith("v_dot2_f32"))  # in all three guides
+
+
+def _with_promoting(atom: Atom) -> list[Atom]:
+    return [atom, promoting_form(atom)] if atom.shape[0] == 16 else [atom]
 
 
 def _scaled() -> Iterator[Atom]:
@@ -82,7 +87,7 @@ def _scaled() -> Iterator[Atom]:
 
 def cdna2() -> Iterator[Atom]:
     for dtype, suffix in ((BF16, "{}_1k"), (F16, "{}")):
-        yield from _same(suffix, dtype, 16, 1024)
+        yield from (attrs.evolve(atom, flushes=True) for atom in _same(suffix, dtype, 16, 1024))  # CDNA 2 ISA, 7.1
     yield from _bytes("{}", 16, 1024)
     yield from _wide("{}", 256, _CALCULATOR)
 
@@ -91,7 +96,8 @@ def cdna3() -> Iterator[Atom]:
     for dtype in (BF16, F16):
         yield from _same("_{}", dtype, 16, 2048)
     yield from _bytes("_{}", 32, 4096)
-    yield from _eight_bit_floats(E4M3FNUZ, E5M2FNUZ, _CALCULATOR)
+    for atom in _eight_bit_floats(E4M3FNUZ, E5M2FNUZ, _CALCULATOR):
+        yield from _with_promoting(atom)
     yield from _same("_xf32", TF32, 8, 1024)
     yield from _wide("_{}", 256, _CALCULATOR)
 
@@ -103,7 +109,8 @@ def cdna4() -> Iterator[Atom]:
     for (a, first), (b, second) in itertools.product(enumerate((E4M3, E5M2)), repeat=2):
         for atom in _mfma("_f8f6f4", first, second, 128, 8192, "CDNA 4 ISA, 7.1.5, and Composable Kernel's tests"):
             formats = " ".join(["cbsz:1"] * a + ["blgp:1"] * b)
-            yield attrs.evolve(atom, name=f"{atom.name}.{first}_{second}", details=Product(atom.name, formats))
+            name, product = f"{atom.name}.{first}_{second}", Product(atom.name, formats)
+            yield from _with_promoting(attrs.evolve(atom, name=name, details=product))
     yield from _eight_bit_floats(E4M3, E5M2, _GUIDE)
     yield from _scaled()
     yield from _wide("_{}", 128, _GUIDE, "v_dot2_f32_bf16")

@@ -81,8 +81,9 @@ def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[
 def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields: dict[str, Any]) -> Strategy:
     """Fills in the fields that are not given."""
     (m, n, depth), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
-    # Promotion computes on both accumulators, so they stay in VGPRs; and one wave multiplies while another promotes.
-    usual = (2, 2) if accumulators == 1 or m * n <= _PROMOTED_SUMS else (4, 2) if m > n else (2, 4)
+    # Promotion computes on the sums, so they stay in VGPRs; and one wave multiplies while another promotes.
+    promotes = accumulators > 1 or atom.float_scales
+    usual = (2, 2) if not promotes or m * n <= _PROMOTED_SUMS else (4, 2) if m > n else (2, 4)
     threads = atom.lanes * math.prod(fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], usual)))
     threads *= fields.get("teams", 1)
     sizes = narrow.operand_bytes(problem, fields["tile"], threads)
@@ -96,7 +97,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     # The loop carries one step's fragments of B, and as many of A's as the registers allow.
     staging = sum(size for size, route in zip(sizes, routes, strict=True) if route == Route.STAGED) // threads // 4
     budget = wave_registers(threads // atom.lanes, fields.get("resident", 1))
-    budget = min(budget, VGPR.count) if accumulators > 1 else budget
+    budget = min(budget, VGPR.count) if promotes else budget
     sums, words = accumulators * m * n * atom.types[2].size // 4, narrow.fragment_words(atom, fields["swap"])
     room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
@@ -108,7 +109,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
 
     def edge(name: str, route: Route | None) -> str:
         if route != Route.DIRECT or not facts.ordinary:
-            return staged_edge(problem, facts, name)
+            return staged_edge(problem, facts, name, narrow.expanding(problem, atom, name))
         load = direct_load(target, facts.alignment(problem, name))
         return "realign" if load is not direct_load(target, VECTOR) else "bounds"
 

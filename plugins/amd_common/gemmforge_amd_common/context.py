@@ -187,7 +187,7 @@ class Context:
         """By the number of the atom along m and along n."""
         atom = self.program.atom
         size = atom.accumulator.size("register") * self.sum_bits // 32
-        files = (VGPR,) if atom.vector else self.features.dialect.accumulator_files
+        files = (VGPR,) if atom.vector or atom.float_scales else self.features.dialect.accumulator_files
         down, across = (each.spread.atoms(0, each.spread.rows) for each in self.storage.values())
         if promotion(self.program.problem) and len(down) * len(across) * size <= VGPR.count // 4:
             files = (VGPR,)  # where the vector unit reaches them

@@ -17,6 +17,7 @@ from gemmforge_amd_common.reach import Offsets, Pointers
 from gemmforge_amd_common.regroup import scale_traffic
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
+_DEALT = 32  # rows among which an atom's may be renumbered
 _EXPOSED = (0.6, 0.3)  # of an expansion's cycles that add to a step's, with one wave to a SIMD and with more: modelled
 
 
@@ -29,15 +30,31 @@ def expansion_refusal(access: Access) -> str | None:
     atom, scaling, depth = access.atom, access.scaling, access.strategy.tile[2]
     if not access.expanding:
         return None
-    if atom.scale_block:
-        return None if access.fed == access.dtype and (not scaling or scaling.scale) else "the atom takes other codes"
-    if atom.vector or access.fed not in (F16, BF16) or access.dtype not in expansion.CODES:
+    if atom.scale_block and (access.fed != access.dtype or (scaling and not scaling.scale)):
+        return "the atom takes other codes"
+    if not atom.scale_block and (atom.vector or access.fed not in (F16, BF16) or access.dtype not in expansion.CODES):
         return f"it expands {', '.join(map(str, expansion.CODES))}, to the f16 or bf16 of a matrix instruction"
-    if scaling:
-        rows, block = scaling.block
-        if rows != 1 or not block or block % (atom.shape[2] * atom.burst) or (block % depth and depth % block):
-            return "it takes blocks of one row, made of whole fragments, that divide the tile's depth or are multiples"
+    if not scaling:
+        return None
+    (rows, block), axis = scaling.block, "ab".index(access.name)
+    if not _nested(block, depth) or block % (atom.scale_block or atom.shape[2] * atom.burst):
+        return "its blocks along k are whole fragments, and divide the tile's depth or are multiples of it"
+    if rows == 1:
+        first = atom.float_scales and axis == access.strategy.swap
+        return "a lane's sums lie along the first factor's rows, which must share their scales" if first else None
+    side = access.strategy.tile[axis] // (1 + (axis and access.problem.epilogue.gated))
+    if (
+        not atom.float_scales
+        or rows % _DEALT
+        or not _nested(rows, side)
+        or (access.problem.batching.groups and not axis)
+    ):
+        return f"only promoting atoms take blocks of many rows: multiples of {_DEALT}, that start with the tiles"
     return None
+
+
+def _nested(block: int, side: int) -> bool:
+    return block > 0 and max(block, side) % min(block, side) == 0
 
 
 def with_expansion(access: Access, overhead: Overhead) -> Overhead:
@@ -53,7 +70,17 @@ def with_expansion(access: Access, overhead: Overhead) -> Overhead:
     cycles *= features.dialect.pipes[Kind.VECTOR].issue
     exposed = _EXPOSED[_threads(access) > simds * lanes]
     traffic += max(LINE / access.dtype.bytes(access.shape[1]), 1) - 1  # a short row still takes a whole line
-    return overhead._replace(traffic=traffic, latency=cycles, step=overhead.step + exposed * cycles)
+    latency = max(cycles, overhead.latency)
+    return overhead._replace(traffic=traffic, latency=latency, step=overhead.step + exposed * cycles)
+
+
+def load_latency(access: Access) -> float:
+    """The least that a step takes, where no other workgroup hides it: a load's, over the steps that are in flight."""
+    strategy = access.strategy
+    if access.name != "b" or not strategy.resident:
+        return 0
+    ahead = max(min(strategy.prefetch, strategy.stages - 1), 1) if access.route == Route.DIRECT else 1
+    return float(access.target.details.dialect.pipes[Kind.LOAD].latency / ahead / strategy.resident)
 
 
 class AmdEdge(EdgeStrategy):
@@ -128,7 +155,7 @@ class Bounds(AmdEdge):
         factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else staging
         reads = access.atom.lanes**0.5 if access.atom.vector else 1  # a row or column of lanes reads the same elements
         step = factor * rows * access.dtype.bytes(width) / 1024
-        return with_expansion(access, Overhead(step=step, traffic=traffic, reads=reads))
+        return with_expansion(access, Overhead(step=step, traffic=traffic, reads=reads, latency=load_latency(access)))
 
 
 class Predicate(AmdEdge):
@@ -156,9 +183,10 @@ def by_elements(facts: Facts, wishes: Wishes) -> bool:
     return not facts.ordinary or Predicate.name in wishes.get("edges", ())[:2]
 
 
-def staged_edge(problem: Problem, facts: Facts, name: str) -> str:
+def staged_edge(problem: Problem, facts: Facts, name: str, expanding: bool = False) -> str:
     """The best way to reach D, or an operand through registers. A shifted pointer spares the loop all repairs."""
     if not facts.ordinary:
         return Predicate.name
     repaired = name != "d" and problem.dimensions(name)[1] != "k" and facts.alignment(problem, name) < VECTOR
+    repaired = repaired and not expanding
     return ShiftPointer.name if repaired and not (name == "b" and problem.epilogue.gated) else Bounds.name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from gemmforge_amd_common.context import Context
 from gemmforge_amd_common.expansion import Expansion
 from gemmforge_amd_common.isa import VGPR, Kind
 from gemmforge_amd_common.products import Factor
+from gemmforge_amd_common.promoting import Term, add_scaled
 
 _UNSCALED = 0x7F7F7F7F
 
@@ -32,6 +34,7 @@ class Fragments:
         self._atoms: dict[ir.Fragment, list[Register]] = {}
         self._scales: dict[Register, Register] = {}  # of each atom's codes, for an atom that applies them
         self._expansions: dict[Any, Expansion] = {}
+        self._read: set[tuple[ir.View, Register]] = set()  # scales, lately
         self._carried: set[ir.Fragment] = set()
         self._postponed: dict[Register, list[Callable[[], None]]] = {}
 
@@ -47,11 +50,13 @@ class Fragments:
             atoms = storage.spread.atoms(0, fragment.shape[0])
             self._atoms[fragment] = [self.register(fragment.operand, size) for _ in atoms]
             if storage.patches and context.program.atom.scale_block:
-                self._scales |= {each: context.code.vgpr() for each in self._atoms[fragment]}
+                scales = [context.code.vgpr() for _ in atoms]
+                together = math.gcd(storage.patches[0].atoms_in_block, len(scales))
+                self._scales |= {each: scales[i // together] for i, each in enumerate(self._atoms[fragment])}
         if carried:
             self._carried.add(fragment)
         registers = self._atoms[fragment]
-        return registers + [self._scales[each] for each in registers if each in self._scales]
+        return registers + [*dict.fromkeys(self._scales[each] for each in registers if each in self._scales)]
 
     def register(self, operand: ir.Operand, size: int) -> Register:
         """For one atom's part of a fragment."""
@@ -67,6 +72,7 @@ class Fragments:
                 emit()
         if not registers:
             self._expansions.clear()
+            self._read.clear()
 
     def read(self, op: ir.Read) -> None:
         view, storage = op.source, self.context.storage[op.source.operand.name]
@@ -84,7 +90,9 @@ class Fragments:
             expansion.expand(result, list(words))
             return
         for patch in storage.patches:
-            patch.read(context, view, atom, self._scales[result])
+            if (view, self._scales[result]) not in self._read:
+                self._read.add((view, self._scales[result]))
+                patch.read(context, view, atom, self._scales[result])
         self._read_codes(view, atom, result)
 
     def _read_codes(self, view: ir.View, atom: int, result: Register) -> None:
@@ -126,7 +134,8 @@ class Fragments:
         """The masks depend on the lane alone, so all atoms share them. Scales past the end, perhaps NaN, go too."""
         assert op.fragment.operand
         context, storage = self.context, self.context.storage[op.fragment.operand.name]
-        registers, block = self._atoms[op.fragment], context.program.atom.scale_block
+        registers, atom = self._atoms[op.fragment], context.program.atom
+        block = 0 if atom.float_scales else atom.scale_block
         codes = self._masks(storage.fragments, self._fed(op.fragment.operand).bits, op.valid)
         scales = self._masks(storage.spread.scales(), 8, ceil_div(op.valid, block)) if block else []
 
@@ -151,6 +160,11 @@ class Fragments:
             return mask
 
         return [mask_of(start) for start in range(0, count * bits, 32)]
+
+    def _term(self, a: Register, b: Register, i: int, j: int) -> Term:
+        self.flush(a, b)
+        scales = tuple(self._scales[each] for each in (a, b) if each in self._scales)
+        return Term(self.context.accumulators[i, j], (b, a) if self.context.first else (a, b), scales)
 
     def _scales_of(self, factor: Register) -> Register:
         """An operand that has none is scaled by one."""
@@ -179,6 +193,9 @@ class Fragments:
             dict(zip(storage.spread.atoms(start, fragment.shape[0]), self._atoms[fragment], strict=True))
             for storage, start, fragment in zip(context.storage.values(), op.origin, (op.a, op.b), strict=True)
         )
+        if atom.float_scales:
+            terms = (self._term(down[i], across[j], i, j) for i, j, _ in _order(list(down), list(across), 1, zigzag))
+            return add_scaled(context, terms, [step for (step,) in steps], pipe)
         for i, j, part in _order(list(down), list(across), atom.burst, zigzag):
             factors = (across[j], down[i]) if context.first else (down[i], across[j])
             self.flush(down[i], across[j])

@@ -36,16 +36,24 @@ def choose_atom(target: Target, problem: Problem, wishes: Wishes) -> tuple[Atom,
     if "atom" not in wishes and (depth := promotion(problem)):
         target = attrs.evolve(target, atoms=tuple(a for a in target.atoms if depth % (a.shape[2] * a.burst) == 0))
     swap = problem.dimensions("d")[1] == "n"  # a lane's results are neighbours along the first operand's rows
+    blocked = [bool(each and each.block[0] != 1) for each in carried(problem)]
+    if blocked[0] != blocked[1] and problem.a.bits == problem.b.bits:  # which a promoting atom wants to share a scale
+        swap = blocked[1]
     found = (best_atom(target, problem, wishes, swap, fed) for fed in (None, (BF16, BF16), (F16, F16)))
     return next(filter(None, found), None)
 
 
 def deepest(target: Target, atom: Atom, depth: int, wishes: Wishes) -> Atom:
     """The scaled atom's longest burst that a tile's depth allows, as a burst's scales share a register."""
-    if not atom.scale_block or "atom" in wishes:
+    if not atom.scale_block or atom.float_scales or "atom" in wishes:
         return atom
     alike = (each for each in target.atoms if each.details == atom.details and each.types == atom.types)
     return max((a for a in alike if depth % (a.shape[2] * a.burst) == 0), key=lambda a: a.burst, default=atom)
+
+
+def expanding(problem: Problem, atom: Atom, name: str) -> bool:
+    """Whether an operand needs an edge strategy that `expands`."""
+    return name != "d" and bool(carried(problem)["ab".index(name)] or problem.dtype(name) not in atom.types[:2])
 
 
 def weights(problem: Problem, atom: Atom) -> int | None:
@@ -102,7 +110,7 @@ def operand_bytes(problem: Problem, tile: Tile, threads: int) -> list[int]:
     for rows, dtype, scaling in zip(tile, (problem.a, problem.b), carried(problem), strict=False):
         sizes.append(rows * dtype.bytes(tile[2]))
         if scaling:
-            shape = (rows, max(tile[2] // (scaling.block[1] or tile[2]), 1))
+            shape = (-(-rows // (scaling.block[0] or rows)), max(tile[2] // (scaling.block[1] or tile[2]), 1))
             lines, length = shape if scaling.layout == "r" else shape[::-1]
             sizes[-1] += (
                 sum(word_loads(lines, length, each, each.size, threads)[1] for each in scaling.parts.values())

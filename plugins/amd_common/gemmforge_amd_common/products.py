@@ -19,6 +19,7 @@ from gemmforge.machine.program import Register
 from gemmforge_amd_common.integers import Integers
 from gemmforge_amd_common.isa import HALVES, SIGN
 
+PROMOTED = 128  # DeepSeek's block along k
 _ODD_BYTES = {True: 0x09030801, False: 0x0C030C01}  # v_perm_b32 selectors that extend them to 16 bits, by signedness
 
 
@@ -118,6 +119,19 @@ def scaled_forms(
             scale_block=32,
             details=attrs.evolve(product, modifiers=formats(a, b)),
         )
+
+
+def promoting_form(atom: Atom) -> Atom:
+    """An 8-bit float atom with a burst of PROMOTED along k, whose sums `promoting` multiplies by f32 scales."""
+    product = atom.details or Product(atom.name.partition(".")[0])
+    return attrs.evolve(
+        atom,
+        name=f"{atom.name}.promoting",
+        burst=PROMOTED // atom.shape[2],
+        scale_block=PROMOTED,
+        float_scales=True,
+        details=product,
+    )
 
 
 class Complex(Product):

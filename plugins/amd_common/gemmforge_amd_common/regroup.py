@@ -27,7 +27,7 @@ def scale_traffic(access: Access) -> float:
     scaling, depth = access.scaling, access.strategy.tile[2]
     if not scaling or scaling.layout != "r":
         return 0
-    return len(scaling.parts) * LINE / int(access.dtype.bytes(depth))
+    return len(scaling.parts) * LINE / int(access.dtype.bytes(depth)) / max(scaling.block[0], 1)
 
 
 class Regroup(Realign):
@@ -38,8 +38,8 @@ class Regroup(Realign):
 
     def refusal(self, access: Access) -> str | None:
         scaling, depth = access.scaling, access.strategy.tile[2]
-        if not scaling or not scaling.block[1]:
-            return "it serves operands whose scales vary along k"
+        if not scaling or scaling.block[0] != 1 or not scaling.block[1]:
+            return "it serves operands whose scales vary by the row, and along k"
         if any(depth % (scaling.block[1] * WORD // each.size) for each in scaling.parts.values()):
             return "a row's scales for one step must be whole words"
         return super().refusal(access) if self.realigns else None

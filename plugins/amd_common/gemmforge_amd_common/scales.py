@@ -39,7 +39,7 @@ def word_loads(lines: int, length: int, dtype: DType, alignment: int, threads: i
 
 @attrs.frozen
 class Patch:
-    """The scales, or the zero points, of the rows that one Copy brings. Its axes are those rows and blocks of k.
+    """The scales, or the zero points, of the rows that one Copy brings. Its axes count their blocks.
 
     A tile that is copied by halves has two in a row.
     """
@@ -78,7 +78,13 @@ class Patch:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.spread.rows, max(self.tile[1] // self.matrix.block[1], 1)
+        return max(self.spread.rows // self.matrix.block[0], 1), max(self.tile[1] // self.matrix.block[1], 1)
+
+    @property
+    def atoms_in_block(self) -> int:
+        """So many of a wave's atoms in a row share their scales."""
+        grains, left = divmod(self.spread.rows // self.shape[ROW], self.spread.grain)
+        return 1 if left else grains * self.spread.together
 
     def window(self, codes: ir.Window, half: int | None = None) -> ir.Window:
         """The bytes that go with a window of the codes, or with the same one of a gated operand's other half."""
@@ -94,10 +100,10 @@ class Patch:
         together = self.shape[1] if regrouped else 1  # blocks that can be read if the first can
         return ir.Window(
             ir.Matrix(matrix.name, U8, matrix.address, codes.matrix.extents, matrix.contiguous, matrix.pitch * size, 1),
-            (codes.origin[0] * down, column),
+            (codes.origin[0] // matrix.block[0] * down, column),
             (self.shape[0] * down, self.shape[1] * across),
             (
-                None if rows is None else rows * down,
+                None if rows is None else ceil_div(rows, self.spread.rows // self.shape[0]) * down,
                 None
                 if depth is None
                 else ceil_div(depth, self.tile[1] // self.shape[1] * together) * together * across,
@@ -108,10 +114,7 @@ class Patch:
         """Packs the elements that each lane needs for one atom of the view's fragment."""
         assert view.source
         dtype, outer = self.matrix.dtype, 1 - self.matrix.contiguous
-        layout, column = (
-            self.spread.scales() if self.spread.atom.scale_block else self.spread.lane_rows(),
-            view.origin[1],
-        )
+        layout, column = self.spread.scales(), view.origin[1]
         (half, atom), count = divmod(atom, layout.size("atom")), layout.size("register")
         start, window = self.start + half * self.size, self.window(view.source, half)
         together = count if outer == ROW else 1
@@ -119,7 +122,10 @@ class Patch:
         def source(thread: Any, index: tuple[int, int]) -> Any:
             lane, wave = thread % context.lanes, context.wave_along(thread, view.operand.axis)
             row, block = layout.coordinates(lane=lane, wave=wave, atom=index[0], register=index[1])
-            position = row, block + (column + context.skipped(view, thread)) // self.matrix.block[1]
+            position = (
+                row // self.matrix.block[0],
+                block + (column + context.skipped(view, thread)) // self.matrix.block[1],
+            )
             return self.offset(*position), position[outer] % WORD
 
         indices = [(each, first) for each in range(layout.size("atom")) for first in range(0, count, together)]
@@ -162,6 +168,8 @@ class Words(Patch):
         """Their order in LDS. The rows that one read touches are neighbours, which spreads them over the banks."""
         if not self.matrix.contiguous:
             return Layout.of(offset=[(self.shape[COLUMN], COLUMN, 1)])
+        if self.matrix.block[0] > 1:
+            return Layout.of(offset=[(self.shape[ROW], ROW, 1)])
         inputs = sorted(self.spread.lane_rows().inputs, key=lambda each: each[0] != "lane")
         return Layout.of(offset=[digit for _, digits in inputs for digit in digits if digit.axis == ROW])
 

@@ -91,7 +91,7 @@ class Spread:
         """
         factor = (self.atom.first, self.atom.second)[self.side]
         assert factor
-        if self.atom.scale_block:
+        if self.atom.scale_block and not self.atom.float_scales:
             return self._tiled(self._burst(factor, self.atom.scale_block), depth)
         rows = [digit for digit in factor.digits("register") if digit.axis == ROW]
         held = factor.size("register") // math.prod(digit.size for digit in rows) * self.atom.burst
@@ -102,7 +102,9 @@ class Spread:
         return self._tiled(layout, depth)
 
     def scales(self) -> Layout:
-        """Over rows and blocks of k: which scales of a fragment each lane holds, for an atom that applies them."""
+        """Over rows and blocks of k: which scales of a fragment each lane holds."""
+        if self.atom.float_scales or not self.atom.scale_block:
+            return self.lane_rows()
         return self.over(self._burst(self.atom.details.scales, 1), ROW, "atom", "wave")
 
     def lane_rows(self) -> Layout:

@@ -9,7 +9,7 @@ from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom
 from gemmforge.core.types import BF16, E4M3, E5M2, F16, F32, I4, I8, I32, U4, U8, DType
 from gemmforge_amd_common import vector
-from gemmforge_amd_common.products import Scaled, scaled_forms
+from gemmforge_amd_common.products import Scaled, promoting_form, scaled_forms
 
 Types = tuple[DType, DType, DType]
 
@@ -84,7 +84,7 @@ def rdna3() -> Iterator[Atom]:
 def rdna4() -> Iterator[Atom]:
     yield from _rows(_HALVES, _alternating(16, 4), _STACKED_SUMS, 16)
     for atom in _rows(_BYTES + _FP8, _alternating(16, 8), _STACKED_SUMS, 8):
-        yield from (_chained(atom), atom)
+        yield from (_chained(atom), atom, *[promoting_form(atom)] * (atom.types in _FP8))
     yield from _rows(_NIBBLES, _alternating(32, 16), _STACKED_SUMS, 8, burst=2)
     yield from _rows(_NIBBLES, _alternating(16, 8), _STACKED_SUMS, 8, burst=4)
     yield from _vector("v_dot2_f32_f16 v_dot2_f32_bf16")
@@ -95,7 +95,8 @@ def gfx1250() -> Iterator[Atom]:
     guide = "CDNA 5 ISA, 7.12.2"
     yield from _rows(_HALVES, _alternating(32, 8), _STACKED_SUMS, 8, guide)
     yield from _rows(_BYTES, _alternating(64, 8), _STACKED_SUMS, 16, guide)
-    yield from _rows(_FP8, _alternating(64, 8), _STACKED_SUMS, 4, guide)
+    for atom in _rows(_FP8, _alternating(64, 8), _STACKED_SUMS, 4, guide):
+        yield from (atom, promoting_form(atom))
     yield from _scaled()
     yield from _vector("v_pk_fma_f32 v_fma_mix_f32 v_fma_mix_f32_bf16")
 

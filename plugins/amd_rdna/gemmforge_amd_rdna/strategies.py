@@ -45,7 +45,7 @@ _TENSOR_TILES = (
 _COMPACT_TILE = (32, 32, 64)
 _WAVE_SIDE = 64
 _PROMOTED_SUMS = 256 * 128  # of a tile that has a second accumulator
-_MOST_STAGES = 3
+_RING, _STAGES = 160 << 10, (3, 6)  # bytes of small tiles that cover memory's latency, in so few and so many stages
 _GAP = 2 * VECTOR  # bytes, at most, after each row of a tensor load
 _LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
 _PREFETCH_LEAD = 3  # steps by which prefetches into L2 run ahead of the tensor loads
@@ -84,7 +84,8 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     waves = fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], (down, across)))
     threads = atom.lanes * math.prod(waves) * fields.get("teams", 1)
     sizes = narrow.operand_bytes(problem, fields["tile"], threads)
-    wanted = _MOST_STAGES if not staged else 2 if facts.ordinary else 1
+    deep = min(max(_RING // sum(sizes), _STAGES[0]), _STAGES[1])
+    wanted = deep if not staged else 2 if facts.ordinary else 1
     fitting = small.ring_bytes(target, problem, fields) // (sum(sizes) + (m + n) * _GAP // 2 * (not staged))
     stages = fields.setdefault("stages", max(1, fields.get("prefetch", 0), min(wanted, fitting)))
     fields.setdefault("prefetch", stages if facts.ordinary else 0)
@@ -105,11 +106,10 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), max(down, 1))
 
     def edge(name: str, route: Route) -> str:
+        expanding = narrow.expanding(problem, atom, name)
         if route == Route.STAGED:
-            return staged_edge(problem, facts, name)
-        dtype, axis = problem.dtype(name), "ab".index(name)
-        plain = dtype in atom.types[:2] and dtype.packing == 1 and not carried(problem)[axis]
-        return (Tensor if plain else TensorOfCodes).name
+            return staged_edge(problem, facts, name, expanding)
+        return (TensorOfCodes if expanding or problem.dtype(name).packing > 1 else Tensor).name
 
     # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
     edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL

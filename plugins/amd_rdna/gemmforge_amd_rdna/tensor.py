@@ -16,7 +16,7 @@ from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.context import COPIES, Context, transposing_read
 from gemmforge_amd_common.copies import in_bytes
-from gemmforge_amd_common.edges import expansion_refusal, with_expansion
+from gemmforge_amd_common.edges import expansion_refusal, load_latency, with_expansion
 from gemmforge_amd_common.reach import Guards
 from gemmforge_amd_common.scales import WORD, Patch
 from gemmforge_amd_common.tiling import Banks, fewest_conflicts
@@ -52,7 +52,8 @@ class Tensor(EdgeStrategy):
 
     def overhead(self, access: Access) -> Overhead:
         """An unaligned row of a tile touches one more cache line."""
-        return Overhead(traffic=1 + (access.alignment < VECTOR) * _LINE * 8 / (access.shape[1] * access.dtype.bits))
+        traffic = 1 + (access.alignment < VECTOR) * _LINE * 8 / (access.shape[1] * access.dtype.bits)
+        return Overhead(traffic=traffic, latency=load_latency(access))
 
     def arrange(self, reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
         """It cannot swizzle, but it can leave a gap after each row whose length is a power of two."""
@@ -72,7 +73,8 @@ class Tensor(EdgeStrategy):
         start = storage.start + storage.dtype.bytes(storage.layout.offset(row, 0))
         _load(selector, window, 1 - inner, slot, start, storage.dtype.bytes(storage.layout.shape[inner]))
         for patch in storage.patches:
-            _load(selector, patch.window(op.source), ROW, slot, patch.start_at(row))
+            assert isinstance(patch, Shares)
+            _load(selector, patch.window(op.source), patch.shared, slot, patch.start_at(row))
 
 
 @attrs.frozen
@@ -80,11 +82,17 @@ class Shares(Patch):
     """Each wave's share of the rows, as the mover leaves it: dense, and contiguous as it is in memory."""
 
     @property
+    def shared(self) -> int | None:
+        """The axis that the waves share out. Each copies all of a few blocks of rows, and all read the first copy."""
+        return ROW if self.matrix.block[0] == 1 else None
+
+    @property
     def size(self) -> int:
-        return round_up(self.matrix.dtype.bytes(math.prod(self.shape)), VECTOR).lo
+        copies = 1 if self.shared == ROW else self.threads // self.lanes
+        return round_up(self.matrix.dtype.bytes(math.prod(self.shape)) * copies, VECTOR).lo
 
     def offset(self, row: Any, block: Any) -> Any:
-        (rows, blocks), waves = self.shape, self.threads // self.lanes
+        (rows, blocks), waves = self.shape, self.threads // self.lanes if self.shared == ROW else 1
         along = [(blocks, COLUMN, 1), (rows // waves, ROW, 1)][:: 1 if self.matrix.contiguous else -1]
         return self.matrix.dtype.bytes(Layout.of(offset=[*along, (waves, ROW, rows // waves)]).offset(row, block))
 
@@ -106,14 +114,20 @@ class TensorOfCodes(Tensor):
         return with_expansion(access, super().overhead(access))
 
 
-def _load(context: Context, window: ir.Window, shared: int, slot: ir.Slot, start: int, lds_pitch: int = 0) -> None:
+def _load(
+    context: Context, window: ir.Window, shared: int | None, slot: ir.Slot, start: int, lds_pitch: int = 0
+) -> None:
     """Each wave copies its share of one axis to a stretch of its own, whose lines are dense or `lds_pitch` apart."""
     code, integers, matrix, guards = context.code, context.integers, window.matrix, Guards(window)
     size, shape, brief = matrix.dtype.size, list(window.shape), not lds_pitch
-    shape[shared], left = divmod(shape[shared], context.threads // context.lanes)
+    shared, waves = (ROW, 1) if shared is None else (shared, context.threads // context.lanes)
+    shape[shared], left = divmod(shape[shared], waves)
     if left or math.prod(shape) * size % WORD or lds_pitch - shape[guards.inner] * size > _LONGEST_GAP:
         raise Refusal(f"the waves' tensor loads cannot share {window.shape[0]} of a tile's rows in whole words")
-    first, valid = context.wave * shape[shared], [guards.valid.get(axis, wrap(shape[axis])) for axis in (ROW, COLUMN)]
+    first, valid = (
+        context.wave % waves * shape[shared],
+        [guards.valid.get(axis, wrap(shape[axis])) for axis in (ROW, COLUMN)],
+    )
     if shared in guards.valid:
         valid[shared] = maximum(minimum(valid[shared] - first, shape[shared]), 0)
     width, rows = shape[guards.inner], shape[guards.outer]

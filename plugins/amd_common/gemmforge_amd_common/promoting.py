@@ -1,0 +1,55 @@
+"""Selects the products of atoms that apply f32 scales: each burst sums from zero, and FMAs add that to the total.
+
+So there is no second accumulator, only a few passing sums, and the FMAs of one atom issue in the shadows of the next.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gemmforge.machine.program import Instruction, Pipe, Register
+from gemmforge_amd_common.code import Source
+from gemmforge_amd_common.context import Context
+from gemmforge_amd_common.products import Step
+
+_ONE = 0x3F800000
+_LAG = 2  # atoms between a sum's last product and its FMAs, which covers the wait for its result
+
+
+class Term(NamedTuple):
+    """One atom's burst: its factors in the instruction's order, and the scales that they have."""
+
+    total: Register
+    factors: tuple[Register, Register]
+    scales: tuple[Register, ...]
+
+
+def add_scaled(context: Context, terms: Iterable[Term], burst: Sequence[Step], pipe: Pipe) -> None:
+    code, scales = context.code, dict[tuple[Register, ...], Source]()
+    waiting: deque[tuple[Register, Register, Source]] = deque()
+    size = len(burst[0].total)
+    passing = context.remembered("passing sums", lambda: deque(code.vgpr(size) for _ in range(_LAG + 2)))
+
+    def add(total: Register, partial: Register, scale: Source) -> None:
+        for word, part in zip(total, partial, strict=True):
+            code.emit("v_fma_f32", word, part, scale, word)
+
+    for total, factors, own in terms:
+        passing.rotate()
+        for step in burst:
+            x, y = (each[at.words[0] : at.words[-1] + 1] for each, at in zip(factors, step[1:3], strict=True))
+            addend = 0 if step is burst[0] else passing[0]
+            reads = x.units + y.units + passing[0].units * (step is not burst[0])
+            operands = (passing[0], x, y, addend)
+            code.sink().append(
+                Instruction(context.product.mnemonic, pipe, operands, reads, passing[0].units, step.modifiers)
+            )
+        if own not in scales:
+            scales[own] = code.vector("v_mul_f32", *own) if len(own) == 2 else own[0] if own else _ONE
+        waiting.append((total, passing[0], scales[own]))
+        if len(waiting) > _LAG:
+            add(*waiting.popleft())
+    for each in waiting:
+        add(*each)
