@@ -5,13 +5,13 @@ Each returns bindings: what the call's names mean for the GEMM that follows.
 
 import attrs
 
-from gemmforge.core import ir, lanes, piles
+from gemmforge.core import ir, lanes, matrices, piles
 from gemmforge.core.codes import times
-from gemmforge.core.expr import Expr, Level, argument, ceil_div, equal, maximum, round_up, wrap
+from gemmforge.core.expr import Expr, Level, argument, bounded, ceil_div, equal, maximum, round_up, wrap
 from gemmforge.core.formula import Formula, apply, choose, integer
 from gemmforge.core.piles import Bindings, Stack
-from gemmforge.core.problem import LINE, MAX_SIZE, K
-from gemmforge.core.scaling import WHOLE, sum_block
+from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_SIZE, K
+from gemmforge.core.scaling import WHOLE, Scaling, sum_block
 from gemmforge.core.state import State
 from gemmforge.core.sweeps import Piece, Sweep, code, number
 from gemmforge.core.types import F32, I32
@@ -24,13 +24,13 @@ def copy(state: State, way: Way, name: str) -> Bindings:
     assert dtype
     source = piles.operand(state, name)
     wanted = ("scale",) * (applied == "plain") + ("zero",) * (not way.accumulate.integer)
-    parts = {part: each for part, each in piles.scales(name, scaling, source.extents).items() if part in wanted}
+    parts = {part: each for part, each in piles.scales(state, name, scaling).items() if part in wanted}
     owner = name if scaling and scaling.ordered else "ba"["ab".index(name)] if way.reordered(name) else ""
     if owner:
-        parts["order"] = piles.array(f"{owner}_order", I32, source.extents, wrap(0))
-    stack = Stack.of(problem, name, [name, *(each.name for each in parts.values())])
+        parts["order"] = matrices.companion(state, f"{owner}_order", I32, "n")
+    stack = Stack(state, name, [source, *parts.values()])
     pitch = argument(round_up(maximum(K, 1), dtype.aligned(LINE)))
-    target, bindings = stack.reserve(state, name, dtype, source.extents, pitch)
+    target, bindings = stack.reserve(source, dtype, pitch)
     sweep = Sweep(source.extents, stack.extents, upright=not source.contiguous)
 
     def column(state: State, piece: Piece, element: int, place: Formula) -> Piece:
@@ -65,8 +65,9 @@ def copy(state: State, way: Way, name: str) -> Bindings:
 
     state.decide(f"{name.upper()} is copied to {dtype} before the GEMM")
     with state.before(f"copy_{name}", sweep.grid) as body:
-        own = {part: stack.matrix(body, sweep.at, each) for part, each in {name: source, **parts}.items()}
-        own["copy"] = stack.within(sweep.at, target)
+        own = {
+            part: stack.matrix(body, sweep.at, each) for part, each in {name: source, "copy": target, **parts}.items()
+        }
         if problem.batching.pointers:
             bindings[name] = _tabulate(body, stack, sweep, own["copy"])
         with body.when(_has_rows(body, name, sweep)) as needed:
@@ -76,7 +77,7 @@ def copy(state: State, way: Way, name: str) -> Bindings:
 
 def _tabulate(state: State, stack: Stack, sweep: Sweep, copied: ir.Matrix) -> Expr:
     """The address of an array of pointers to the copies."""
-    table, address = state.reserve(8 * stack.extents[0]), copied.address
+    table, address = state.reserve(8 * stack.extents[0]), bounded(copied.address, 0, MAX_ADDRESS)
     words = (
         integer(address % (1 << 16)) | integer(address // (1 << 16) % (1 << 16)) << 16,
         integer(address // (1 << 32)),
@@ -90,7 +91,7 @@ def _has_rows(state: State, name: str, sweep: Sweep) -> Expr:
     """0 for the matrix of a group that ends no later than the one before it. Most experts have no rows in decoding."""
     if name != "b" or not state.problem.batching.groups:
         return wrap(1)
-    group, offsets = sweep.at[0], piles.address("offsets", I32)
+    group, offsets = sweep.at[0], piles.word("offsets")
     (end,), (start,) = (lanes.fetch(state, I32, offsets + 4 * (group - back), group >= back) for back in (0, 1))
     shared = equal(sweep.layers[0], 1)
     return (lanes.index(state, start < end, 0, 1, Level.WAVE) > 0) | shared
@@ -99,22 +100,22 @@ def _has_rows(state: State, name: str, sweep: Sweep) -> Expr:
 def sums(state: State, way: Way, name: str) -> Bindings:
     """Of each row's codes, over each range of k that shares its scales and zero points; unless the call has them."""
     source, block = piles.operand(state, name), sum_block(way.inner)
-    stack, across = Stack.of(state.problem, name, [name]), argument(ceil_div(K, block)) if block else wrap(1)
+    stack, across = Stack(state, name, [source]), argument(ceil_div(K, block)) if block else wrap(1)
     if (scaling := way.scaling(name)) and scaling.summed:
         return {f"ld{name}_sums": across}
-    target, bindings = stack.reserve(state, f"{name}_sums", I32, source.extents, across)
-    _add(state, stack, source, attrs.evolve(target, block=(1, block)), True)
+    target, bindings = stack.reserve(attrs.evolve(source, name=f"{name}_sums"), I32, across)
+    _add(state, stack, source, attrs.evolve(target, block=(1, block)))
     return bindings
 
 
 def totals(state: State, name: str) -> None:
     """Of each row's codes, for the caller."""
     source = piles.operand(state, name)
-    target = piles.array(f"{name}_total", I32 if source.dtype.integer else F32, source.extents, wrap(1))
-    _add(state, Stack.of(state.problem, name), source, attrs.evolve(target, block=(1, WHOLE)), False)
+    dtype = I32 if source.dtype.integer else F32
+    _add(state, Stack(state, name), source, piles.blocks(state, f"{name}_total", dtype, Scaling((1, WHOLE)), wrap(1)))
 
 
-def _add(state: State, stack: Stack, source: ir.Matrix, target: ir.Matrix, reserved: bool) -> None:
+def _add(state: State, stack: Stack, source: ir.Matrix, target: ir.Matrix) -> None:
     sweep = Sweep(source.extents, stack.extents, target.block, upright=not source.contiguous)
     with state.before(target.name, sweep.grid) as body:
         matrix, total = stack.matrix(body, sweep.at, source), lanes.let(body, lanes.zero(target.dtype))
@@ -126,5 +127,5 @@ def _add(state: State, stack: Stack, source: ir.Matrix, target: ir.Matrix, reser
             state.emit(lanes.Let(total, sum(values, total)))
 
         sweep.cases(body, lambda state, whole: sweep.pieces(state, whole, read, add))
-        own = stack.within(sweep.at, target) if reserved else stack.matrix(body, sweep.at, target)
+        own = stack.matrix(body, sweep.at, target)
         sweep.leader.write(body, own, [code(sweep.combined(body, "add", total), target.dtype)])

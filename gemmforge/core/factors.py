@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import attrs
 
-from gemmforge.core import batching, codes, ir, matrices, rounding
-from gemmforge.core.expr import Expr, Integer, equal, maximum, minimum, variable, wrap
+from gemmforge.core import batching, codes, ir, matrices, piles, rounding
+from gemmforge.core.expr import Expr, Integer, equal, maximum, minimum, wrap
 from gemmforge.core.formula import Formula, apply, integer, widen
 from gemmforge.core.lanes import number_type
-from gemmforge.core.problem import MAX_PITCH, NARROW_PITCH, K, M, N
+from gemmforge.core.problem import K, M, N
 from gemmforge.core.scaling import WHOLE, Scaling, sum_block
 from gemmforge.core.state import State
 from gemmforge.core.types import E8M0, I32, U8, DType
@@ -19,20 +19,12 @@ Placer = Callable[[ir.Matrix], ir.Matrix]  # picks a tile's own from a stack
 
 
 def _matrix(state: State, name: str, dtype: DType, scaling: Scaling) -> ir.Matrix:
-    """One with an element for each block of A, B or D, to be read at that matrix's own rows and columns."""
-    limit = dtype.elements(NARROW_PITCH - 1 if state.facts.ordinary and name[0] != "d" else MAX_PITCH)
-    extents = {"a": (M, K), "b": (N, K), "d": (M, N)}[name[0]]
-    matrix = attrs.evolve(
-        matrices.companion(state, name, dtype, "n"),
-        extents=extents,
-        contiguous=int(scaling.layout == "r"),
-        pitch=variable(f"ld{name}", hi=limit),
-        block=scaling.block,
-    )
+    """As `piles.blocks`, with A's rows gathered if the codes' are."""
+    matrix = piles.blocks(state, name, dtype, scaling)
     if name[0] != "a" or not state.problem.batching.gather or not (scaling.block[0] or scaling.zero):
         return matrix
     columns = attrs.evolve(matrix, extents=(M, wrap(scaling.extents(M, K)[1])), block=(scaling.block[0], 1))
-    return attrs.evolve(batching.gathered(state, columns), extents=extents, block=(1, scaling.block[1]))
+    return attrs.evolve(batching.gathered(state, columns), extents=matrix.extents, block=(1, scaling.block[1]))
 
 
 def _parts(state: State, name: str, travelling: bool) -> dict[str, ir.Matrix]:
@@ -85,8 +77,7 @@ class Factors:
                 own["sums"] = _matrix(
                     state, f"{name}_sums", I32, Scaling((1, self.block), layout="r" if self.block else "c")
                 )
-        output = problem.output.scaling
-        self.output = {x: _matrix(state, f"d_{x}", each, output) for x, each in output.parts.items()} if output else {}
+        self.output = piles.scales(state, "d", problem.output.scaling)
         self.seed = attrs.evolve(matrices.companion(state, "seed", I32, ""), stack=())
         promoted = any(each and each.scale and each.applied == "promotion" for each in problem.scaling)
         self.disguised = promoted and problem.accumulate.integer

@@ -3,54 +3,54 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from gemmforge.core import codes, ir, lanes, piles, rounding
-from gemmforge.core.expr import Expr, Level, argument, equal, maximum, minimum, round_up, variable, wrap
+from gemmforge.core import batching, codes, ir, lanes, piles, rounding
+from gemmforge.core.expr import Expr, Level, argument, equal, minimum, round_up, wrap
 from gemmforge.core.formula import Formula, apply, choose, integer
 from gemmforge.core.lanes import PASS_THREADS
 from gemmforge.core.layout import Layout
+from gemmforge.core.matrices import GROUPS
 from gemmforge.core.piles import Bindings, Stack
-from gemmforge.core.problem import MAX_GROUPS, MAX_SIZE, VECTOR, M
+from gemmforge.core.problem import MAX_SIZE, VECTOR, M
 from gemmforge.core.scaling import WHOLE
 from gemmforge.core.state import State
 from gemmforge.core.sweeps import ELEMENTWISE, NEIGHBOURS, Piece, Sweep, code
 from gemmforge.core.tiles import Tile
-from gemmforge.core.types import F32, I32, DType
+from gemmforge.core.types import I32, DType
 from gemmforge.errors import Refusal
 
 PARTS = 4 * PASS_THREADS  # workgroups that share a block which is the whole matrix
-Source = Callable[[State, Sequence[Expr]], ir.Matrix]  # the values, for a place in the stack
 Values = tuple[Piece, list[Formula]]
 Reader = Callable[[State, Piece], Values]
 
 
 def after_gemm(state: State, dtype: DType) -> Bindings:
     """Has the GEMM store its values in the workspace, in this type, and makes D of them."""
-    result, stack = piles.operand(state, "d"), Stack.of(state.problem, "d")
+    result, stack = piles.operand(state, "d"), Stack(state, "d")
     pitch = argument(round_up(result.extents[result.contiguous], dtype.elements(VECTOR)))
-    first, bindings = stack.reserve(state, "d", dtype, result.extents, pitch, result.contiguous)
+    first, bindings = stack.reserve(result, dtype, pitch, result.contiguous)
     state.decide(f"a pass makes D of {dtype} values in the workspace")
-    _Encoder(state, stack, lambda _, at: stack.within(at, first), not result.contiguous).write()
+    _Encoder(state, stack, first).write()
     return bindings
 
 
 def alone(state: State) -> None:
     """Makes D of the values in A, which is m × n."""
-    stack, first = Stack.of(state.problem, "d"), piles.operand(state, "a")
-    _Encoder(state, stack, lambda body, at: stack.matrix(body, at, first), not first.contiguous).write()
+    stack, first = Stack(state, "d"), piles.operand(state, "a")
+    _Encoder(state, stack, first).write()
 
 
 class _Encoder:
-    def __init__(self, state: State, stack: Stack, source: Source, upright: bool) -> None:
+    def __init__(self, state: State, stack: Stack, source: ir.Matrix) -> None:
         self.state, self.stack, self.source, self.output = state, stack, source, state.problem.output
         self.result, self.batching = piles.operand(state, "d"), state.problem.batching
-        self.scales = piles.scales("d", self.output.scaling, self.result.extents)
+        self.scales = piles.scales(state, "d", self.output.scaling)
         block = self.output.scaling.block if self.output.computed and self.output.scaling else ELEMENTWISE
         if block[1] % self.result.dtype.packing:
             raise Refusal(f"blocks of {block[1]} columns would share bytes of {self.result.dtype}")
         if self.batching.scatter and block[0] != 1:
             raise Refusal("rows that are scattered have scales of their own: a block has one row")
         self.parts = PARTS if block == (WHOLE, WHOLE) else 1
-        self.sweep = Sweep((M, self.result.extents[1]), stack.extents, block, upright, self.parts)
+        self.sweep = Sweep((M, self.result.extents[1]), stack.extents, block, not source.contiguous, self.parts)
         self.end = state.reserve(wrap(4)) if self.batching.groups else None  # holds the rows that the groups cover
 
     def write(self) -> None:
@@ -73,32 +73,30 @@ class _Encoder:
         if self.output.amax:
             clear_amax(state)
         if self.end is not None:
-            groups, last = variable("groups", hi=MAX_GROUPS), lanes.let(state, lanes.zero(I32))
+            groups, last = GROUPS, lanes.let(state, lanes.zero(I32))
             with state.loop("group", 0, groups, PASS_THREADS) as (body, start):
                 group = start + lanes.thread()
-                (end,) = lanes.fetch(body, I32, piles.address("offsets", I32) + 4 * group, group < groups)
+                (end,) = lanes.fetch(body, I32, piles.word("offsets") + 4 * group, group < groups)
                 body.emit(lanes.Let(last, apply("max", last, end)))
             last = apply("min", self.sweep.combined(state, "max", last, everyone=True), integer(M))
             lanes.put(state, I32, self.end, [last], first)
 
     def _enter(self, state: State) -> None:
         at = self.sweep.at
-        self.values, self.codes = self.source(state, at), self.stack.matrix(state, at, self.result)
+        self.values, self.codes = (self.stack.matrix(state, at, each) for each in (self.source, self.result))
         self.own = {part: self.stack.matrix(state, at, each) for part, each in self.scales.items()}
         self.rows = (
             M if self.end is None else lanes.index(state, *lanes.fetch(state, I32, self.end), 0, MAX_SIZE, Level.WAVE)
         )
-        self.seed = lanes.fetch(state, I32, piles.address("seed", I32))[0] if self.output.stochastic else None
+        self.seed = lanes.fetch(state, I32, piles.word("seed"))[0] if self.output.stochastic else None
 
     def _placed(self, state: State, piece: Piece) -> Piece:
         """In D, where rows that no group covers stay as they are."""
         piece = piece._replace(guard=piece.guard & (piece.row < self.rows))
         if not self.batching.scatter:
             return piece
-        (row,) = lanes.fetch(state, I32, piles.address("scatter", I32) + 4 * piece.row, piece.guard)
-        target = lanes.index(state, apply("min", apply("max", row, -1), MAX_SIZE), -1, MAX_SIZE)
-        guard = piece.guard & (target >= 0) & (target < self.result.extents[0])
-        return piece._replace(row=maximum(target, 0), guard=guard)
+        row, guard = batching.listed_row(state, "scatter", piece.row, piece.guard)
+        return piece._replace(row=row, guard=guard)
 
     def _read(self, state: State, piece: Piece) -> Values:
         piece = self._placed(state, piece)
@@ -174,7 +172,7 @@ class _Encoder:
         self.sweep.pieces(state, whole, read, encode)
         if largest is not None:
             largest = self.sweep.combined(state, "max", largest, everyone=True)
-            state.emit(lanes.Atomic("max", largest, piles.address("amax", F32), equal(lanes.thread(), 0)))
+            state.emit(lanes.Atomic("max", largest, piles.word("amax"), equal(lanes.thread(), 0)))
 
 
 def measure(state: State, tile: Tile, values: ir.Fragment) -> None:
@@ -194,14 +192,14 @@ def measure(state: State, tile: Tile, values: ir.Fragment) -> None:
             body.emit(lanes.Let(largest, _max(largest, size)))
         for mask in (1, 2, 4):
             body.emit(lanes.Let(largest, _max(largest, lanes.exchange(body, largest, mask))))
-        body.emit(lanes.Atomic("max", largest, piles.address("amax", F32), equal(thread % NEIGHBOURS, 0)))
+        body.emit(lanes.Atomic("max", largest, piles.word("amax"), equal(thread % NEIGHBOURS, 0)))
         return body.block
 
     state.emit(ir.Note("amax"), lanes.Elements(values, write))
 
 
 def clear_amax(state: State) -> None:
-    lanes.put(state, I32, piles.address("amax", F32), [lanes.zero(I32)], equal(lanes.thread(), 0))
+    lanes.put(state, I32, piles.word("amax"), [lanes.zero(I32)], equal(lanes.thread(), 0))
 
 
 def _max(x: Formula, y: Formula) -> Formula:
