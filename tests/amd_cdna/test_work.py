@@ -1,5 +1,7 @@
 """Batches, groups, parts of K and few rows on AMD's chips: the strategies that they get, and the code."""
 
+import functools
+
 import numpy as np
 import pytest
 from amd_census import census
@@ -68,3 +70,14 @@ def test_what_varies_by_tile_stays_out_of_the_main_loop(arch):
     assert alu(batching=Batching(1, pointers=True)) == plain
     assert alu(stream=True) <= 1.34 * plain
     assert alu(epilogue=Epilogue.record(compose("silu", gated=True), F32, gated=True)) <= 1.5 * plain
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "gfx1201"])
+def test_lanes_read_sums_of_f16(arch):
+    random = np.random.default_rng(0)
+    a, b = small(random, 40, 200), small(random, 40, 200).T
+    multiply = functools.partial(gemmforge.matmul, a, b, accumulate="f16", device=AmdEmulator(arch))
+    np.testing.assert_array_equal(multiply(strategy="tile=32x32x64,split=2"), a @ b)
+    np.testing.assert_array_equal(multiply(strategy="tile=32x32x64,split=1", triangle="lower"), np.tril(a @ b))
+    with pytest.raises(gemmforge.Refusal, match="cannot change sums of f16"):
+        multiply(strategy="tile=32x32x128,teams=2")

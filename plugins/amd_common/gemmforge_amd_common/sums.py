@@ -8,8 +8,10 @@ import attrs
 import numpy as np
 
 from gemmforge.core import ir, lanes
-from gemmforge.core.formula import Formula
+from gemmforge.core.expr import wrap
+from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.layout import Digit, Layout
+from gemmforge.core.types import F32
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.context import Context, Element
@@ -74,6 +76,8 @@ def inlined(context: Context, block: ir.Block) -> ir.Block:
 
     def inline(op: ir.Op) -> ir.Block:
         match op:
+            case lanes.Elements() if op.fragment.dtype.bits < 32:
+                return _widened(context, op)
             case lanes.Elements():
                 return inlined(context, op.write(*_named(context, op.fragment)))
             case ir.Loop():
@@ -85,9 +89,18 @@ def inlined(context: Context, block: ir.Block) -> ir.Block:
     return tuple(each for op in block for each in inline(op))
 
 
+def _widened(context: Context, op: lanes.Elements) -> ir.Block:
+    """Lanes read narrow sums in a copy."""
+    copy = ir.Fragment(f"wide_{op.fragment.name}", F32, op.fragment.shape)
+    layout, names = _named(context, copy)
+    block = inlined(context, op.write(layout, names))
+    if any(isinstance(each, lanes.Let) and each.name in names for each in ir.walk(block)):
+        raise Refusal(f"lane operations cannot change sums of {op.fragment.dtype}")
+    anywhere = ir.Window(context.program.operands[0].matrix, (wrap(0), wrap(0)), copy.shape, (None, None))
+    return ir.Compute(ACCUMULATOR, op.fragment, anywhere, copy), *block
+
+
 def _named(context: Context, fragment: ir.Fragment) -> tuple[Layout, list[Formula]]:
-    if fragment.dtype.bits < 32:
-        raise Refusal(f"lane operations cannot reach sums of {fragment.dtype}")
     whole, names = context.accumulator_layout, context.accumulator_inputs
 
     def cut(digit: Digit) -> Digit:
