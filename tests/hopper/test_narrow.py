@@ -2,7 +2,9 @@
 
 import functools
 import random
+import re
 
+import attrs
 import numpy as np
 import pytest
 
@@ -10,13 +12,14 @@ import gemmforge
 from gemmforge.core.packed import pack
 from gemmforge.core.problem import Problem
 from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, I4, I8, I32, U4, U8
-from gemmforge.errors import Refusal
+from gemmforge.errors import CheckFailed, Refusal
 from gemmforge.quantized import Quantized
 from gemmforge.verify import Case, Placement, Values, check
 from gemmforge_nvidia_hopper.emulator import EmulatedHopper
 from gemmforge_nvidia_hopper.expansion import FORMS
 
 PADDED, ODD, LAST = Placement.PADDED, Placement.ODD, Placement.LAST
+FULL = pytest.mark.skipif("not config.getoption('gemmforge_full')", reason="a long sweep")
 multiply = functools.partial(gemmforge.matmul, device=EmulatedHopper(), out_dtype="f32")
 
 
@@ -139,6 +142,29 @@ def test_gated_experts_have_scales_of_their_own():
     np.testing.assert_array_equal(got, np.maximum(gate, 0) * up)
 
 
+@pytest.mark.parametrize("rows", [1, pytest.param(16, marks=FULL)])
+def test_gathered_rows_bring_their_scales(rows):
+    x, experts = quantized(E4M3, (20, 256), (rows, 128), F32, order="c"), quantized(E4M3, (1, 8, 256), (128, 128), F32)
+    order = np.int32([19, 3, 3, 17, 0])
+    got = gemmforge.grouped_matmul(x, experts.T, np.int32([5]), gather=order, **multiply.keywords)
+    np.testing.assert_array_equal(got, values(x)[order] @ values(experts.T)[0])
+
+
+def test_scales_that_are_not_handed_to_the_barrier_are_caught():
+    class Careless(EmulatedHopper):
+        def load(self, module):
+            text = re.sub(r"cp.async.mbarrier.arrive.noinc(\S+)", r"mbarrier.arrive\1 _,", module.assembly)
+            return super().load(attrs.evolve(module, assembly=text))
+
+    with pytest.raises(CheckFailed, match="races with the write"):
+        multiply(
+            small(BF16, (1, 32)),
+            quantized(U4, (8, 32), (1, 32), BF16).T,
+            device=Careless(),
+            strategy="edges=auto/expand/auto",
+        )
+
+
 def draw_plain(chance):
     types = chance.choice([(E4M3, E5M2), (I8, U8)])
     a, b = chance.choices(types, k=2)
@@ -168,7 +194,7 @@ def draw_scaled(chance):
 
 
 @pytest.mark.parametrize("draw", [draw_plain, draw_scaled])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=FULL) for seed in range(2, 20))])
 def test_random_strategies_are_right_or_refused(draw, seed):
     chance = random.Random(seed)
     for _ in range(20):

@@ -56,6 +56,11 @@ class Table:
     def bytes(self) -> int:
         return self.runs * self.words * WORD
 
+    def suits(self, matrix: ir.Matrix) -> bool:
+        consecutive = (matrix.contiguous, matrix.block[self.along], matrix.spacing.constant)
+        whole = not any(side % grain for side, grain in zip(matrix.block, self.grain, strict=True))
+        return whole and (self.length == 1 or consecutive == (self.along, self.grain[self.along], 1))
+
     def first(self, run: Integer) -> tuple[Any, Any]:
         """Where in the tile a run starts."""
         across = self.entries[self.along] // self.length
@@ -73,6 +78,8 @@ def tables(problem: Problem, tile: tuple[int, int, int], halved: bool, offset: i
     found = {}
     for axis, (scaling, applied) in enumerate(zip(problem.scaling, carried(problem), strict=True)):
         if scaling and (travelling := scaling if scaling.applied == "promotion" else applied):
+            if axis == 0 and problem.batching.gather and (scaling.block[0] or scaling.zero):  # a copy, row by row
+                scaling = attrs.evolve(scaling, block=(1, scaling.block[1]), layout="r")
             pieces = 1 + (halved and axis)
             shape, along = (tile[axis] // pieces, tile[2]), int(scaling.layout == "r")
             rows, depth = map(math.gcd, shape, scaling.block)
@@ -125,6 +132,8 @@ def _copy_table(selector: Selector, view: ir.View, part: str) -> None:
     assert window is not None
     if max(window.step) > 1 or any(x.divisor % grain for x, grain in zip(window.origin, table.grain, strict=True)):
         raise Refusal("tiles that are moved or interleaved would straddle the blocks of scales")
+    if not table.suits(getattr(window.matrix.scales, part)):
+        raise Refusal(f"the {part}s do not lie as their slot expects")
     valid, target = window.valid[table.along], _in_slot(selector, view, table, view.origin[0] // view.shape[0])
     count = table.length if valid is None else minimum(ceil_div(valid, table.grain[table.along]), table.length)
     across = min(1 << (table.words - 1).bit_length(), WARPGROUP)  # lanes to a run
