@@ -37,9 +37,10 @@ def steps(strategy: Strategy) -> int:
 
 
 def main_loop(kernel: Kernel) -> Loop:
-    """The loop that holds the most DPAS."""
+    """The innermost loop that holds the most DPAS."""
     code = kernel.instructions
-    ends = ((at + min(each.jumps), at) for at, each in code.items() if each.jumps)
+    spans = [(at + min(each.jumps), at) for at, each in code.items() if each.jumps and min(each.jumps) <= 0]
+    ends = [(start, end) for start, end in spans if not any(start <= x and y < end for x, y in spans)]
     loops = ([each for at, each in code.items() if start <= at <= end] for start, end in ends)
     body = max(loops, key=lambda loop: sum(each.is_dpas for each in loop))
     dpas = sum(each.is_dpas for each in body)

@@ -7,28 +7,33 @@ operand, in which a lane has one row: its scale and zero point are then one elem
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
+import numpy as np
 
 from gemmforge.core import ir
-from gemmforge.core.codes import FORMATS, SIGN, shr, times
+from gemmforge.core.codes import FORMATS, SIGN, limits, shr, times
 from gemmforge.core.edges import Access
 from gemmforge.core.expr import maximum, minimum
 from gemmforge.core.formula import Formula, apply, choose, constant, widen
+from gemmforge.core.lanes import pack
 from gemmforge.core.problem import K
 from gemmforge.core.spelling import spell
 from gemmforge.core.strategy import Route
 from gemmforge.core.target import Target
 from gemmforge.core.types import E2M1, E4M3, E5M2, F16, F32, I32, DType
+from gemmforge.errors import Refusal
 from gemmforge_intel_xe.chips import DEPTH
 from gemmforge_intel_xe.context import Context
-from gemmforge_intel_xe.formulas import Formulas
+from gemmforge_intel_xe.formulas import Formulas, Leaf
 from gemmforge_intel_xe.gather import Reach
 from gemmforge_intel_xe.isa import ELEMENTS, Region
 
 _WORD, _SCALE, _ZERO = (Formula("lane", (), *each) for each in (("codes", I32), ("scale", F32), ("zero", F32)))
+_MAGIC = (1024.0, 64.0)  # the f16 in which bit 0, and bit 4, is worth 1
 
 
 @attrs.frozen
@@ -54,9 +59,15 @@ def refusal(access: Access) -> str | None:
 def instructions(access: Access) -> float:
     """About how many it takes for a vector of values, one in each lane."""
     scale, zero = (access.scaling.scale, access.scaling.zero) if access.scaling else (None, None)
-    return (
-        0.5 + (access.fed == F16) + bool(scale) + (2 + bool(zero and not zero.integer) if access.dtype.integer else 5)
-    )
+    if _in_pairs(access.dtype, access.fed, zero):
+        return 2 + bool(scale) / 2
+    decoding = 2 + bool(zero and not zero.integer) if access.dtype.integer else 4 if access.dtype == E2M1 else 7
+    return decoding + bool(scale) + (access.fed == F16) + 0.75
+
+
+def _in_pairs(dtype: DType, fed: DType, zero: DType | None) -> bool:
+    """Whether f16 arithmetic will do, which takes two values of a lane at once."""
+    return dtype.integer and dtype.bits == 4 and fed == F16 and (zero is None or zero.integer)
 
 
 def split(context: Context, op: ir.Op) -> Iterator[ir.Op]:
@@ -74,6 +85,8 @@ def split(context: Context, op: ir.Op) -> Iterator[ir.Op]:
         case ir.Read(view, whole) if view.source:
             operand, start = view.operand, (view.origin[0] % view.source.shape[0], view.origin[1] + view.skip)
             window = view.source.part(start, view.shape)
+            if operand.scales and start[0] + view.shape[0] > view.source.shape[0]:
+                raise Refusal("each half of a gated product has scales of its own, so a subtile lies within one")
         case ir.Mask():
             yield from (ir.Mask(each, op.valid - i * depth) for i, each in enumerate(parts(op.fragment)))
             return
@@ -99,11 +112,16 @@ def split(context: Context, op: ir.Op) -> Iterator[ir.Op]:
             yield ir.Copy(operand, window.part((0, i * depth), each.shape), each)
 
 
+def _sign(dtype: DType) -> int:
+    """Flipping this bit of an integer code adds as much to it, and leaves it unsigned."""
+    return int(-limits(dtype)[0])
+
+
 def _decoded(dtype: DType, place: int, zero: DType | None) -> Formula:
     """The code at this bit of a word, less its zero point."""
     if dtype.integer:  # it becomes the last bits of a float's whole part
         word, place = (shr(_WORD, 16), place - 16) if place >= 16 else (_WORD, place)
-        magic = constant(2.0 ** (23 - place) + (dtype.name[0] == "i" and 1 << dtype.bits - 1), F32)
+        magic = constant(2.0 ** (23 - place) + _sign(dtype), F32)
         biased = (word & (1 << dtype.bits) - 1 << place ^ magic.detail).bits
         if zero and zero.integer:
             return apply("sub", biased, apply("add", _ZERO, magic))
@@ -128,23 +146,51 @@ def _value(target: Target, dtype: DType, place: int, scaled: bool, zero: DType |
 
 def expand(context: Context, op: Expand) -> None:
     assert op.codes.operand
-    axis, dtype, grf = op.codes.operand.axis, op.codes.dtype, context.code.grf
+    axis, dtype, fed, grf = op.codes.operand.axis, op.codes.dtype, op.values[0].dtype, context.code.grf
     spread, scales, (rows, depth) = context.spreads[axis], op.source.matrix.scales, op.values[0].shape
     matrices = {leaf: each for leaf, each in ((_SCALE, scales.scale), (_ZERO, scales.zero)) if each} if scales else {}
     shared = math.gcd(op.source.shape[1], *(each.block[1] for each in matrices.values()))
     zero = matrices[_ZERO].dtype if _ZERO in matrices else None
-    for atom in range(spread.atoms(rows)):
-        codes = context.image(op.codes).view(skip=atom * spread.atom_bytes)
-        for start in range(0, op.source.shape[1], shared):
-            formulas, jobs, targets = Formulas(context), [], []
-            factors = _factors(formulas, op.source.part((0, start), (rows, 1)), matrices, axis, atom)
-            for k in range(start, start + shared):
-                word, place = divmod(k * dtype.bits, 32)
-                formula = _value(context.program.target, dtype, place, _SCALE in matrices, zero)
-                jobs.append((formula, {**factors, _WORD: codes.view(skip=word * grf)}.__getitem__))
-                values, at = op.values[k // depth], atom * spread.atom_bytes + k % depth // 2 * grf + k % 2 * 2
-                targets.append(context.image(values).view(ELEMENTS[values.dtype.name], at))
-            formulas.write(jobs, targets)
+    for atom, start in itertools.product(range(spread.atoms(rows)), range(0, op.source.shape[1], shared)):
+        formulas, within = Formulas(context), atom * spread.atom_bytes
+        factors = _factors(formulas, op.source.part((0, start), (rows, 1)), matrices, axis, atom)
+        paired = _paired_factors(formulas, dtype, factors) if _in_pairs(dtype, fed, zero) else None
+        for first in range(start, start + shared, spread.packed):
+            word = context.image(op.codes).view(skip=within + first // spread.packed * grf)
+            leaves, values = {**factors, _WORD: word}.__getitem__, context.image(op.values[first // depth])
+            places = (within + k % depth // 2 * grf + k % 2 * 2 for k in range(first, first + spread.packed))
+            targets = [values.view(ELEMENTS[fed.name], place) for place in places]
+            if paired:
+                _expand_pairs(formulas, dtype, leaves, paired, targets[::2])
+            else:
+                bits = range(0, 32, dtype.bits)
+                jobs = [(_value(context.program.target, dtype, bit, _SCALE in matrices, zero), leaves) for bit in bits]
+                formulas.write(jobs, targets)
+
+
+def _paired_factors(formulas: Formulas, dtype: DType, factors: Mapping[Formula, Region]) -> dict[str, Region]:
+    """Pairs of f16, by the instruction that applies them."""
+    zero = _ZERO if _ZERO in factors else constant(0, F32)
+    pairs = {"add": [apply("sub", -magic - _sign(dtype), zero) for magic in _MAGIC]}
+    pairs |= {"mul": [_SCALE] * 2} if _SCALE in factors else {}
+    words = {name: formulas.value(pack(each, F16)[0], factors.__getitem__) for name, each in pairs.items()}
+    return {name: formulas.vector(word).view("hf", stride=1) for name, word in words.items()}
+
+
+def _expand_pairs(
+    formulas: Formulas, dtype: DType, leaves: Leaf, paired: Mapping[str, Region], targets: Sequence[Region]
+) -> None:
+    """A byte is copied to both halves of a word. Its low code stays in one, and its high code in the other."""
+    code, doubled = formulas.code, (_WORD & 0xFFFF | _WORD << 16, _WORD & 0xFFFF_0000 | shr(_WORD, 16))
+    magic = int((np.array(_MAGIC, np.float16) + _sign(dtype)).view(np.uint32)[0])
+    jobs = [(shr(half, bit) & 0x00F0_000F ^ magic, leaves) for half in doubled for bit in (0, 8)]
+    values = [formulas.vector(each) for each in formulas.compute(jobs)]
+    for name, factor in paired.items():
+        results = targets if name == [*paired][-1] else [code.vector() for _ in targets]
+        values = [
+            code.emit(name, result.view("hf", stride=1), value.view("hf", stride=1), factor, lanes=2 * code.lanes)
+            for result, value in zip(results, values, strict=True)
+        ]
 
 
 def _factors(

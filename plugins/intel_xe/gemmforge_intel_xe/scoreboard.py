@@ -155,9 +155,9 @@ def _walk(steps: Sequence[_Step], state: _Pending, chip: Chip, late: set[int]) -
         landed = {t for t, earlier in tokens.items() if earlier.writes & touched}
         read = {t for t, earlier in tokens.items() if earlier.reads & use.writes} - landed
         if read and head.message and head.message.unit == "ugm" and use.writes:
-            # A load into fragments needs a sync of its own, which may as well serve the next product too.
+            # A load into fragments needs a sync of its own, which may as well serve the next product, if not its own.
             product = next((each.use for each in steps[number:] if each.ops[0].name in MATRIX), _Use())
-            if product.writes and any(tokens[t].writes & product.writes for t in read):
+            if not product.reads & use.writes and any(tokens[t].writes & product.writes for t in read):
                 landed |= {t for t, earlier in tokens.items() if earlier.writes & product.reads}
                 read -= landed
         landed, read = landed | (read & late), read - late

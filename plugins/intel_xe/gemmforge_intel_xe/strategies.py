@@ -1,6 +1,7 @@
 """Xe's candidate strategies: a list of tilings, and rules that derive every other choice from one."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ _SKINNY = _tilings(
     ((1, 1), (1, 4), 8), ((2, 1), (1, 4), 8), ((1, 1), (1, 8), 4), ((2, 1), (1, 8), 4), ((4, 1), (1, 8), 4)
 )
 _MOST_PROMOTED = 8  # atoms of a wave that has two fragments of sums
+_DEEPEST = 8  # atoms in a step of such a wave
 _UNROLL = 4  # steps
 
 
@@ -53,7 +55,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     chip: Chip = target.details
     for swap in [wishes["swap"]] if "swap" in wishes else _swaps(chip, problem, facts):
         for atom, tiling in _candidates(target, problem, facts, wishes, swap):
-            for routes in _routes(chip, facts, atom, swap):
+            for routes in _routes(chip, problem, facts, atom, swap):
                 fields = {"swap": swap, "routes": routes, **wishes}
                 for strategy in _complete(chip, problem, facts, atom, tiling, fields):
                     if _unrolls(chip, problem, atom, strategy):
@@ -100,12 +102,13 @@ def _unrolls(chip: Chip, problem: Problem, atom: Atom, strategy: Strategy) -> bo
     return chip.immediate_offsets and along_k and ring and not atom.vector and atom.burst == strategy.teams == 1
 
 
-def _routes(chip: Chip, facts: Facts, atom: Atom, swap: bool) -> list[tuple[Route, ...]]:
+def _routes(chip: Chip, problem: Problem, facts: Facts, atom: Atom, swap: bool) -> list[tuple[Route, ...]]:
     if not facts.ordinary:
         return [(Route.REGISTERS,) * 2]
     routes = (Route.REGISTERS, Route.STAGED)
-    if atom.burst > 1:  # few waves share the second operand, if any
-        return [(route, Route.REGISTERS)[:: -1 if swap else 1] for route in routes]
+    if atom.burst > 1:  # few waves share the second operand, so it goes through SLM only to be turned
+        seconds = routes[: 1 + (problem.dimensions("ba"[swap])[1] != "k")]
+        return [pair[:: -1 if swap else 1] for pair in itertools.product(routes, seconds)]
     return list(itertools.product(routes, repeat=2)) if chip.wide else [(route,) * 2 for route in routes]
 
 
@@ -121,8 +124,15 @@ def _complete(
     m, n = (count * height * across for count, height, across in zip(atoms, heights, waves, strict=True))
     staged = Route.STAGED in routes
     deep = atom.burst if atom.burst > 1 else 2 if facts.ordinary and not atom.vector else 1
-    n = fields.setdefault("tile", (m, n, atom.shape[2] * deep * teams))[1]
-    if problem.epilogue.gated and routes[1] == Route.REGISTERS and not n % (2 * heights[1] * waves[1]):
+    depth = atom.shape[2] * deep * teams
+    if facts.ordinary and (period := promotion(problem)):  # the sums are scaled at least once in a step
+        depth = math.gcd(period, atom.shape[2] * (_DEEPEST >> staged))
+    n = fields.setdefault("tile", (m, n, depth))[1]
+    if (
+        problem.epilogue.gated
+        and (routes[1] == Route.REGISTERS or atom.burst > 1)
+        and not n % (2 * heights[1] * waves[1])
+    ):
         fields.setdefault("subtile", (0, n // 2))
     clean = Mode.SPLIT if facts.ordinary and (facts.d < VECTOR or not chip.wide) else Mode.GENERAL
     prefetches = facts.ordinary and Route.REGISTERS in routes and (chip.wide or atom.burst > 1)

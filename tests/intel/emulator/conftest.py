@@ -11,7 +11,8 @@ from gemmforge_intel_xe.reader.zebin import Kernel
 def foreign(intel):
     """A kernel of foreign.cl, as Intel's compiler builds it."""
     source = Path(__file__).with_name("foreign.cl").read_text()
-    return lambda name, arch: xe_peers.listed(xe_peers.build(source, arch, f"-DLANES={CHIPS[arch].grf // 4}"), name)
+    options = {arch: f"-cl-std=CL3.0 -DLANES={chip.grf // 4}" for arch, chip in CHIPS.items()}
+    return lambda name, arch: xe_peers.listed(xe_peers.build(source, arch, options[arch]), name)
 
 
 @pytest.fixture(scope="session")

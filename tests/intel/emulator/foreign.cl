@@ -91,3 +91,12 @@ GROUP(32, 1) integers(global int *xs, global int *ys, global long *out) {
     };
     EACH(j, 24) out[j * get_global_size(0) + i] = results[j];
 }
+
+GROUP(32, 1) updates(global float *xs, global int *out) {
+    const int i = get_global_id(0);
+    const float x = xs[i];
+    atomic_max(out + i % 4, as_int(x));
+    atomic_fetch_add_explicit((volatile global atomic_float *)out + 4, rint(x), memory_order_relaxed);
+    const float results[] = {native_recip(x), native_exp2(x), native_log2(fabs(x)), native_sqrt(fabs(x)), rint(x)};
+    EACH(j, 5) out[(j + 1) * get_global_size(0) + i] = as_int(results[j]);
+}

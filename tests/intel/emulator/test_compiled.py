@@ -110,6 +110,15 @@ def test_integer_arithmetic(foreign, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
+def test_atomics_and_math(foreign, arch):
+    xs, out, kernel = RANDOM.normal(0, 9, 64).astype("f"), np.zeros((6, 64), "i"), foreign("updates", arch)
+    assert {"atomic max", "atomic add", "math"} <= opcodes(kernel)
+    call(kernel, (2, 1, 1), xs, out)
+    assert [*out[0, :4], out[0].view("f")[4]] == [*xs.view("i").reshape(-1, 4).max(0), xs.round().sum()]
+    np.testing.assert_allclose(out[1:].view("f"), [1 / xs, 2**xs, np.log2(abs(xs)), abs(xs) ** 0.5, xs.round()], 1e-6)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 def test_each_mutant_is_caught(intel, arch):
     peer = Peer("staged", arch, (16, 16, 16), (2, 2), registers=128)
     mutants = dict(XeEmulator.mutants(Module("", peer.binary, {}, ("", "")), ["staged"]))

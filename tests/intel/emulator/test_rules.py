@@ -125,8 +125,9 @@ STATIC = [
     (XE2, "send.ugm (1) null r2 r10:8 0x0 0x0200[8||0]407 {$1}", "neither transposes"),
     (XE2, "(W) send.gtwy (1) null r[5||112] null:0 0x0 0x02000010 {EOT}", "last 16 registers"),
     (XE2, "(W) send.gtwy (1) null r127 null:0 0x0 0x02000010 {[$1||EOT]}", "EOT goes with"),
+    (XE2, "send.ugm (16) null r2 r10:1 0x0 0x040005[93||84] {$1}", "has_global_atomics"),
     # What the reader does not know.
-    (XE2, "send.ugm (16) [null r2 r10:1 0x0 0x04000593||r10 r2 null:0 0x0 0x04100580] {$1}", "unknown message"),
+    (XE2, "send.ugm (16) [null r2 r10:1 0x0 0x0400058C||r10 r2 null:0 0x0 0x04100580] {$1}", "unknown message"),
     (XE2, "[fbh||fbl] (8) r2:ud r4:ud", "unknown opcode"),
     (XE2, "mov (16) r2:d r4:d [{Compacted}||]", "compacted"),
 ]

@@ -1,6 +1,7 @@
 """Epilogues, parts of K, stacks and narrow types on the emulators. Intel's assembler encodes each kernel as we do."""
 
 import itertools
+import random
 import re
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 
 import gemmforge
 from gemmforge import Quantized, math
+from gemmforge.errors import Refusal
 from gemmforge_intel_xe.reader.zebin import read
 
 ARCHS = ("xe-hpg", "xe-hpc", "xe2")
@@ -183,6 +185,7 @@ def weights(name, fed, zero, rows, k, group):
 @on_chips(
     "name fed zero group wishes",
     ("u4", "e", "B", 64, "routes=staged/registers"),
+    ("i4", "e", None, 32, ""),
     ("mxfp4", BF16, None, 32, "routes=registers"),
     ("u4", BF16, "B", 128, "teams=2,tile=8x32x128,split=2"),
     ("i4", BF16, None, 48, "edges=masks"),
@@ -200,3 +203,69 @@ def test_weights_are_expanded_in_registers(chip, name, fed, zero, group, wishes)
     result = chip(a, w.T, strategy=f"tile=8x32x64,waves=1x2,scales=plain/operand/plain,{wishes}", out_dtype="f32")
     np.testing.assert_array_equal(result, w.dequantize().astype(fed).astype("f").T[picks])
     assert not any("copy" in each.function for each in chip.entry.launches)
+
+
+@on_chips("wishes", ("routes=staged",), ("routes=registers",))
+def test_each_half_of_a_gate_has_its_own_scales(chip, wishes):
+    w, a = weights("i4", BF16, None, 40, 64, 32), np.eye(64, dtype=BF16)[::9]
+    wishes += ",waves=1x2,teams=1,split=1,scales=plain/operand/plain"
+    result = chip(a, w.T, gate="halves", epilogue=lambda x, y: x - y, strategy=wishes, out_dtype="f32")
+    np.testing.assert_array_equal(result, np.subtract(*np.split(wide(w.dequantize().astype(BF16)).T[::9], 2, 1)))
+    assert len(chip.entry.launches) == 1
+
+
+def drawn_call(draw):
+    """Operands, keywords and the result, with any features in any layouts."""
+    m, n, k = (draw.choice(each) for each in ([1, 8, 19, 45], [1, 16, 33, 80], [0, 7, 64, 130, 256, 333, 600]))
+    kind, odd = draw.choice(["one", "one", "batch", "groups"]), draw.random() < 0.3
+    codes, gate = draw.choice([None, None, "u4", "i8", "mxfp4"]), draw.choice([None, None, "halves", "interleaved"])
+    fed, stack, wide_n = BF16 if codes == "mxfp4" else draw.choice([BF16, "e"]), [3] * (kind != "one"), n << bool(gate)
+
+    def matrix(*shape, dtype=fed):
+        how = {"dtype": dtype, "odd": odd and draw.random() < 0.7, "seed": draw.randrange(99)}
+        return numbers(*shape, **how) if draw.random() < 0.6 else numbers(*shape[:-2], *shape[:-3:-1], **how).mT
+
+    a, b = matrix(*stack * (kind == "batch"), m, k), matrix(*stack, k, wide_n)
+    values = wide(b)
+    if codes and k:
+        group = 32 if codes == "mxfp4" else draw.choice([16, 64, 128])
+        data = numbers(*stack, wide_n, k if codes == "i8" else -(-k // 2), dtype="b", odd=odd).view("B")
+        powers = matrix(*stack, wide_n, -(-k // group), dtype="b") % 2
+        scale = (powers + 126).astype("B") if codes == "mxfp4" else (powers + 1).astype(fed)
+        zero = matrix(*scale.shape, dtype="B") % 16 if codes == "u4" else None
+        w = Quantized(codes, data, scale, zero, shape=(wide_n, k), block=(1, group))
+        b, values = w.T, wide(w.dequantize()).mT
+    out, keywords = matrix(*a.shape[:-1], n, dtype=draw.choice(["f", BF16])), {"gate": gate}
+    sums, kept = wide(a) @ values, np.zeros((m, 1), bool)
+    if kind == "groups":
+        ends = keywords["offsets"] = np.array(sorted(draw.randint(0, m) for _ in range(3)), "i")
+        groups = np.searchsorted(ends, range(m), side="right")
+        sums, kept = sums[np.minimum(groups, 2), range(m)], groups[:, None] > 2
+    if draw.random() < 0.4:
+        sums = sums + wide(keywords.setdefault("bias", numbers(wide_n, dtype="f")))
+    if gate:
+        x, y = np.split(sums, 2, -1) if gate == "halves" else (sums[..., ::2], sums[..., 1::2])
+        sums, keywords["epilogue"] = x - 2 * y, lambda x, y: x - 2 * y
+    elif draw.random() < 0.4:
+        sums = sums + wide(keywords.setdefault("c", matrix(*out.shape, dtype=out.dtype)))
+    return a, b, {"out": out, **keywords}, np.where(kept, out, sums.astype(out.dtype))
+
+
+@pytest.mark.parametrize("chip", ARCHS, indirect=True)
+def test_any_features_with_any_strategy(chip, request):
+    seeds, refused = range(200 if request.config.getoption("gemmforge_full") else 2), []
+    for seed in seeds:
+        draw = random.Random(f"{chip.arch} {seed}")
+        a, b, keywords, expected = drawn_call(draw)
+        wishes = [
+            draw.choice(["", "waves=1x2,teams=1", "waves=2x2,teams=1", "waves=1x2,teams=2", "waves=2x2,teams=4"]),
+            draw.choice(["split=1", "split=0", "split=3", "resident=1", *["stream=yes"] * (len(keywords) < 3)]),
+            draw.choice(["", "", "routes=staged", "routes=registers", "remainders=general", "remainders=halving"]),
+        ]
+        try:
+            result = chip(a, b, strategy=",".join(wishes), **keywords)
+        except Refusal as refusal:
+            refused.append(f"{seed}, {wishes}: {refusal}")
+        else:
+            np.testing.assert_array_equal(wide(result), wide(expected), f"seed {seed}: {chip.entry.strategy}")
+    assert len(refused) <= len(seeds) / 2, refused
