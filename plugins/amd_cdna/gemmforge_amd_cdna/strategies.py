@@ -83,7 +83,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     (m, n, depth), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
     # Promotion computes on the sums, so they stay in VGPRs; and one wave multiplies while another promotes.
     promotes = accumulators > 1 or atom.float_scales
-    usual = (2, 2) if not promotes or m * n <= _PROMOTED_SUMS else (4, 2) if m > n else (2, 4)
+    usual = (2, 2) if not promotes or m * n <= _PROMOTED_SUMS else (4, 2) if m >= n else (2, 4)
     threads = atom.lanes * math.prod(fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], usual)))
     threads *= fields.get("teams", 1)
     sizes = narrow.operand_bytes(problem, fields["tile"], threads)
@@ -101,11 +101,12 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     sums, words = accumulators * m * n * atom.types[2].size // 4, narrow.fragment_words(atom, fields["swap"])
     room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
-    room -= across * words[1]
-    parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), down)
+    fitting = (p for p in range(1, down) if down % p == 0 and down // p * words[0] + across * words[1] <= room)
+    parts = next(fitting, down)
     # A step that is one fragment deep is multiplied in halves, or all its reads would bunch at the loop's end.
     halved = depth == atom.shape[2] * atom.burst * fields.get("teams", 1) and across % 2 == 0 and facts.ordinary
-    fields.setdefault("subtile", (m // parts, 0) if parts > 1 else (0, n // 2 * halved))
+    halved = halved and down * words[0] + across // 2 * words[1] <= room
+    fields.setdefault("subtile", (0, n // 2) if halved else (m // parts * (parts > 1), 0))
 
     def edge(name: str, route: Route | None) -> str:
         if route != Route.DIRECT or not facts.ordinary:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, ceil_div, select, wrap
+from gemmforge.core.expr import Expr, ceil_div, opaque, select, wrap
 from gemmforge.core.layout import COLUMN, Layout
 from gemmforge.core.types import DType
 from gemmforge.machine.program import File, Instruction, Pipe, Register
@@ -56,7 +56,7 @@ class Fragments:
         if carried:
             self._carried.add(fragment)
         registers = self._atoms[fragment]
-        return registers + [*dict.fromkeys(self._scales[each] for each in registers if each in self._scales)]
+        return [*registers, *dict.fromkeys(self._scales[each] for each in registers if each in self._scales)]
 
     def register(self, operand: ir.Operand, size: int) -> Register:
         """For one atom's part of a fragment."""
@@ -149,14 +149,14 @@ class Fragments:
 
     def _masks(self, layout: Layout, bits: int, valid: Expr) -> list[Expr]:
         """For each of a lane's words, the bits of its elements that lie before column `valid`."""
-        lane, count = self.context.thread % self.context.lanes, layout.size("register")
+        count = layout.size("register")
+        left = opaque(valid - layout.coordinates(lane=self.context.thread % self.context.lanes)[COLUMN])
 
         def mask_of(start: int) -> Expr:
             mask = wrap(0)
             for element in range(start // bits, min(-(-(start + 32) // bits), count)):
-                column: Integer = layout.coordinates(lane=lane, register=element)[COLUMN]
-                end = (element + 1) * bits - start
-                mask = select(valid > column, (1 << end) - 1 if end < 32 else -1, mask)
+                column, end = layout.coordinates(register=element)[COLUMN], (element + 1) * bits - start
+                mask = select(left > column, (1 << end) - 1 if end < 32 else -1, mask)
             return mask
 
         return [mask_of(start) for start in range(0, count * bits, 32)]
@@ -195,7 +195,8 @@ class Fragments:
         )
         if atom.float_scales:
             terms = (self._term(down[i], across[j], i, j) for i, j, _ in _order(list(down), list(across), 1, zigzag))
-            return add_scaled(context, terms, [step for (step,) in steps], pipe)
+            add_scaled(context, terms, [step for (step,) in steps], pipe)
+            return
         for i, j, part in _order(list(down), list(across), atom.burst, zigzag):
             factors = (across[j], down[i]) if context.first else (down[i], across[j])
             self.flush(down[i], across[j])

@@ -43,8 +43,8 @@ _TENSOR_TILES = (
     (32, 32, 256),
 )
 _COMPACT_TILE = (32, 32, 64)
-_WAVE_SIDE = 64
-_PROMOTED_SUMS = 256 * 128  # of a tile that has a second accumulator
+_WAVE_SIDE, _MOST_WAVES = 64, 16
+_PROMOTED_SUMS = 256 * 128  # of a tile whose sums are promoted
 _RING, _STAGES = 160 << 10, (3, 6)  # bytes of small tiles that cover memory's latency, in so few and so many stages
 _GAP = 2 * VECTOR  # bytes, at most, after each row of a tensor load
 _LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
@@ -66,7 +66,7 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     for routes in [wishes["routes"]] if "routes" in wishes else dict.fromkeys(offered):
         listed = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
         tiles = narrow.tiles(problem, atom, [_COMPACT_TILE] if by_elements(facts, wishes) else listed)
-        if promotion(problem):
+        if promotion(problem) or (atom.float_scales and Route.STAGED in routes):
             tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS]
         tiles = tiles[:1] if by_elements(facts, wishes) else tiles
         for own in (*({"tile": tile} for tile in tiles), *thin):
@@ -79,7 +79,9 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     (m, n, _), routes, accumulators = fields["tile"], fields["routes"], 2 if promotion(problem) else 1
     staged = Route.STAGED in routes
     down, across = (4 if staged and side % (4 * _WAVE_SIDE) == 0 else 2 for side in (m, n))
-    if accumulators > 1 and m * n >= down * across * _WAVE_SIDE**2:  # each wave sums half as much
+    banked = not staged and m * n > down * across * atom.lanes * FIRST_BANK_SUMS  # sums then leave the first bank free
+    promotes = accumulators > 1 or (atom.float_scales and not banked)
+    while promotes and m * n >= down * across * _WAVE_SIDE**2 and down * across < _MOST_WAVES:  # for half the sums
         down, across = (2 * down, across) if down <= across else (down, 2 * across)
     waves = fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], (down, across)))
     threads = atom.lanes * math.prod(waves) * fields.get("teams", 1)
@@ -98,7 +100,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     registers = wave_registers(target, threads // atom.lanes, resident)
     sums = accumulators * m * n // threads * target.details.sum_bits(atom) // 32
     free = (registers if sums > FIRST_BANK_SUMS else min(registers, VGPR.count)) - sums
-    room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD
+    room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD * (1 + atom.float_scales)
     if sums > registers - 2 * VGPR.count > 0:  # only the first bank is left, and more would leave no room to read ahead
         room = min(room, VGPR.count // 2)
     down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))
