@@ -12,7 +12,21 @@ import typer
 
 import gemmforge
 from gemmforge.bench.cli import bench
-from gemmforge.command import Conjugate, Epilogue, Json, Layout, OutType, Scales, SumType, Type, Wishes, print_table
+from gemmforge.command import (
+    Batch,
+    Conjugate,
+    Epilogue,
+    Groups,
+    Json,
+    Layout,
+    OutType,
+    Scales,
+    SumType,
+    Triangle,
+    Type,
+    Wishes,
+    print_table,
+)
 from gemmforge.doctor import doctor
 from gemmforge.explain.cli import explain
 from gemmforge.library import cli as library
@@ -33,9 +47,6 @@ app = typer.Typer(
 )
 
 Seed = Annotated[int, typer.Option(min=0, help="Of the random values.")]
-Batch = Annotated[int | None, typer.Option(metavar="COUNT", help="A strided batch of products in one launch.")]
-Groups = Annotated[int | None, typer.Option(metavar="COUNT", help="Groups of A's rows, each with its own B.")]
-Triangle = Annotated[str | None, typer.Option(metavar="lower|upper", help="Write only this half of D.")]
 
 _EVIDENCE = {
     "assembled": "the vendor's assembler accepts its kernels",
@@ -92,14 +103,14 @@ def generate(
     """Write a kernel's assembly, binary, manifest and C launcher, or with --from a library of kernels."""
     more: dict[str, Any] = {"scales": scales, "batch": batch, "groups": groups, "triangle": triangle}
     if source:
-        from gemmforge.library.build import Settings
+        from gemmforge.library.kinds import Settings
         from gemmforge.runtime import options
 
         if options.parse_shape(shape) != options.LARGE:
             raise gemmforge.RequestError("--from gives the shapes: leave --shape out")
-        if any(each is not None for each in more.values()):
-            raise gemmforge.RequestError("a library has no --scales, --batch, --groups or --triangle: leave --from out")
-        settings = Settings(accumulate, epilogue, conjugate, options.wishes(strategy), tolerance / 100)
+        if (batch, groups, triangle) != (None, None, None):
+            raise gemmforge.RequestError("--from gives the batches, and has no --groups or --triangle: leave them out")
+        settings = Settings(accumulate, epilogue, conjugate, options.wishes(strategy), tolerance / 100, scales)
         workload = library.read(source, dtype, out_dtype, layout, arch)
         library.generate(workload, settings, output, name, scheduler, workers, as_json)
         return

@@ -19,6 +19,9 @@ Epilogue = Annotated[
 Scales = Annotated[
     str | None, typer.Option(metavar="BLOCKS", help="Of A and B: tensor, row, 1x128,128x128 or none,1x128:f16:u8.")
 ]
+Batch = Annotated[int | None, typer.Option(metavar="COUNT", help="A strided batch of products in one launch.")]
+Groups = Annotated[int | None, typer.Option(metavar="COUNT", help="Groups of A's rows, each with its own B.")]
+Triangle = Annotated[str | None, typer.Option(metavar="lower|upper", help="Write only this half of D.")]
 Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
 
 

@@ -176,7 +176,7 @@ class Kernel:
     def write(self, folder: str | os.PathLike[str], name: str | None = None) -> dict[str, Path]:
         """Writes the files, and returns the paths of `assembly`, `binary`, `launcher`, `header`, `manifest`."""
         try:
-            return manifest.save(self.built, Path(folder).expanduser(), launcher.identifier(name or self.name))
+            return manifest.save(self.built, Path(folder).expanduser(), launcher.stem(name or self.name))
         except OSError as error:
             raise RequestError(f"cannot write into {folder}: {error.strerror}") from None
 

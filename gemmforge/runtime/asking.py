@@ -44,6 +44,8 @@ def typed(held: Mapping[str, DType], options: Options) -> Problem:
     problem = readers.typed(_named_types(held, options), out_dtype, accumulate, conjugate, scaled)
     if held.get("d", problem.d) != problem.d:
         raise RequestError(f"out is {held['d']}, and out_dtype is {problem.d}")
+    if held.keys() & {"d_scale", "d_zero"}:  # which may make the epilogue's type a float
+        return attrs.evolve(problem, output=Output(Scaling(scale=held.get("d_scale"), zero=held.get("d_zero"))))
     return problem
 
 

@@ -36,12 +36,25 @@ _COUNTS = {
     "d_rows": "the rows of C and D, which scatter names",
     "bias_spacing": "elements from one column's bias to the next",
 }
+_TAKEN = (  # the headers of C, those of POSIX and glibc that they include or that programs often do, and the drivers'
+    "std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|assert|complex|w?ctype|errno|fenv|float|inttypes"
+    "|iso646|limits|locale|(tg)?math|setjmp|signal|strings?|threads|time|[uw]char|alloca|dirent|dlfcn|endian|fcntl"
+    "|features|libintl|malloc|memory|pthread|sched|semaphore|syscall|unistd|windows|cl|opencl|cublas(lt|_v2|_api)?"
+    "|cuda(_runtime(_api)?|_b?f?p?[0-9]+)?|(builtin|device|driver|library|surface|texture|vector)_types"
+)
 _FLOORED = {"div": "{0} / {1} - ({0} % {1} < 0)", "mod": "({0} % {1} + {1}) % {1}"}  # C rounds toward zero
 
 
 def identifier(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", text):
         raise RequestError(f"the name {text!r} is not a C identifier: use up to 128 letters, digits and underscores")
+    return text
+
+
+def stem(text: str) -> str:
+    """A name for a header, and for the start of its identifiers."""
+    if re.fullmatch(_TAKEN, identifier(text), re.IGNORECASE):
+        raise RequestError(f"the name {text!r} would hide a system header or a driver's names: use {text + '_gemm'!r}")
     return text
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from gemmforge.core.packed import packed_width
 from gemmforge.core.problem import LINE
 from gemmforge.core.scaling import Scaling
@@ -16,7 +14,7 @@ from gemmforge.runtime.views import View
 
 ARRAYS = frozenset({"d_scale", "d_zero", "seed", "amax", "a_total", "b_total"})
 RESULT = ("d", "d_scale", "d_zero")
-_BLANK = Quantized(U8, np.zeros((0, 0), np.uint8))
+_BLANK = object.__new__(Quantized)  # `replace` checks nothing, so it is quick, and torch.compile traces it
 
 
 def written(names: Collection[str], options: Options) -> list[str]:
@@ -44,9 +42,8 @@ def fresh(shape: tuple[Any, ...], d: DType, scaling: Scaling | None, packed: boo
 
 
 def quantized(codes: Codes, data: Any, scale: Any = None, zero: Any = None) -> Quantized:
-    return _BLANK.replace(
-        dtype=dtype(codes.dtype), data=data, scale=scale, zero_point=zero, block=codes.block, k=codes.k
-    )
+    fields = {"dtype": dtype(codes.dtype), "block": codes.block, "k": codes.k, "transposed": codes.transposed}
+    return _BLANK.replace(data=data, scale=scale, zero_point=zero, order=None, sums=None, **fields)
 
 
 def arrays(result: Any) -> list[Any]:

@@ -48,12 +48,24 @@ def _record(options: Options, scale: DType, inputs: int) -> Epilogue:
     return Epilogue.record(function, scale, [Input(scale, "")] * inputs, bool(options.gate))
 
 
+def _fixed(value: Any) -> bool:
+    return id(value) in _PURE or (type(value) is types.FunctionType and value.__globals__ is vars(gemmforge.math))
+
+
+def self_contained(function: Any) -> bool:
+    """Whether its code alone says what it does."""
+    try:
+        return _fixed(function) or (type(function) is types.FunctionType and all(map(_fixed, _state(function, 1)[1:])))
+    except (LookupError, ValueError, TypeError):
+        return False
+
+
 def _state(value: Any, depth: int) -> Any:
     """Equal only for values that act alike. Raises LookupError for one that could change unseen, such as an object."""
     kind = type(value)
     if kind in _LITERALS:
         return repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
-    if id(value) in _PURE or (kind is types.FunctionType and value.__globals__ is vars(gemmforge.math)):
+    if kind is Epilogue or _fixed(value):
         return value
     if depth and kind is tuple:
         return tuple([_state(each, depth - 1) for each in value])

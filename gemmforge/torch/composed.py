@@ -16,17 +16,18 @@ from gemmforge.torch.fused import Tensors
 
 
 def product(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
-    """One fused kernel, unless a derivative is wanted or a compiler has to see the caller's function."""
+    """One fused kernel, unless a derivative is wanted or a compiler has to see what a function reads."""
     if "d" not in given and (torch.compiler.is_compiling() or op.C._is_any_autocast_enabled()):
         given = {**given, "a": op.cast(given["a"]), "b": op.cast(given["b"])}
     derived = op.transformed() or (torch.is_grad_enabled() and any(each.requires_grad for each in given.values()))
-    if not derived and (options.epilogue is None or not op.watched(*given.values())):
+    hidden = options.epilogue is not None and op.watched(*given.values()) and not fused.spelled_function(given, options)
+    if not (derived or hidden):
         return fused.run(given, alpha, beta, options)
     if options.kernel is not None:
         raise RequestError("a saved kernel's epilogue, groups and scales have no derivative: use torch.no_grad()")
-    _, _, result, scale = fused.result_types(given, options)
-    if result is not None and "d" not in given:
-        return _in_steps(given, alpha, beta, options, result, scale)
+    floats = fused.result_types(given, options).floats
+    if floats is not None and "d" not in given:
+        return _in_steps(given, alpha, beta, options, *floats)
     if derived:
         what = "out=" if "d" in given else "a quantized or packed result, or a further output,"
         raise RequestError(f"{what} has no derivative, and an operand requires one: drop it, or use torch.no_grad()")

@@ -1,15 +1,20 @@
 """Calls with more than a product and its addends: the operator `gemmforge::fused`, and the way that each call takes."""
 
+import functools
 import json
-from typing import Any
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gemmforge.core import types
+from gemmforge.core.epilogue import Epilogue, Step
 from gemmforge.errors import RequestError
-from gemmforge.runtime import asking, outputs
+from gemmforge.runtime import asking, outputs, recording
 from gemmforge.runtime.geometry import oriented
-from gemmforge.runtime.request import Codes, Options
+from gemmforge.runtime.request import Codes, Options, inputs
 from gemmforge.runtime.views import View, element_type
 from gemmforge.torch import eager, op
 from gemmforge.torch.tensors import torch_type
@@ -34,7 +39,24 @@ def _text(*values: Any) -> str:
     return json.dumps(values)
 
 
-def _spelled(options: Options) -> tuple[Any, Any, list[int], str]:
+@constant
+def _steps(function: Any, scale: str, inputs: int, paired: bool) -> str:
+    """A function as text, if its code alone decides that: a compiler would not check what else it reads."""
+    if not recording.self_contained(function):
+        return ""
+    options = Options(gate="halves" if paired else None, epilogue=function)
+    steps = recording.recorded(options, types.dtype(scale), inputs).steps
+    return json.dumps([(each.op, each.dtype.name, each.args, each.detail) for each in steps])
+
+
+def spelled_function(given: Tensors, options: Options) -> str:
+    if not isinstance(options.epilogue, FunctionType) or options.epilogue.__code__.co_freevars:
+        return ""
+    paired = bool(options.gate) and options.activation is None
+    return _steps(options.epilogue, result_types(given, options).scale, len(inputs(given)), paired)  # type: ignore[no-any-return]
+
+
+def _spelled(options: Options, function: str = "") -> tuple[Any, Any, list[int], str]:
     """An operator takes no Python objects, and a compiler may make symbols of numbers."""
     if options.clamp is not None and (not isinstance(options.clamp, tuple) or len(options.clamp) != 2):
         raise RequestError(f"clamp is a pair (lowest, highest), with None for no limit, not {options.clamp!r}")
@@ -42,11 +64,11 @@ def _spelled(options: Options) -> tuple[Any, Any, list[int], str]:
     sizes = [size for each in options.codes if each for size in (*each.block, each.k)]
     sizes += [side or 0 for side in options.out_block or ()]
     codes = [part for each in options.codes for part in ((each.dtype, each.transposed) if each else (None, None))]
-    words = (options.activation, options.gate, options.triangle, options.packed)
+    words = (function, options.activation, options.gate, options.triangle, options.packed)
     return lowest, highest, sizes, _text(*op.texts(options), *words, *codes)
 
 
-def _read(lowest: Any, highest: Any, sizes: list[int], settings: str) -> Options:
+def _read(lowest: Any, highest: Any, sizes: Sequence[int], settings: str) -> Options:
     words, left = json.loads(settings), iter(sizes)
     a, b, d = (
         Codes(dtype, (int(next(left)), int(next(left))), next(left), transposed) if dtype else None
@@ -54,14 +76,20 @@ def _read(lowest: Any, highest: Any, sizes: list[int], settings: str) -> Options
     )
     named = dict(zip(("activation", "gate", "triangle", "packed"), words[-10:-6], strict=True))
     clamp = None if lowest is None and highest is None else (lowest, highest)
-    return Options(*words[:-10])._replace(
-        clamp=clamp, codes=(a, b, d), out_block=tuple(map(int, left)) or None, **named
+    steps = (
+        Step(op, types.dtype(kind), tuple(args), detail) for op, kind, args, detail in json.loads(words[-11] or "[]")
     )
+    named |= {"clamp": clamp, "codes": (a, b, d), "epilogue": Epilogue(tuple(steps)) if words[-11] else None}
+    return Options(*words[:-11])._replace(out_block=tuple(map(int, left)) or None, **named)
+
+
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(_read)
 
 
 def _compute(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
     """It changes none of its arrays: those that the call writes are copied first, and returned."""
-    given, options = dict(zip(names.split(), arrays, strict=True)), _read(*spelled)
+    given, (lowest, highest, sizes, settings) = dict(zip(names.split(), arrays, strict=True)), spelled
+    options = _remembered(lowest, highest, tuple(sizes), settings)
     written = outputs.written(given, options)
     given |= {name: given[name].clone() for name in written}
     result = _eagerly(given, alpha, beta, options)
@@ -105,39 +133,47 @@ def _eagerly(given: Tensors, alpha: float, beta: float, options: Options) -> Any
 _outside_graphs = torch._disable_dynamo(_eagerly)
 
 
+class Result(NamedTuple):
+    scale: str  # the type in which the epilogue computes
+    floats: Any  # the result's type and that one in torch, if it is a plain array of floats and the only output
+    codes: str  # the result's type, if it is a `Quantized`
+    block: tuple[int, int]  # which an MX type implies
+
+
 @constant
-def _types(names: str, settings: str, blocked: bool, *dtypes: torch.dtype) -> tuple[str, Any, Any, Any]:
-    """The result's type and computed block; and, unless it is quantized, its type and the epilogue's in torch."""
+def _types(names: str, settings: str, blocked: bool, *dtypes: torch.dtype) -> tuple[Any, ...]:
     options = _read(None, None, [1, 32, 1] * 3, settings)._replace(out_block=(1, 32) if blocked else None)
     bare = ((name, View(0, (1, 1), (0, 0), element_type(x))) for name, x in zip(names.split(), dtypes, strict=True))
     problem = asking.typed({name: oriented(name, view, options).dtype for name, view in bare}, options)
-    scaling = outputs.computed(problem.d, options)
-    floats = problem.d.bits > 8 and not problem.d.integer and not outputs.ARRAYS & {*names.split()}
-    kinds = (torch_type(problem.d), torch_type(problem.scale)) if floats and not options.packed else (None, None)
-    coded = problem.d.name if scaling or problem.d.packing > 1 else ""
-    return coded, scaling.block if scaling else (0, 0), *kinds
+    d, scaling = problem.d, outputs.computed(problem.d, options)
+    alone = not (outputs.ARRAYS & {*names.split()} or options.packed)
+    floats = (torch_type(d), torch_type(problem.scale)) if d.bits > 8 and not d.integer and alone else None
+    return problem.scale.name, floats, d.name if scaling or d.packing > 1 else "", scaling.block if scaling else (0, 0)
 
 
-def result_types(given: Tensors, options: Options) -> tuple[str, Any, Any, Any]:
+def result_types(given: Tensors, options: Options) -> Result:
     dtypes = [each.dtype for each in given.values()]
-    return _types(" ".join(given), _spelled(options)[-1], options.out_block is not None, *dtypes)  # type: ignore[no-any-return]
+    return Result(*_types(" ".join(given), _spelled(options)[-1], options.out_block is not None, *dtypes))
 
 
 def run(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
     """Records nothing for autograd."""
     if not op.watched(*given.values()):
         return _eagerly(given, alpha, beta, options)
-    if options.epilogue is not None:
+    function = spelled_function(given, options)
+    if options.epilogue is not None and not function:
         if not torch.compiler.is_compiling():
-            raise RequestError("under tracing, an epilogue function needs a new result of floats, with no other output")
+            raise RequestError(
+                "under tracing, a function that reads outer values needs a new result of floats, and no other"
+            )
         return _outside_graphs(given, alpha, beta, options)
-    found = _operator(list(given.values()), " ".join(given), alpha, beta, *_spelled(options))
+    found = _operator(list(given.values()), " ".join(given), alpha, beta, *_spelled(options, function))
     written = outputs.written(given, options)
     for name, each in zip(written, found, strict=False):
         given[name].copy_(each)
     if "d" in given:
         return given["d"]
-    coded, block, _, _ = result_types(given, options)
+    _, _, coded, block = result_types(given, options)
     if not coded:
         return found[-1]
     b, codes = given["b"], options.codes[1]

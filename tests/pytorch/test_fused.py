@@ -113,11 +113,12 @@ def test_fused_calls_and_their_derivatives(chip, case):
 
 
 @pytest.mark.parametrize("case", ["halves", "function", "groups"])
-def test_compiled_whole(case):
+def test_compiled_whole(chip, case):
     shapes, ours, theirs = CASES[case]
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     inputs = [numbers(*shape) / 4 for shape in shapes]
     torch.testing.assert_close(compiled(*inputs), theirs(*inputs))
+    assert chip.built[-1].epilogue.steps
     if case == "groups":
         leaves = [each.requires_grad_() for each in inputs]
         torch.testing.assert_close(*(torch.autograd.grad(each(*leaves).sum(), leaves) for each in (compiled, theirs)))
@@ -140,7 +141,22 @@ def test_a_compiled_layer_of_quantized_experts_is_fused_for_all_sizes(chip):
     assert len(chip.calls) == 8
 
 
-def test_a_function_is_never_stale():
+SLOPE = 1.0
+
+
+def sloped(value):
+    return value * SLOPE
+
+
+def test_a_compiled_call_follows_its_function(monkeypatch):
+    a = torch.ones(1, 1)
+    compiled = torch.compile(lambda function: matmul(a, a, epilogue=function), backend="aot_eager", fullgraph=True)
+    assert [compiled(each) for each in (lambda x: x + 1, lambda x: x + 2, math.relu, sloped)] == [2, 3, 1, 1]
+    monkeypatch.setitem(globals(), "SLOPE", 5.0)
+    assert compiled(sloped) == 5
+
+
+def test_a_closure_is_never_stale():
     a, slope = torch.ones(1, 1), 1.0
 
     def call(a, **more):
@@ -187,3 +203,9 @@ def test_the_operator():
     arrays = [numbers(3, 2), numbers(2, 2, 4), torch.tensor([1, 2])]
     spelled = gemmforge.torch.fused._spelled(gemmforge.torch.fused.Options(gate="halves", clamp=(0, None)))
     torch.library.opcheck(torch.ops.gemmforge.fused.default, (arrays, "a b offsets", 1.0, 0.0, *spelled))
+
+
+def test_gradients_without_tokens():
+    a, experts, rows = numbers(0, 2).requires_grad_(), numbers(2, 2, 3).requires_grad_(), torch.zeros(0).long()
+    grouped(a, experts, torch.zeros(2).long(), gather=rows, scatter=rows, activation="relu").sum().backward()
+    assert a.grad.shape == (0, 2) and not experts.grad.any()

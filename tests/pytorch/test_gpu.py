@@ -1,7 +1,9 @@
 """What only a GPU can show. Small integers make every result exact."""
 
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,3 +125,36 @@ def test_hugging_face_conv1d():
     x = integers(2, 128, 256)
     expected = layer(x)
     assert gemmforge.torch.swap_linear(layer)(x).equal(expected) and type(layer).__module__.startswith("gemmforge")
+
+
+def test_a_graph_follows_offsets_and_inputs():
+    a, experts, x = integers(70, 64), integers(3, 64, 40), integers(70, 40)
+    offsets = torch.tensor([10, 10, 70], device="cuda")
+
+    def call():
+        return gemmforge.grouped_matmul(a, experts, offsets, epilogue=lambda value, x, y: value + x * y, inputs=(x, 2))
+
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
+    offsets.copy_(torch.tensor([0, 33, 60]))
+    x.neg_()
+    graph.replay()
+    assert result[:60].equal(torch.cat([exact(a[:33], experts[1]), exact(a[33:60], experts[2])]) + 2 * x[:60])
+    assert not result[60:].any()
+
+
+def test_lists_and_gradients_of_groups_never_wait():
+    a, b, offsets = integers(5, 33, 64), integers(5, 64, 40).requires_grad_(), torch.arange(5, device="cuda") * 8
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            results = gemmforge.matmul(list(a), list(b.detach()))
+            gemmforge.grouped_matmul(a[0], b, offsets).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(results).equal(exact(a, b))
+
+
+def test_expert_layers_in_a_graph():
+    assert runpy.run_path(str(Path(__file__).parents[2] / "examples" / "experts.py"))["main"](["--small"]) == 0
