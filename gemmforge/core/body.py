@@ -33,7 +33,8 @@ class Gemm:
             route = " then ".join(each.name for each in (choice.adapter, choice.edge) if each)
             state.decide(f"{choice.access.name.upper()} edges: {route}")
         self.operands = tuple(_operand(state, axis, choice) for axis, choice in enumerate(choices[:2]))
-        self.result, self.stores, self.custom = Result(state), choices[2], custom
+        self.result, self.stores = Result(state), choices[2]
+        self.custom = custom or self.result.measure
         for choice, matrix in zip(choices, (*(x.matrix for x in self.operands), self.result.matrix), strict=True):
             # Calls that do not meet the entry's facts are put to this test too, so its pitch promises nothing.
             pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
@@ -176,7 +177,8 @@ class Gemm:
             assert self.custom
             self.hold(state, tile, [self.accumulator])
             self.custom(state, tile, self.accumulator)
-            self.store(state, tile, Formula("accumulator", dtype=self.accumulator.dtype), self.accumulator)
+            value = self.result.held(tile, Formula("accumulator", dtype=self.accumulator.dtype))
+            self.store(state, tile, value, self.accumulator)
 
         def by_lanes(state: State) -> None:
             state.emit(lanes.Elements(self.accumulator, functools.partial(self._put, state.fork(), tile)))
@@ -315,7 +317,7 @@ def _fetch(state: State, valid: Expr | None, view: ir.View) -> ir.Fragment | ir.
         return view
     # Subtiles are for when registers are short: then the fragments of the same rows take turns in one place.
     (row, k), dtype = view.origin, state.atom.types[operand.axis ^ strategy.swap]
-    column = 0 if any(strategy.subtile) and not state.atom.asynchronous else k
+    column = 0 if any(strategy.subtile) and not (state.atom.asynchronous or operand.route == Route.REGISTERS) else k
     fragment = ir.Fragment(f"{operand.name}_{row}_{column}", dtype, view.shape, operand)
     if operand.route == Route.REGISTERS and view.source:
         state.emit(
