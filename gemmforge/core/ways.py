@@ -16,7 +16,7 @@ from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.scaling import Output, Scaling, carried, promotion
 from gemmforge.core.strategy import AUTO
 from gemmforge.core.target import Target
-from gemmforge.core.types import E4M3, E4M3FNUZ, F32, I32, DType
+from gemmforge.core.types import E4M3, E4M3FNUZ, E5M2, F16, F32, I32, DType
 from gemmforge.errors import Refusal
 
 _LEAST_PROMOTION = 16  # of k: no matrix instruction for these types is shallower
@@ -233,6 +233,8 @@ def _legal(target: Target, way: Way) -> bool:
     for name in "ab":
         scaling, (copy, applied) = way.scaling(name), way.step(name)
         if way.reordered(name) and (not copy or problem.batching.groups or (scaling and scaling.ordered)):
+            return False
+        if (problem.dtype(name), copy) == (E5M2, F16) and any(x.flushes and not x.vector for x in target.atoms):
             return False
         moved = way.reordered(name) or (copy and scaling and scaling.ordered)
         if moved and (applied == "promotion" or (way.accumulate.integer and period)):

@@ -193,3 +193,9 @@ def test_the_quantizing_kernel_gives_the_hosts_bits(name, block, held, shape, up
     own, host = (quantize(x, name, block, seed=seed, device=each) for each in (device, None))
     for part in ("data", "scale", "zero_point")[: 2 + (name[0] == "u")]:
         np.testing.assert_array_equal(*(np.frombuffer(getattr(each, part).tobytes(), np.uint8) for each in (own, host)))
+
+
+@pytest.mark.parametrize("device", ["emulator:gfx90a", CHIP])
+def test_subnormal_e5m2_weights_survive_a_matrix_unit_that_flushes_f16(device):
+    weights = np.arange(8, dtype=np.uint8).view(ml_dtypes.float8_e5m2)[:, None]
+    check(np.ones((1, 1), np.float16), weights, device=device)
