@@ -24,11 +24,14 @@ static int64_t wrong_elements(const gemmlib_library *library, int64_t m, int64_t
     void *a = bf16_matrix(count * m * k, 0), *b = bf16_matrix(count * n * k, 7), *d = allocate(4 * elements + 4);
     gemmlib_call call = {.kind = GEMMLIB_BF16_F32_RCR, .m = m, .n = n, .k = k, .alpha = 1,
                          .a = a, .lda = k, .b = b, .ldb = k, .d = d, .ldd = n};
-    const gemmlib_batch batch = {.count = count, .stride_a = m * k, .stride_b = n * k, .stride_d = m * n};
-    call.workspace_bytes = gemmlib_batch_workspace(library, &call, &batch);
+    if (count != 1) { /* one launch; these strides count bytes */
+        call.kind = GEMMLIB_BF16_F32_RCR_BATCH, call.batch0 = count;
+        call.a_stride0 = 2 * m * k, call.b_stride0 = 2 * n * k, call.d_stride0 = 4 * m * n;
+    }
+    call.workspace_bytes = gemmlib_workspace(library, &call);
     char *workspace = allocate(call.workspace_bytes + 256);
     call.workspace = workspace + -(uintptr_t)workspace % 256;
-    CHECK(count == 1 ? gemmlib_launch(library, &call, stream) : gemmlib_batch_launch(library, &call, &batch, stream));
+    CHECK(gemmlib_launch(library, &call, stream));
 
     float *result = malloc(4 * elements + 4);
     download(result, d, 4 * elements + 4);

@@ -4,77 +4,21 @@ import functools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
 from gemmforge import registry
-from gemmforge.core import planner, types
+from gemmforge.core import planner
 from gemmforge.core.kernel import Kernel
-from gemmforge.core.problem import NOTHING, Problem, Shape
-from gemmforge.core.strategy import Strategy, Wishes
+from gemmforge.core.problem import NOTHING, Problem
+from gemmforge.core.strategy import Strategy
 from gemmforge.errors import CheckFailed, Refusal, RequestError
 from gemmforge.jobs import Runner
 from gemmforge.library.family import Build, Family
-from gemmforge.runtime import dispatch, first_use, manifest, options
+from gemmforge.library.kinds import Kind, Settings, Use
+from gemmforge.runtime import dispatch, first_use, manifest
 from gemmforge.workloads import Call, Remark, Workload
-from gemmforge.workloads.record import BLOCK_SCALES, MICROSCALED, ZERO_POINTS
-
-_FLIP = str.maketrans("rc", "cr")
-_EXCHANGE = str.maketrans("ab", "ba")
-
-
-class Kind(NamedTuple):
-    """Types, layout and bias as the caller states them.
-
-    A kernel's bias runs along n. For one along m, it computes the transposes: D' = B' A'.
-    """
-
-    stated: Problem
-    swapped: bool
-
-    @property
-    def problem(self) -> Problem:
-        """Of its kernels."""
-        if not self.swapped:
-            return self.stated
-        stated, (a, b, d) = self.stated, list(self.stated.layout.translate(_FLIP))
-        conjugate = options.conjugated(stated.conjugate.translate(_EXCHANGE))
-        return attrs.evolve(stated, a=stated.b, b=stated.a, layout=b + a + d, conjugate=conjugate)
-
-    def shape(self, call: Call) -> Shape:
-        return Shape(call.n, call.m, call.k) if self.swapped else Shape(call.m, call.n, call.k)
-
-    def __str__(self) -> str:
-        stated = self.stated
-        words = [stated.a, *[stated.b] * (stated.b != stated.a), stated.d, stated.layout]
-        if stated.bias:
-            words += ["bias", "nm"[self.swapped], *[stated.bias] * (stated.bias != stated.d)]
-        return "_".join(map(str, words)).upper()
-
-
-@attrs.frozen
-class Settings:
-    accumulate: str | None = None
-    epilogue: str | None = None  # added to the problems that have none
-    conjugate: str | None = None
-    wishes: Wishes = attrs.Factory(dict)
-    tolerance: float = 0.03  # by which the weighted time may exceed that with a kernel for each problem
-
-    def __attrs_post_init__(self) -> None:
-        options.conjugated(self.conjugate)  # a wrong option is one error
-        if not options.problem("bf16", epilogue=self.epilogue).plain:
-            raise RequestError(f"a workload's only epilogue is bias, not {self.epilogue}: generate that kernel alone")
-
-    def kind(self, call: Call) -> Kind:
-        lacking = [f"{name} operands" for name in (call.a, call.b) if name in MICROSCALED]
-        if lacking := lacking or [each for each in call.extras if each in (BLOCK_SCALES, ZERO_POINTS)]:
-            raise Refusal(f"gemmforge has no kernels with {lacking[0]}")
-        stated = options.problem(
-            (call.a, call.b), call.d, self.accumulate, call.layout, epilogue=self.epilogue, conjugate=self.conjugate
-        )
-        bias = types.dtype(call.bias_type or call.d) if call.bias else stated.bias
-        return Kind(attrs.evolve(stated, c=stated.d, bias=bias), call.bias == "m")
 
 
 @attrs.frozen
@@ -82,6 +26,7 @@ class Library:
     arch: str
     workload: Workload
     kinds: dict[Call, Kind]  # of the calls that it serves
+    completed: dict[Call, Call]  # those calls, as they are served
     families: dict[Problem, Family]
     unserved: list[Remark]
     partly_served: list[Remark]
@@ -107,7 +52,7 @@ def build_kernel(build: Build) -> dict[str, Any]:
         compact = planner.first_built(backend, build.problem, NOTHING, {}, buildable)
         kernel = planner.build_entries(backend, build.problem, [(build.facts, build.strategy), (NOTHING, compact)])
         first_use.require_no_finding(kernel)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return {"refusal": str(refusal)}
     except CheckFailed as failure:
         return {"refusal": str(failure), "finding": True}
@@ -140,11 +85,12 @@ def _build_families(
 def build(arch: str, workload: Workload, settings: Settings, runner: Runner) -> Library:
     """Every call is served, or has a remark, which also goes to the workload's `tell`."""
     backend, kinds, causes = registry.backend(arch), dict[Call, Kind](), dict[Call, Exception]()
-    weights: dict[Problem, Counter[Shape]] = defaultdict(Counter)
+    weights: dict[Problem, Counter[Use]] = defaultdict(Counter)
+    completed = {call: settings.completed(call) for call in workload.calls}
     for call, tally in workload.calls.items():
         try:
-            kind = settings.kind(call)
-            weights[kind.problem][kind.shape(call)] += tally.calls * call.batch
+            kind = settings.kind(completed[call])
+            weights[kind.problem][kind.use(completed[call])] += tally.calls
             kinds[call] = kind
         except RequestError as error:
             causes[call] = error
@@ -153,9 +99,9 @@ def build(arch: str, workload: Workload, settings: Settings, runner: Runner) -> 
         causes.update({call: error for call, kind in kinds.items() if kind.problem == problem})
 
     families = {}
-    for problem, shapes in weights.items():
+    for problem, uses in weights.items():
         try:
-            families[problem] = Family(backend, problem, shapes, settings.wishes)
+            families[problem] = Family(backend, problem, uses, settings.wishes)
         except Refusal as error:
             refuse(problem, error)
     _build_families(families, settings.tolerance, runner, refuse)
@@ -168,5 +114,5 @@ def build(arch: str, workload: Workload, settings: Settings, runner: Runner) -> 
 
     kinds = {call: kind for call, kind in kinds.items() if call not in causes}
     unserved = remarks((call, f"is not served: {cause}") for call, cause in causes.items())
-    partly = remarks((call, f"is served without {' and '.join(call.extras)}") for call in kinds if call.extras)
-    return Library(backend.target.name, workload, kinds, families, unserved, partly)
+    partly = remarks((x, f"is served without {'; without '.join(y)}") for x in kinds if (y := completed[x].without))
+    return Library(backend.target.name, workload, kinds, completed, families, unserved, partly)

@@ -12,7 +12,7 @@ from gemmforge.command import Json, print_table
 from gemmforge.errors import RequestError
 
 if TYPE_CHECKING:
-    from gemmforge.library.build import Settings
+    from gemmforge.library.kinds import Settings
     from gemmforge.workloads import Workload
 
 DEFAULT_NAME = "gemmlib"
@@ -56,13 +56,15 @@ def problems(
     if workload.unread_lines and not workload.calls:
         raise RequestError(f"no problem in {file} could be read")
     headings, rows = (*COLUMNS, "count"), [(*row, count) for row, count in workload.rows().items()]
+    features = workload.features()
     if as_json:
-        listed = [dict(zip(headings, row, strict=True)) for row in rows]
+        listed = [dict(zip(headings, row, strict=True)) | {"with": features[row[:-1]]} for row in rows]
         print(json.dumps({"problems": listed} | _reading(workload), indent=2))
     elif as_csv:  # every cell is a number or one of gemmforge's own words
         print(*(",".join(map(str, row)) for row in (headings, *rows)), sep="\n")
     else:
-        print_table(headings, rows)
+        ways = ((*row, "; ".join(each or "-" for each in features[row[:-1]])) for row in rows)
+        print_table((*headings, "with"), ways)
 
 
 def generate(
@@ -76,9 +78,9 @@ def generate(
 ) -> None:
     from gemmforge.jobs import Runner
     from gemmforge.library import build, files
-    from gemmforge.runtime.launcher import identifier
+    from gemmforge.runtime.launcher import stem
 
-    name, output = identifier(name or DEFAULT_NAME), output.expanduser()
+    name, output = stem(name or DEFAULT_NAME), output.expanduser()
     with Runner(scheduler, workers) as runner:
         library = build.build(workload.defaults.arch, workload, settings, runner)
     if not library.kinds:
@@ -105,5 +107,5 @@ def generate(
     print(f"\n{len(data['kernels'])} kernels serve {len(library.kinds)} of {len(workload.calls)} problems", end="")
     print(f", {len(library.partly_served)} of them in part" * bool(library.partly_served), end="")
     print(f". Modelled, they take {total / least - 1:.1%} longer than with the best kernel for each.")
-    print(f"kinds     {', '.join(f'{name.upper()}_{kind}' for kind in data['kinds'])}")
+    print(*(f"kind      {name.upper()}_{kind}" for kind in data["kinds"]), sep="\n")
     print(*(f"{part:9} {path}" for part, path in paths.items()), sep="\n")

@@ -14,7 +14,7 @@ from gemmforge.library import cli as library
 
 if TYPE_CHECKING:
     from gemmforge.core.problem import Problem
-    from gemmforge.library.build import Settings
+    from gemmforge.library.kinds import Settings
     from gemmforge.workloads import Workload
 
 
@@ -44,7 +44,7 @@ def tune(
 ) -> None:
     """Check and time the best candidates on a device, and keep the winners for `matmul` and `generate`."""
     from gemmforge.jobs import Runner
-    from gemmforge.library.build import Settings
+    from gemmforge.library.kinds import Settings
     from gemmforge.runtime import options, winners
     from gemmforge.tuning import search
 

@@ -7,14 +7,27 @@ import functools
 import re
 from collections.abc import Mapping
 
+from gemmforge.core.epilogue import Input
+from gemmforge.core.problem import Batching
+from gemmforge.core.scaling import MX_SCALING, Output, Scaling, implied
+from gemmforge.core.types import E8M0, F32
 from gemmforge.errors import RequestError
-from gemmforge.workloads.record import BLOCK_SCALES, SCALES, Call, Calls, blas_layout, type_name, whole
+from gemmforge.workloads.operations import Operation
+from gemmforge.workloads.record import BY_ROW, BY_TENSOR, Call, Calls, blas_layout, strides, type_name, whole
 
 _LETTERS = {"h": "f16", "s": "f32", "d": "f64", "c": "c64", "z": "c128", "f32_c": "c64", "f64_c": "c128"}
-_LETTERS |= {"f8_fnuz": "e4m3fnuz", "bf8_fnuz": "e5m2fnuz", "f6": "mxfp6", "bf6": "mxfp6", "f4": "mxfp4"}
+_LETTERS |= {"f8_fnuz": "e4m3fnuz", "bf8_fnuz": "e5m2fnuz", "f6": "mxfp6", "bf6": "mxfp6_e3m2", "f4": "mxfp4"}
 _SYNONYMS = {"sizem": "m", "sizen": "n", "sizek": "k", "f": "function", "rocblas_function": "function"}
 _SYNONYMS |= {"r": "precision", "batch": "batch_count", "transposea": "transa", "transposeb": "transb"}
 _OFF = ("0", "false", "none")
+_MX = {"fp8": "mxfp8", "bf8": "mxfp8_e5m2"}
+_SCALE_MODES = dict.fromkeys(_OFF) | dict.fromkeys(("", "1", "s", "true"), BY_TENSOR) | {"2": BY_ROW, "v": BY_ROW}
+_SCALE_MODES |= {"3": MX_SCALING, "1001": MX_SCALING, "4": Scaling((1, 16), E8M0)}
+_SCALAR = Input(F32, "")
+# hipBLASLt's GELU is the tanh form, and its clamp takes the bounds with each call.
+_ACTIVATIONS = {name: (Operation(name),) for name in ("relu", "silu", "sigmoid")}
+_ACTIVATIONS |= {"gelu": (Operation("gelu_tanh"),), "swish": (Operation("silu"),)}
+_ACTIVATIONS |= {"clamp": (Operation("max", input=_SCALAR), Operation("min", input=_SCALAR))}
 
 _PROGRAM = re.compile(r"""(hipblaslt|rocblas)-bench(?:\.exe)?["']?\s+(?=--?[A-Za-z])""")
 _SHELL = re.compile(r"\s\d?[<>]|[|;&>]|\s#")
@@ -43,26 +56,58 @@ def _call(fields: Mapping[str, str], sizes: list[str | None], precision: str) ->
     a, b, d = (_type(fields.get(f"{matrix}_type") or precision) for matrix in "abd")
     if (a, b) == ("f32", "f32") and ("xf32" in fields.get("compute_type", "") or fields.get("math_mode") == "1"):
         a = b = "tf32"
-    modes = [fields.get(f"scale{matrix}", "0").lower() for matrix in "ab"]
-    a, b = ("mxfp8" if mode == "3" and x in ("fp8", "bf8") else x for x, mode in zip((a, b), modes, strict=True))
+    transposes = fields.get("transa", "N"), fields.get("transb", "N")
+    m, n, k = map(whole, "mnk", sizes)
+    batched = routine[0] not in ("gemm", "gemm_ex")
+    batch = whole("batch_count", fields.get("batch_count", "1")) if batched else 1
+    call = Call(m, n, k, batch, a, b, d, blas_layout(*transposes))
+    pointers = "gemm_batched" in routine[0] or fields.get("batch_mode") == "1"
+    given = {f"ld{x}": fields.get(f"ld{x}") for x in "ab"} | {"ldd": fields.get("ldd") or fields.get("ldc")}
+    given |= {f"{x}_stride0": fields.get(f"stride_{x}") for x in "abd" if not pointers}
+    conjugated = (x for x, each in zip("ab", transposes, strict=True) if each in "cC" and a.startswith("c"))
+    call = call._replace(batching=Batching(1, True) if pointers else None, strides=strides(call, given))
+    return _fused(call._replace(conjugate="".join(conjugated)), fields)
+
+
+def _fused(call: Call, fields: Mapping[str, str]) -> Call:
+    """hipBLASLt's D = scaleD × activation(alpha × scaleA × A × scaleB × B + beta × scaleC × C + bias)."""
 
     def on(name: str) -> bool:
         return fields.get(name, "0").lower() not in _OFF
 
-    scaled = any(map(on, ("scalea", "scaleb", "scalec", "scaled", "scalealpha_vector")))
-    extras = [BLOCK_SCALES if "3" in modes else SCALES] * scaled
-    extras += [f"the activation {fields.get('activation_type')!r}"] * on("activation_type")
-    extras += ["a gradient"] * on("gradient") + ["an auxiliary output"] * on("use_e")
-    if (c := fields.get("c_type")) and c != fields.get("d_type", c):
-        extras.append(f"a C of the type {c[:40]!r}")
-    transposes = fields.get("transa", "N"), fields.get("transb", "N")
-    extras += ["a conjugate"] * (a.startswith("c") and "C" in "".join(transposes).upper())
-    bias = on("bias_vector") and not on("gradient")
-    bias_type = _type(fields["bias_type"]) if bias and fields.get("bias_type", "default") != "default" else ""
-    m, n, k = map(whole, "mnk", sizes)
-    batched = routine[0] not in ("gemm", "gemm_ex")
-    batch = whole("batch_count", fields.get("batch_count", "1")) if batched else 1
-    return Call(m, n, k, batch, a, b, d, blas_layout(*transposes), "m" * bias, bias_type, tuple(extras))
+    adds = not re.fullmatch(r"[-+]?[0.]*", fields.get("beta", "0"))
+    if adds:
+        call = call._replace(c_type=_type(fields.get("c_type") or call.d))
+    without = ["scaleC: multiply beta by it"] * (on("scalec") and adds)
+    without += ["one launch for all its groups"] * on("grouped_gemm")
+    without += [f"a swizzled {x.upper()}: pass a plain one" for x in "ab" if on(f"swizzle{x}")]
+    without += [f"computing {x.upper()}'s scale" for x in "ab" if on(f"amaxscale{x}")]
+
+    modes = [fields.get(f"scale{matrix}", "0").lower() for matrix in "ab"]
+    if unknown := [mode for mode in modes if mode not in _SCALE_MODES]:
+        call = call._replace(lacks=f"gemmforge has no scales of hipBLASLt's mode {unknown[0][:20]!r}")
+    without += ["swizzled scales: pass plain ones"] * ("1001" in modes)
+    first, second = map(_SCALE_MODES.get, modes)
+    if on("scalealpha_vector"):
+        without += ["alpha's vector: multiply A's scales by it"] * bool(first)
+        first = BY_ROW if first in (None, BY_TENSOR) else first
+    a, b = (_MX.get(x, x) if each == MX_SCALING else x for x, each in ((call.a, first), (call.b, second)))
+    call = call._replace(a=a, b=b, scaling=(first, second))
+
+    if on("bias_vector") and not on("gradient"):
+        named = fields.get("bias_type", "default")
+        call = call._replace(bias="m", bias_type="" if named == "default" else _type(named))
+    activation, operations = fields.get("activation_type", "").lower(), tuple[Operation, ...]()
+    apart = ["a gradient"] * on("gradient") + ["an auxiliary output"] * on("use_e")  # both come before the activation
+    if on("activation_type") and (apart or activation not in _ACTIVATIONS):
+        apart.append(f"the activation {activation[:40]!r}")
+    elif on("activation_type"):
+        operations = _ACTIVATIONS[activation]
+    # The largest magnitude is that before scaleD, which only D's own scale can follow. That one divides.
+    output = Output(BY_TENSOR if on("scaled") else None, amax=True) if on("amaxd") else Output()
+    operations += (Operation("mul", input=_SCALAR),) * (on("scaled") and not on("amaxd"))
+    without += ["scaleD as a factor: pass its reciprocal as d_scale"] * bool(output.scaling)
+    return call._replace(operations=operations, output=output, without=(*without, *apart))
 
 
 def command(text: str) -> Calls:
@@ -131,5 +176,10 @@ def _tunable(operator: str, parameters: str) -> Calls:
     bias_type = type_name(sizes[7]) if sizes[7] and sizes[7] != "None" else ""
     bias = "m" * (kind[1] == "GemmAndBias" or bool(bias_type))
     m, n, k, batch = map(whole, ("m", "n", "k", "the batch"), sizes.groups("1")[2:6])
-    extras = (SCALES,) * (kind[1] == "ScaledGemm")
-    return [(Call(m, n, k, batch, a, b, d, blas_layout(sizes[1], sizes[2]), bias, bias_type, extras), 1)]
+    conjugate = "".join(x for x, each in zip("ab", sizes.groups(), strict=False) if each in "cC" and a.startswith("c"))
+    call = Call(m, n, k, batch, a, b, d, blas_layout(sizes[1], sizes[2]), bias, bias_type, conjugate=conjugate)
+    if kind[1] == "ScaledGemm":
+        usual = BY_ROW if "_rw_1" in parameters else BY_TENSOR
+        call = call._replace(scaling=(implied(a) or usual, implied(b) or usual))
+    pitches = re.search(r"_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldd>\d+)", parameters)
+    return [(call._replace(strides=strides(call, pitches.groupdict() if pitches else {})), 1)]

@@ -4,12 +4,15 @@ import functools
 import itertools
 import math
 import re
+import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
+from gemmforge.core.problem import MAX_DIMENSIONS, Batching
 from gemmforge.errors import RequestError
-from gemmforge.workloads.record import BLOCK_SCALES, SCALES, ZERO_POINTS, Call, Calls, Place, Workload, type_name, whole
+from gemmforge.workloads.attributes import HINTS, Attributes, order
+from gemmforge.workloads.record import Call, Calls, Place, Workload, type_name, whole
 
 BENCHDNN = "benchdnn file"
 STARTS = re.compile(r"(?:\S*benchdnn\s+)?(?=--[a-z]|\d+(?:x\d+)+:)")
@@ -18,18 +21,20 @@ _PROBLEM = re.compile(rf"({_SIZES}):({_SIZES})(?::({_SIZES}))?(?:_?n(.*))?")
 _WORD = re.compile(r'(?:[^\s"]|"[^"]*"|")+')
 _EVENT = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,(?:v\d,)?(?:[\d.]+,)?(?:primitive,)?(exec,[^,]*,([^,]*),?(.*))?")
 _DESCRIPTOR = re.compile(r"[\s,](src|wei|bia|dst)[_:](\w+):[^:]*:[^:]*:([^:]*)([^\s,]*)")
-_ATTRIBUTES = ("attr-fpmath", "attr-scales", "attr-oscale", "attr-zero-points", "attr-post-ops")
-_OPTIONS = ("dt", "cfg", "stag", "wtag", "dtag", "strides", "bia-dt", "bia-mask", *_ATTRIBUTES)
+_OPTIONS = ("dt", "cfg", "stag", "wtag", "dtag", "strides", "bia-dt", "bia-mask", "encoding", "grouped")
 _MOST_COMBINATIONS = 1 << 16
 
 
 def _order(tag: str, strides: str, rank: int) -> str:
-    """Column-major if the last dimension but one is innermost."""
     if strides:
         steps = [whole("a stride", each) for each in strides.split("x")]
         return "c" if steps[-2:-1] == [1] and steps[-1] != 1 else "r"
-    plain = tag.isalpha() and tag.islower() and tag != "any"
-    return "c" if plain and tag[-1] == chr(ord("a") + rank - 2) else "r"
+    return order(tag, rank)
+
+
+def _stacked(tag: str, rank: int) -> bool:
+    """Whether its matrices lie one after another."""
+    return tag in ("", "any", "abx") or tag[: rank - 2].lower() == string.ascii_lowercase[: rank - 2]
 
 
 def _call(sizes: str, dtypes: Sequence[str], tags: Sequence[str], options: Mapping[str, str]) -> Call:
@@ -49,18 +54,29 @@ def _call(sizes: str, dtypes: Sequence[str], tags: Sequence[str], options: Mappi
     strides = [*options.get("strides", "").split(":"), "", ""]
     layout = "".join(_order(tag, steps, rank) for tag, steps in zip(tags, strides, strict=False))
 
-    extras = [ZERO_POINTS] * bool(options.get("attr-zero-points"))
-    if scales := options.get("attr-scales") or options.get("attr-oscale"):
-        extras.append(BLOCK_SCALES if re.search(r"\dx\d|:mx", scales) else SCALES)
-    if operations := options.get("attr-post-ops"):
-        extras.append(f"the post-ops {operations[:60]!r}")
-    bias, bias_type = "", ""
-    if options.get("bia-dt", "") not in ("", "undef"):
-        mask = whole("the bias's mask", options.get("bia-mask") or str(1 << rank - 1))
-        bias = {1 << rank - 1: "n", 1 << rank - 2: "m"}.get(mask, "")
-        bias_type = type_name(options["bia-dt"]) if bias else ""
-        extras += ["a bias that is not one row or column"] * (not bias)
-    return Call(m, n, k, batch, a, b, d, layout, bias, bias_type, tuple(extras))
+    attributes = Attributes(Call(m, n, k, batch, a, b, d, layout), rank)
+    attributes.read(options)
+    call, last = attributes.call, string.ascii_lowercase[rank - 2 : rank]
+    foreign = [tag for tag in tags if tag not in ("", "any", "abx") and not (tag.isalpha() and tag[-1] in last)]
+    without = [f"the layout {tag[:20]!r}: pass a row-major matrix" for tag in foreign]
+    lacks = next((f"gemmforge reads no --{x}" for x in ("encoding", "grouped") if options.get(x, "").strip(":")), "")
+
+    # Neighbouring dimensions of the batch are one, if every array has both or neither.
+    apart = any(strides) or not all(_stacked(tag, rank) for tag in tags)
+    patterns = [
+        (x > 1, y > 1, axis * apart, *(mask >> axis & 1 for mask in attributes.masks))
+        for axis, (x, y) in enumerate(pairs)
+        if max(x, y) > 1
+    ]
+    dimensions = len(list(itertools.groupby(patterns)))
+    without += [f"all but {MAX_DIMENSIONS} dimensions of its batch"] * (dimensions > MAX_DIMENSIONS)
+    pitches = {f"ld{x}": max(map(int, y.split("x")[-2:])) for x, y in zip("abd", strides, strict=False) if y}
+    return call._replace(
+        batching=Batching(min(dimensions, MAX_DIMENSIONS)) if dimensions else None,
+        strides=tuple(pitches.items()),
+        without=(*call.without, *without),
+        lacks=call.lacks or lacks,
+    )
 
 
 def verbose(text: str) -> Calls:
@@ -79,7 +95,10 @@ def _verbose(fields: str) -> Calls:
     descriptors = {found[1]: found for found in _DESCRIPTOR.finditer(f",{fields}")}
     if missing := [name for name in ("src", "wei", "dst") if name not in descriptors]:
         raise RequestError(f"it has no descriptor for {missing[0]}")
-    options = dict(re.findall(r"(attr-[a-z-]+):([^\s,]*)", fields))
+    options = dict(re.findall(r"(attr-[a-z-]+):?([^\s,]*)", fields))
+    options |= {"attr-dropout": "1"} if "attr-dropout" in options else {}  # which may have no value
+    steps = (re.match(rf":({_SIZES}):", descriptors[name][4]) for name in ("src", "wei", "dst"))
+    options["strides"] = ":".join(each[1] if each else "" for each in steps)
     if bias := descriptors.get("bia"):
         options |= {"bia-dt": bias[2], "bia-mask": bias[4].partition("_mask")[2]}
     dtypes, tags = ([descriptors[name][group] for name in ("src", "wei", "dst")] for group in (2, 3))
@@ -123,7 +142,7 @@ class Benchdnn:
             include(value)
         elif name == "reset":
             self.options.clear()
-        elif (name := name.replace("_", "-")) in _OPTIONS:
+        elif (name := name.replace("_", "-")) in _OPTIONS or (name.startswith("attr-") and name not in HINTS):
             self.options[name] = value.split(",")
 
     def _calls(self, word: str) -> Iterator[Call]:

@@ -8,16 +8,19 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
+from gemmforge.core.scaling import MX_SCALING, Scaling, implied
 from gemmforge.errors import RequestError
-from gemmforge.workloads.record import BLOCK_SCALES, SCALES, Call, Place, Workload, blas_layout, type_name, whole
+from gemmforge.quantized.options import scalings
+from gemmforge.workloads.operations import UNARY, Operation
+from gemmforge.workloads.record import BY_ROW, BY_TENSOR, Call, Place, Workload, blas_layout, type_name, whole
 
 _AITER_COLUMNS = {"qdtypew", "outdtype", "cunum", "gfx", "kernelid", "scaleab"}
 # Words in the name of an AITER file, with the inputs and the scales that they stand for.
-_AITER_NAMES = {
-    "a8w8_blockscale": ("fp8", (BLOCK_SCALES,)),
-    "a8w8": ("i8", (SCALES,)),
-    "a4w4": ("mxfp4", (BLOCK_SCALES,)),
-    "bf16": ("bf16", ()),
+_AITER_NAMES: dict[str, tuple[str, tuple[Scaling | None, Scaling | None]]] = {
+    "a8w8_blockscale": ("fp8", (Scaling((1, 128)), Scaling((128, 128)))),
+    "a8w8": ("i8", (BY_ROW, BY_ROW)),
+    "a4w4": ("mxfp4", (MX_SCALING, MX_SCALING)),
+    "bf16": ("bf16", (None, None)),
 }
 _SYNONYMS = {"batchcount": "batch", "batchsize": "batch", "callcount": "count", "calls": "count"}
 _SYNONYMS |= {"atype": "a", "btype": "b", "transposea": "transa", "transposeb": "transb"}
@@ -92,11 +95,7 @@ def _row(head: Header, cells: tuple[str, ...], aiter: str | None) -> tuple[Call,
     batch, count = (_number(name, row.get(name, "1"), head.separator) for name in ("batch", "count"))
     call = Call(m, n, k, batch, bias="n" * _flag("bias", row.get("bias", "")))
     if aiter is not None:
-        inputs, extras = next((found for word, found in _AITER_NAMES.items() if word in aiter), ("", ()))
-        inputs = type_name(row.get("qdtypew") or row.get("dtype") or inputs)
-        extras = extras or (SCALES,) * _flag("scaleAB", row.get("scaleab", ""))
-        result = type_name(row.get("outdtype") or row.get("d", "bf16"))
-        return call._replace(a=inputs, b=inputs, d=result, layout="rcr", extras=extras), count
+        return _aiter(call, row, aiter), count
     a, b, d = (type_name(row.get(name) or row.get("dtype", "")) for name in "abd")
     layout = row.get("layout", "")
     if re.fullmatch("[nt]{2}", layout, re.IGNORECASE):
@@ -106,7 +105,25 @@ def _row(head: Header, cells: tuple[str, ...], aiter: str | None) -> tuple[Call,
         if layout and layout.lower()[:2] != stated[:2]:
             raise RequestError(f"the layout is {layout[:40]!r}, but transA and transB make it {stated}")
         layout = layout or stated
-    return call._replace(a=a, b=b, d=type_name(row.get("outdtype", d)), layout=layout), count
+    call = call._replace(a=a, b=b, d=type_name(row.get("outdtype", d)), layout=layout)
+    if (activation := row.get("activation", "").lower()) in UNARY:
+        call = call._replace(operations=(Operation(activation),))
+    elif activation not in _NO:
+        call = call._replace(without=(f"the activation {activation[:40]!r}",))
+    first, second = scalings("e4m3", row.get("scales"))  # the operands' types may be unsettled yet
+    return call._replace(scaling=(first or implied(a or b), second or implied(b or a))), count
+
+
+def _aiter(call: Call, row: dict[str, str], name: str) -> Call:
+    inputs, scaling = next((found for word, found in _AITER_NAMES.items() if word in name), ("", (None, None)))
+    inputs = type_name(row.get("qdtypew") or row.get("dtype") or inputs)
+    if not any(scaling):
+        usual = BY_TENSOR if _flag("scaleAB", row.get("scaleab", "")) else BY_ROW if "qdtypew" in row else None
+        scaling = (implied(inputs) or usual,) * 2
+    result = type_name(row.get("outdtype") or row.get("d", "bf16"))
+    shuffled = "bpreshuffle" in name or _flag("bpreshuffle", row.get("bpreshuffle", ""))
+    without = ("shuffled weights: pass plain ones",) * shuffled
+    return call._replace(a=inputs, b=inputs, d=result, layout="rcr", scaling=scaling, without=without)
 
 
 def rows(

@@ -145,9 +145,64 @@ def test_an_open_quote_does_not_swallow_rows_silently(read):
     assert remark.line == 2 and "up to line 3" in remark.cause
 
 
-def test_a_c_of_another_type_than_d_is_named(read):
-    same, other = read("rocblas-bench --c_type f32_r --d_type f32_r\nrocblas-bench --c_type f16_r --d_type f32_r").calls
-    assert (same.extras, other.extras) == ((), ("a C of the type 'f16_r'",))
+LT, VERBOSE = "hipblaslt-bench -r h ", "onednn_verbose,v1,primitive,exec,gpu,matmul,x,undef,"
+WEIGHTS = VERBOSE + "src:f16::blocked:ab::f0 wei:u4::blocked:ba::f0 dst:f16::blocked:ab::f0,{},,1x256:256x8,0.1"
+
+
+@pytest.mark.parametrize(
+    ("text", "features", "left"),
+    [
+        (LT + "--c_type f32_r --beta 0.000000", "", ""),
+        (LT + "--c_type f32_r --beta 1 --scaleC", "c:f32", "scaleC"),
+        (LT + "--bias_vector --bias_type f32_r --activation_type gelu", "bias:m:f32 gelu_tanh", ""),
+        (LT + "--activation_type clamp --scaleD 1", "max:f32:scalar min:f32:scalar mul:f32:scalar", ""),
+        (LT + "--activation_type gelu --gradient --bias_vector", "", "a gradient the activation 'gelu'"),
+        (LT + "--scaleA v --scaleB s --amaxD --scaleD", "a:row b:tensor d:tensor amax", "reciprocal"),
+        (LT + "--scaleAlpha_vector --swizzleA --batch_count 2", "a:row batch", "a swizzled A"),
+        (LT + "--a_type f4_r --b_type bf6_r --scaleA 3 --scaleB 1001", "a:mx b:mx", "swizzled scales"),
+        (LT + "--scaleA 6", "", "mode '6'"),
+        (LT + "--grouped_gemm", "", "one launch"),
+        ("rocblas-bench -f gemm_batched -r c --transposeB C", "conjugate:b pointers", ""),
+        ("ScaledGemmTunableOp_Float8_e5m2_Float8_e5m2_Half_TN,tn_1_2_3_rw_0_bias_Half", "bias:m a:tensor b:tensor", ""),
+        ("M,N,K,q_dtype_w,bpreshuffle\n1,2,3,torch.int8,True", "a:row b:row", "shuffled weights"),
+        ('m,n,k,a,b,scales,activation\n1,2,3,f16,u4,"none,1x32:f16:u8",SiLU', "b:1x32:f16:zero:u8 silu", ""),
+        ("m,n,k,dtype,activation\n1,2,3,mxfp4,swiglu", "a:mx b:mx", "'swiglu'"),
+        ("--attr-post-ops=sum:2+relu:0.5+swish:1+clip:-1:1e+02 1x2:2x3", "leaky_relu:0.5 silu clip:-1:100", ""),
+        (
+            "--attr-post-ops=gelu_erf+sum+add:bf16:per_oc+pow:1:3+abs 1x2:2x3",
+            "gelu sum:f32:mn:1:0 add:bf16:n",
+            "pow:1:3+abs",
+        ),
+        ("--bia-dt=f32 --bia_mask=3 --attr-dropout=0.5 1x2:2x3", "add:f32:mn", "dropout"),
+        (
+            "--dt=u8:s8:u8 --attr-scales=src:common:1+wei:per_oc+dst:common:2 --attr-zero-points=dst:common:1 1x2:2x3",
+            "a:tensor b:row d:tensor:zero:i32",
+            "",
+        ),
+        ("--dt=f4_e2m1:f4_e2m1:f32 --attr-scales=src:per_tensor:f8_e4m3:1x16 1x32:32x3", "", "no e4m3 scales"),
+        ("2x3x4x5:2x3x5x6", "batch", ""),
+        ("2x3x4x5:2x1x5x6", "batch2", ""),
+        ("--stag=acbd --wtag=ABdc16d 2x3x4x5:2x3x5x6", "batch2", "the layout 'ABdc16d'"),
+        ("--attr-post-ops=add:f32:13 2x3x4x5:2x3x5x6", "add:f32:mn batch2", ""),
+        (WEIGHTS.format("attr-scales:wei:3:f16:128x1 attr-zero-points:wei:3:u8:128x1"), "b:1x128:f16:zero:u8:c", ""),
+        (WEIGHTS.format("attr-scales:wei:3:f16:128x1 attr-zero-points:wei:0:s8"), "b:1x128:f16:zero:i8:c", "repeat"),
+        (
+            WEIGHTS.format("attr-post-ops:eltwise_linear:2+binary_mul:f16:1:ab attr-dropout"),
+            "linear:2:0 mul:f16:m",
+            "drop",
+        ),
+    ],
+)
+def test_what_a_line_asks_for_is_read_or_named(text, features, left, read):
+    (call,) = read(text).calls
+    assert " ".join(call.features) == features
+    named = " ".join(call.without) + call.lacks
+    assert left in named and bool(left) == bool(named)
+
+
+def test_strides_that_are_not_dense_are_kept(read):
+    (call,) = read(LT + "-m 5 -n 6 -k 7 --lda 8 --ldb 7 --batch_count 2 --stride_a 56 --stride_d 32").calls
+    assert call.strides == (("lda", 8), ("d_stride0", 32))
 
 
 def test_an_included_file_shares_the_options(read, tmp_path):
