@@ -6,7 +6,21 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmforge.command import Conjugate, Epilogue, Json, Layout, OutType, SumType, Type, Wishes, print_table
+from gemmforge.command import (
+    Batch,
+    Conjugate,
+    Epilogue,
+    Groups,
+    Json,
+    Layout,
+    OutType,
+    Scales,
+    SumType,
+    Triangle,
+    Type,
+    Wishes,
+    print_table,
+)
 from gemmforge.errors import RequestError
 
 _SHOWN = 8  # candidates, and reasons for refusals
@@ -22,6 +36,10 @@ def explain(
     shape: Annotated[str, typer.Option(metavar="MxNxK")] = "4096x4096x4096",
     epilogue: Epilogue = None,
     conjugate: Conjugate = None,
+    scales: Scales = None,
+    batch: Batch = None,
+    groups: Groups = None,
+    triangle: Triangle = None,
     strategy: Wishes = None,
     entry: Annotated[
         str | None,
@@ -40,7 +58,8 @@ def explain(
     if html and html.expanduser().is_dir():
         raise RequestError(f"{html} is a folder; name a file for the page")
     backend = registry.backend(registry.device(device).arch if arch is None else arch)
-    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate)
+    more: dict[str, Any] = {"scales": scales, "batch": batch, "groups": groups, "triangle": triangle}
+    problem = options.problem(dtype, out_dtype, accumulate, layout, shape, epilogue, conjugate, **more)
     data = report.explain(backend, problem, options.wishes(strategy), entry)
     if html:
         from gemmforge.explain.page import render
@@ -92,7 +111,7 @@ def _print_cycles(data: dict[str, Any]) -> None:
     shares = cycles["shares"].items()
     print_table(("share", "cycles", "for"), ((f"{x / cycles['total']:.1%}", f"{x:,.0f}", name) for name, x in shares))
     print(f"One step, side by side: {', '.join(f'{name} {x:,.0f}' for name, x in cycles['step'].items())}")
-    print("\nRegions of D")
+    print(f"\nRegions of D. {data['tiles']['note']}".rstrip(". "))
     regions = data["tiles"]["regions"]
     print_table(
         ("region", "elements", "tiles"), ((r["name"], "{}x{}".format(*r["shape"]), r["tiles"]) for r in regions)

@@ -28,9 +28,9 @@ class Cycles(NamedTuple):
         model = CostModel(target, problem, [(strategy, choices(backend.edges, target, problem, facts, strategy)[0])])
         x = {
             name: float(value[0])
-            for name, value in (model.features | model.estimate(problem.shape, target.units)).items()
+            for name, value in (model.features | model.estimate(problem.shape, target.units, problem.count)).items()
         }
-        trips, volume = x["rounds"] * x["steps"], math.prod(problem.shape)
+        trips, volume = x["rounds"] * x["steps"], _volume(problem)
         multiplying = trips * x["multiply"]
         tiled = x["tiles"] * x["steps"] * x["multiply"] / target.units
         useful = volume / math.prod(strategy.tile) * x["multiply"] / target.units
@@ -69,6 +69,15 @@ class Cycles(NamedTuple):
             "shares": {name: cycles for name, cycles in self.shares.items() if cycles >= 0.5},
             "step": {name: cycles for name, cycles in self.step.items() if cycles},
         }
+
+
+def _volume(problem: Problem) -> int:
+    """The multiply-adds that it needs."""
+    m, n, k = problem.shape
+    rows, columns = (n, m) if problem.triangle == "upper" else (m, n)
+    side = min(m, n)
+    results = side * (side + 1) // 2 + max(rows - columns, 0) * side if problem.triangle else m * n
+    return results * k * (1 + problem.epilogue.gated) * (1 if problem.batching.groups else problem.count)
 
 
 def difference(loser: Cycles, winner: Cycles) -> str:

@@ -18,7 +18,7 @@ from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.explain import listing
 from gemmforge.explain.cycles import Cycles, difference
-from gemmforge.runtime import dispatch
+from gemmforge.runtime import dense, dispatch, parts, stating
 
 Data = dict[str, Any]
 _CANDIDATES, _EXAMPLES = 50, 10  # that are listed: from the winner on, and for each reason for a refusal
@@ -60,7 +60,7 @@ def explain(backend: Backend, problem: Problem, wishes: Wishes, entry: str | Non
     return {
         "arch": target.name,
         "evidence": target.evidence,
-        "problem": f"{problem.a} x {problem.b} into {problem.d}, layout {problem.layout}",
+        "problem": _described(problem),
         "shape": problem.shape._asdict(),
         "entry": built.name,
         "assumes": str(facts),
@@ -73,7 +73,7 @@ def explain(backend: Backend, problem: Problem, wishes: Wishes, entry: str | Non
         "refusals": _refusals({**refused, **ranking.refusals}, winner),
         "edges": _edges(backend, problem, facts, winner),
         "cycles": cycles[winner].as_data(target),
-        "loop_cycles": loop_cycles(backend, kernel, problem.dense_call()),
+        "loop_cycles": loop_cycles(backend, kernel, dense.dense_call(problem)),
         "tiles": _tiles(program),
         "layouts": _layouts(program),
         "banks": None if reads is None else list(map(_banks, reads)),
@@ -86,20 +86,35 @@ def loop_cycles(backend: Backend, kernel: Kernel, call: Mapping[str, int]) -> Da
     """The main loop of the kernel's first entry, in the assembler's cycle model if it has one, for this call."""
     if not hasattr(backend.assembler, "loop_cycles"):
         return None
-    apart = {name: call[name] + (place << 40) for place, name in enumerate(("a", "b", "workspace"), 1)}
+    call = {**dense.dense_call(kernel.problem), **call}
+    arrays = dict.fromkeys(("a", "b", "workspace", *parts.parts(kernel.problem)))
+    apart = {name: call[name] + (place << 40) for place, name in enumerate(arrays, 1)}
     call = {**call, **apart, "units": backend.target.units, "alpha": 1, "beta": 0}
     loops = (backend.assembler.loop_cycles(kernel.module, each.bind(call)) for each in kernel.entries[0].launches)
     return max(filter(None, loops), key=lambda loop: loop["multiply_adds"], default=None)
 
 
 def _entry(problem: Problem, entry: str | None) -> tuple[Problem, Facts]:
-    dense = Facts.of(problem, problem.dense_call()) if problem.shape.k else NOTHING
+    facts = Facts.of(problem, dense.dense_call(problem)) if problem.shape.k else NOTHING
     if entry == "matmul":
-        return problem, dense
+        return problem, facts
     if entry is not None and entry not in _ENTRIES:
         raise RequestError(f"there is no entry {entry!r}; there are {', '.join(_ENTRIES)} and matmul")
-    taken = ALIGNED if dense == ALIGNED else UNALIGNED if dense.ordinary else NOTHING
-    return attrs.evolve(problem, c=problem.d), taken if entry is None else _ENTRIES[entry]
+    taken = ALIGNED if facts == ALIGNED else UNALIGNED if facts.ordinary else NOTHING
+    c = None if problem.epilogue.gated else stating.addend_type(problem)
+    return attrs.evolve(problem, c=c), taken if entry is None else _ENTRIES[entry]
+
+
+def _described(problem: Problem) -> str:
+    words = [f"{problem.a} x {problem.b} into {problem.d}", f"layout {problem.layout}"]
+    for name, scaling in zip("ABD", (*problem.scaling, problem.output.scaling), strict=True):
+        words += [f"{name}'s scales by {' x '.join(str(x or 'all') for x in scaling.block)}"] if scaling else []
+    words += ["a bias"] * bool(problem.bias) + ["gated"] * problem.epilogue.gated
+    words += ["an epilogue function"] * bool(problem.epilogue.steps) + [
+        f"{problem.count} groups"
+    ] * problem.batching.groups
+    words += [f"a batch of {problem.count}"] * bool(problem.batching.dimensions)
+    return ", ".join(words + [f"the {problem.triangle} triangle"] * bool(problem.triangle))
 
 
 def _why(ranked: int, refused: int, wishes: Wishes) -> str:
@@ -141,26 +156,31 @@ def _edges(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy)
 def _tiles(program: ir.Program) -> Data:
     """Where the remainders are. Interleaved tiles cover a band together, and count as that."""
     strategy, steps = program.strategy, (*(operand.step for operand in program.operands), 1)
+    m, n, k = program.problem.shape
+    shape = m, n * (1 + program.problem.epilogue.gated), k
     axes = {
         name: {"size": size, "tile": tile, "interleaved": step, "mode": str(mode)}
         | dict(zip(("whole", "remainder"), divmod(size, tile * step), strict=True))
-        for name, size, tile, step, mode in zip(
-            "mnk", program.problem.shape, strategy.tile, steps, strategy.remainders, strict=True
-        )
+        for name, size, tile, step, mode in zip("mnk", shape, strategy.tile, steps, strategy.remainders, strict=True)
     }
 
-    def parts(axis: Data) -> list[tuple[int, int, int]]:
+    def pieces(axis: Data) -> list[tuple[int, int, int]]:
         """Start, length and tiles, of the whole tiles and of the remainder."""
         inner = axis["size"] - axis["remainder"]
         return [(0, inner, axis["whole"] * axis["interleaved"]), (inner, axis["remainder"], axis["interleaved"])]
 
-    crossed = itertools.product(parts(axes["m"]), parts(axes["n"]))
+    crossed = itertools.product(pieces(axes["m"]), pieces(axes["n"]))
     regions = [
-        {"name": name, "origin": [m[0], n[0]], "shape": [m[1], n[1]], "tiles": m[2] * n[2]}
-        for name, (m, n) in zip(("interior", "n edge", "m edge", "corner"), crossed, strict=True)
-        if m[1] and n[1]
+        {"name": name, "origin": [y[0], x[0]], "shape": [y[1], x[1]], "tiles": y[2] * x[2]}
+        for name, (y, x) in zip(("interior", "n edge", "m edge", "corner"), crossed, strict=True)
+        if y[1] and x[1]
     ]
-    return {"axes": axes, "regions": regions}
+    problem = program.problem
+    notes = ["n counts the gates and the values that they multiply."] * problem.epilogue.gated
+    notes += ["This is one product of the batch."] * bool(problem.batching.dimensions)
+    notes += ["This is one group with all the rows; each group has an m edge of its own."] * problem.batching.groups
+    notes += [f"Only the tiles that touch the {problem.triangle} triangle run."] * bool(problem.triangle)
+    return {"axes": axes, "regions": regions, "note": " ".join(notes)}
 
 
 def _layouts(program: ir.Program) -> list[Data]:
