@@ -7,7 +7,7 @@ from collections.abc import Callable
 import attrs
 
 from gemmforge.core import batching, codes, ir, matrices, piles, rounding
-from gemmforge.core.expr import Expr, Integer, equal, maximum, minimum, wrap
+from gemmforge.core.expr import Expr, Integer, bounded, equal, minimum, wrap
 from gemmforge.core.formula import Formula, apply, integer, widen
 from gemmforge.core.lanes import number_type
 from gemmforge.core.problem import K, M, N
@@ -101,7 +101,7 @@ class Factors:
 
     def promoted(self, place: Placer, total: Formula, partial: Formula, k: Expr) -> Formula:
         """The total, with the sums added that were made apart from it for some of the block that has column `k`."""
-        k = minimum(maximum(k, 0), maximum(K - 1, 0))
+        k = bounded(k, 0, K.hi)
         if self.block and (excess := self._excess(place, k, minimum(K - k, self.block))) is not None:
             partial -= excess * integer(equal(k % self.block, 0))
         if not (scales := self._scales(place, "promotion", k)):

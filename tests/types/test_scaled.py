@@ -1,14 +1,17 @@
 """Scaled operands and quantized results through `matmul`, by each of the core's ways."""
 
+import attrs
 import ml_dtypes
 import numpy as np
 import pytest
 
 import gemmforge
-from gemmforge import Quantized, quantize
-from gemmforge.core import types
-from gemmforge.core.scaling import implied
+from gemmforge import Quantized, quantize, registry
+from gemmforge.core import outputs, planner, types
+from gemmforge.core.problem import Batching, Problem
+from gemmforge.core.scaling import Output, Scaling, implied
 from gemmforge.quantized import options
+from gemmforge.runtime import quantizing
 
 CHIP = "emulator:gfx942"
 RANDOM = np.random.default_rng(0)
@@ -53,7 +56,7 @@ def check(a, b, scales="auto", device=CHIP, out_dtype="f32", strategy=""):
         ("bf16", "u4/1x64:f32:u8", "plain/bf16+promotion/plain"),
         ("i8/2x7:f32:f32", "u8/row:bf16:i32", "f32/f32+epilogue/plain"),
         ("i8/row:f32:i8", "i8/row:f32:i32", "epilogue/epilogue/plain"),
-        ("i8/row", "u4/1x128:f16:u8", "epilogue/i8+promotion/plain"),
+        ("i8/row:f32:i8", "u4/1x128:f16:u8", "epilogue/i8+promotion/plain"),
     ],
 )
 def test_each_way_is_exact(a, b, scales):
@@ -199,3 +202,12 @@ def test_the_quantizing_kernel_gives_the_hosts_bits(name, block, held, shape, up
 def test_subnormal_e5m2_weights_survive_a_matrix_unit_that_flushes_f16(device):
     weights = np.arange(8, dtype=np.uint8).view(ml_dtypes.float8_e5m2)[:, None]
     check(np.ones((1, 1), np.float16), weights, device=device)
+
+
+def test_the_check_before_first_use_catches_a_kernel_that_disagrees_with_the_host():
+    output = Output(Scaling((1, 128)), computed=True)
+    problem, device = Problem(d=types.I8, batching=Batching(1), output=output), registry.device(CHIP)
+    kernel = planner.build_passes(registry.backend("gfx942"), problem, outputs.alone)
+    quantizing.try_out(device, kernel, (2, 3, 136))
+    with pytest.raises(gemmforge.CheckFailed, match="host's bits"):
+        quantizing.try_out(device, attrs.evolve(kernel, problem=attrs.evolve(problem, d=types.E4M3)), (2, 3, 136))
