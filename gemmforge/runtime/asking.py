@@ -1,5 +1,6 @@
 """The problem that a call's arrays and options ask for; or whether a given kernel is for that problem."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import attrs
 from gemmforge import registry
 from gemmforge.core import types
 from gemmforge.core.epilogue import Input
+from gemmforge.core.kernel import Backend
 from gemmforge.core.problem import Batching, Problem
 from gemmforge.core.scaling import Output, Scaling, sum_block
 from gemmforge.core.types import BF16, F16, F32, I8, I32, U8, DType
@@ -96,10 +98,15 @@ def ask(device: Device, geometry: Geometry, views: Views) -> tuple[Problem, Read
     return served(device, problem, any(options.codes[:2]))
 
 
+@functools.lru_cache(maxsize=1024)
+def _native(backend: Backend, problem: Problem) -> tuple[DType, DType] | None:
+    return backend.target.operand_types(problem)
+
+
 def served(device: Device, problem: Problem, quantized: bool = False) -> tuple[Problem, Reading]:
     """Plain arrays are converted to types that the device has, if any hold theirs. Codes stay as they are."""
     own = problem.a, problem.b
-    a, b = own if quantized else registry.target(device.arch).operand_types(problem) or own
+    a, b = own if quantized else _native(registry.backend(device.arch), problem.shapeless) or own
     layouts = {name: ANY_LAYOUT[name][0] for name, each in (("a", a), ("b", b)) if each.packing > 1}
     layouts |= dict.fromkeys("ad" * problem.batching.groups + "d" * (problem.d.packing > 1), "r")
     return attrs.evolve(problem, a=a, b=b), Reading(ANY_LAYOUT | layouts)

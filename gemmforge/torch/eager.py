@@ -233,8 +233,12 @@ def multiply(
     if recipe.codes:
         operands, addresses = [*operands, None, None], [*addresses, 0, 0]
 
+    here = recipe.direct is not None and _current_device() == recipe.index
     for slot, shape, strides, dtype, filling in recipe.temporaries:
-        temporary = torch.empty_strided(shape, strides, dtype=dtype, device=recipe.place)
+        if here:
+            temporary = _allocate(shape, strides, dtype)
+        else:
+            temporary = torch.empty_strided(shape, strides, dtype=dtype, device=recipe.place)
         if filling == "copy":
             recipe.arrays.assign(temporary, operands[slot])
         elif filling == "zeros":

@@ -121,7 +121,9 @@ def matmul(
     **keywords: Any,
 ) -> Any:
     """See `gemmforge.matmul`."""
-    if type(alpha) is float and (beta is None or type(beta) is float):
+    if type(alpha) is float and beta is None:
+        beta = 0.0 if c is None else 1.0
+    elif type(alpha) is float and type(beta) is float:
         alpha, beta = scales(alpha, beta, c is not None)
     else:
         if any(isinstance(each, Tensor) and each.requires_grad for each in (alpha, beta)) and torch.is_grad_enabled():

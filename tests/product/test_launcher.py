@@ -120,7 +120,9 @@ def test_generated_kernels(arch, tmp_path):
         ("sm90", {"batch": (2, 2, 2), "epilogue": "relu"}),
     ],
 )
-def test_kernels_with_further_arrays(arch, options, tmp_path):
+def test_kernels_with_further_arrays(arch, options, tmp_path, request):
+    if arch == "sm90" and not request.config.getoption("gemmforge_full"):
+        pytest.skip("needs the full run")
     kernel = gemmforge.generate(arch, shape="32x64x128", **options)
     launcher = Launcher(kernel, tmp_path)
     assert_agrees(kernel, launcher)

@@ -113,7 +113,9 @@ def test_fused_calls_and_their_derivatives(chip, case):
 
 
 @pytest.mark.parametrize("case", ["halves", "function", "groups"])
-def test_compiled_whole(chip, case):
+def test_compiled_whole(chip, case, request):
+    if case != "function" and not request.config.getoption("gemmforge_full"):
+        pytest.skip("needs the full run")
     shapes, ours, theirs = CASES[case]
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     inputs = [numbers(*shape) / 4 for shape in shapes]
