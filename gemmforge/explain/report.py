@@ -13,7 +13,7 @@ from gemmforge.core import ir, planner
 from gemmforge.core.edges import Access
 from gemmforge.core.kernel import Backend, Kernel, SharedRead
 from gemmforge.core.layout import Layout, conflict_degree
-from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem
+from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, Shape
 from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.explain import listing
@@ -61,7 +61,7 @@ def explain(backend: Backend, problem: Problem, wishes: Wishes, entry: str | Non
         "arch": target.name,
         "evidence": target.evidence,
         "problem": _described(problem),
-        "shape": problem.shape._asdict(),
+        "shape": _stated_shape(problem)._asdict(),
         "entry": built.name,
         "assumes": str(facts),
         "strategy": str(winner),
@@ -103,6 +103,11 @@ def _entry(problem: Problem, entry: str | None) -> tuple[Problem, Facts]:
     taken = ALIGNED if facts == ALIGNED else UNALIGNED if facts.ordinary else NOTHING
     c = None if problem.epilogue.gated else stating.addend_type(problem)
     return attrs.evolve(problem, c=c), taken if entry is None else _ENTRIES[entry]
+
+
+def _stated_shape(problem: Problem) -> Shape:
+    """With all of a gated B's columns."""
+    return problem.shape._replace(n=problem.shape.n * (1 + problem.epilogue.gated))
 
 
 def _described(problem: Problem) -> str:
@@ -156,12 +161,10 @@ def _edges(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy)
 def _tiles(program: ir.Program) -> Data:
     """Where the remainders are. Interleaved tiles cover a band together, and count as that."""
     strategy, steps = program.strategy, (*(operand.step for operand in program.operands), 1)
-    m, n, k = program.problem.shape
-    shape = m, n * (1 + program.problem.epilogue.gated), k
     axes = {
         name: {"size": size, "tile": tile, "interleaved": step, "mode": str(mode)}
         | dict(zip(("whole", "remainder"), divmod(size, tile * step), strict=True))
-        for name, size, tile, step, mode in zip("mnk", shape, strategy.tile, steps, strategy.remainders, strict=True)
+        for name, size, tile, step, mode in zip("mnk", _stated_shape(program.problem), strategy.tile, steps, strategy.remainders, strict=True)
     }
 
     def pieces(axis: Data) -> list[tuple[int, int, int]]:

@@ -131,7 +131,7 @@ def test_a_bad_request_is_explained(capsys, arguments, message):
 def test_a_browser_draws_the_regions(tmp_path):
     (tmp_path / "page.html").write_text(page.render(explained("gfx950")), "utf-8")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync window-size=1200,2200 screenshot=shot.png user-data-dir=profile"
+    flags += " disable-sync window-size=1200,4000 screenshot=shot.png user-data-dir=profile"
     flags += " no-sandbox" * (os.geteuid() == 0)
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), (tmp_path / "page.html").as_uri()]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, timeout=300)
@@ -147,3 +147,21 @@ def test_an_operand_that_is_expanded_first_is_counted():
     best = next(iter(planner.rank(backend, problem, Facts.of(problem, problem.dense_call()), wishes)))
     assert data["cycles"]["shares"]["conversions and scales"] > 0
     assert data["cycles"]["total"] == pytest.approx(best.seconds * backend.target.costs.clock)
+
+
+@pytest.mark.parametrize(
+    ("stated", "products"),
+    [
+        ({"dtype": "mxfp4", "batch": 3}, 3 * 40 * 48),
+        ({"dtype": "bf16", "groups": 4, "epilogue": "silu,gated"}, 40 * 48),
+        ({"dtype": "bf16", "triangle": "upper"}, int(np.triu(np.ones((40, 48))).sum())),
+    ],
+    ids=["scaled batch", "gated groups", "triangle"],
+)
+def test_other_kinds_of_product(stated, products):
+    backend, problem = registry.backend("gfx950"), options.problem(shape="40x48x256", **stated)
+    data = report.explain(backend, problem, {}, "matmul")
+    seconds = {str(each): time for each, time in planner.rank(backend, problem, ALIGNED)}[data["strategy"]]
+    assert data["cycles"]["modelled_microseconds"] == pytest.approx(seconds * 1e6)
+    assert data["cycles"]["modelled_tflops"] == pytest.approx(2 * products * 256 / seconds / 1e12)
+    assert "40 × 48 × 256" in page.render(data)
