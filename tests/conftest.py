@@ -1,11 +1,12 @@
-"""Keeps the tests' kernels out of the user's cache."""
+"""Keeps the tests' kernels out of the user's cache, and the user's tuning file out of the tests."""
 
 import os
 import tempfile
 
 
 def pytest_configure(config):
-    if "GEMMFORGE_CACHE_DIR" not in os.environ:  # workers inherit the controller's
-        folder = tempfile.TemporaryDirectory(prefix="gemmforge-tests-")
-        config.add_cleanup(folder.cleanup)
-        os.environ["GEMMFORGE_CACHE_DIR"] = folder.name
+    folder = tempfile.TemporaryDirectory(prefix="gemmforge-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ.setdefault("GEMMFORGE_CACHE_DIR", folder.name)  # workers inherit the controller's
+    os.environ["XDG_DATA_HOME"] = folder.name
+    os.environ.pop("GEMMFORGE_TUNING_FILE", None)

@@ -5,12 +5,15 @@ import random
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import attrs
+
 from gemmforge.core.problem import NOTHING, VECTOR, Facts, Problem, Shape
+from gemmforge.core.scaling import MX_SCALING
 from gemmforge.core.target import Target
 from gemmforge.core.types import BF16, F16, F32, I32, DType
 
 # The alignment of A, B and D in bytes; 1 stands for that of an element.
-_ALIGNMENTS = {
+ALIGNMENTS = {
     "aligned": (VECTOR, VECTOR, VECTOR),
     "odd": (1, 1, 1),
     "oddA": (1, VECTOR, VECTOR),
@@ -21,13 +24,20 @@ _ALIGNMENTS = {
 }
 GENERAL = "any"  # as an alignment: nothing is assumed, not even ordinary strides
 # What steers the planner to its various tiles. Each size leaves a remainder, for the mode that makes it a constant.
-_SHAPES = {
+SHAPES = {
     "large": Shape(4112, 4144, 4176),
     "small": Shape(208, 176, 336),
     "flat": Shape(16, 4144, 4176),
 }
 _RESULTS = {F32: (F32, BF16, F16), I32: (I32, I32, F32)}
 _SAMPLES = 64  # rows drawn for each one that is kept
+
+
+def facts_of(problem: Problem, alignment: str) -> Facts:
+    if alignment == GENERAL:
+        return NOTHING
+    a, b, d = map(max, ALIGNMENTS[alignment], (problem.dtype(matrix).size for matrix in "abd"))
+    return Facts(a, b, d, ordinary=True)
 
 
 class Row(NamedTuple):
@@ -37,6 +47,7 @@ class Row(NamedTuple):
     alignment: str
     addends: str
     shape: str
+    scaled: bool = False  # as the MX formats are
 
     @property
     def problem(self) -> Problem:
@@ -44,30 +55,29 @@ class Row(NamedTuple):
         d = _RESULTS.get(sums, (sums,) * 3)[self.result]
         scale = Problem(d=d, accumulate=sums).scale
         c, bias = {"plain": (None, None), "c": (d, None), "bias": (None, d), "both": (scale, scale)}[self.addends]
-        layout = "rc" + self.layout[2] if a.packing > 1 else self.layout
+        layout = (
+            ("r" if a.packing > 1 else self.layout[0]) + ("c" if b.packing > 1 else self.layout[1]) + self.layout[2]
+        )
         conjugate = ("", "a", "ab")[self.result] if self.layout[2] == "r" else ("b", "ab", "")[self.result]
-        return Problem(a, b, d, c, bias, sums, layout, _SHAPES[self.shape], conjugate * sums.complex)
+        problem = Problem(a, b, d, c, bias, sums, layout, SHAPES[self.shape], conjugate * sums.complex)
+        return attrs.evolve(problem, scaling=(MX_SCALING, MX_SCALING)) if self.scaled else problem
 
     @property
     def facts(self) -> Facts:
-        if self.alignment == GENERAL:
-            return NOTHING
-        sizes = (self.problem.dtype(matrix).size for matrix in "abd")
-        a, b, d = map(max, _ALIGNMENTS[self.alignment], sizes)
-        return Facts(a, b, d, ordinary=True)
+        return facts_of(self.problem, self.alignment)
 
     def __str__(self) -> str:
         problem = self.problem
         types = dict.fromkeys((problem.a, problem.b))
         sums = [f"in{problem.accumulate}"] * (problem.accumulate.bits < 32)
-        return "-".join(map(str, (*types, *sums, problem.d, *self[2:])))
+        return "-".join(map(str, (*types, *sums, problem.d, *self[2:-1])))
 
 
 def factors(target: Target) -> list[Sequence[Any]]:
     """The values of each field of a Row, the usual one first."""
     inputs = list(dict.fromkeys(atom.types for atom in target.atoms))
     layouts = ["".join(letters) for letters in itertools.product("rc", "cr", "rc")]
-    return [inputs, (1, 0, 2), layouts, list(_ALIGNMENTS), ("plain", "c", "bias", "both"), list(_SHAPES)]
+    return [inputs, (1, 0, 2), layouts, list(ALIGNMENTS), ("plain", "c", "bias", "both"), list(SHAPES)]
 
 
 class Crossing:

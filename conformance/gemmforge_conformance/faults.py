@@ -8,7 +8,8 @@ from typing import Any
 import attrs
 
 from gemmforge.core.launch import Entry
-from gemmforge.core.problem import NARROW_PITCH, Problem
+from gemmforge.core.problem import MAX_GROUPS, NARROW_PITCH, Problem
+from gemmforge.core.scaling import Scaling
 from gemmforge.device import Device
 from gemmforge.verify import Case, Placement, Values
 
@@ -43,22 +44,32 @@ class Setting:
         strategy = self.entry.strategy  # an unrolled loop runs only if its copies and prefetches stay within K
         return (max(strategy.stages, *strategy.lookahead) + strategy.unroll + 1) * self.tile[2]
 
+    @property
+    def block(self) -> tuple[int, int, int]:
+        """The sides of the operands' blocks of scales; 0 where there are none."""
+        (m, a_depth), (n, b_depth) = ((each or Scaling()).block for each in self.problem.scaling)
+        return m, n, max(a_depth, b_depth)
+
     def case(self, m: int | None = None, n: int | None = None, k: int | None = None, **changes: Any) -> Case:
         """The nearest case that the entry serves. A size that is left out is drawn, and leaves a remainder."""
         draw, (tile_m, tile_n, tile_k) = self.random.randrange, self.tile
-        drawn = (draw(2, tile_m), draw(2, tile_n), tile_k + draw(1, tile_k))
+        drawn = (draw(2, tile_m), draw(2, tile_n), max(tile_k, self.block[2]) + draw(1, tile_k))
         shape = [own if size is None else size for size, own in zip((m, n, k), drawn, strict=True)]
         scale = self.problem.scale
         scales: Any = _WHOLE_SCALES if scale.integer else _COMPLEX_SCALES if scale.complex else _SCALES
         alpha, beta = self.random.choice(scales)
         c = self.random.choice((None, Placement.DENSE)) if self.problem.c == self.problem.d else Placement.DENSE
         case = Case(self.problem, shape, c=c, alpha=alpha, beta=beta, seed=draw(1 << 16))
+        if not self.problem.plain:
+            others = self.random.choice((Placement.LAST, Placement.ODD))
+            case = attrs.evolve(case, others=others, interleave=bool(draw(2))).tempered()
         return attrs.evolve(case.fitted(self.entry), **changes)
 
     def loose(self, placement: Placement) -> dict[str, Any]:
         """That placement for each matrix of whose alignment the entry assumes nothing."""
         problem, facts = self.problem, self.entry.facts
-        return {name: placement for name in "abd" if facts.alignment(problem, name) == problem.dtype(name).size}
+        names = [name for name in "abd" if facts.alignment(problem, name) == problem.dtype(name).size]
+        return dict.fromkeys([*names, "others"], placement)
 
     def some(self, cases: list[Case], count: int) -> list[Case]:
         return cases if self.thorough else self.random.sample(cases, min(count, len(cases)))
@@ -124,13 +135,17 @@ def offsets(at: Setting) -> Iterator[Case]:
     far = (Placement.FAR, Placement.FARTHER) if at.full or at.device.emulated else (Placement.FAR,)
     ordinary, cases = at.entry.facts.ordinary, []
     for name in "abdc" if at.problem.c else "abd":
-        sizes: dict[str, Any] = {"m": 5, "n": 6, "k": 24}
+        sizes: dict[str, Any] = {"m": 5, "n": 6, "k": 24, "count": (1,) * max(at.problem.batching.dimensions, 1)}
+        if ordinary and name == "b" and at.problem.epilogue.gated:
+            continue  # whose pitch doubles if it is interleaved
         if ordinary:
             sizes[at.problem.dimensions(name)[0]] = 2**32 // NARROW_PITCH + 17
         for placement in (Placement.WIDE,) if ordinary else far:
             sizes[name] = placement
             cases.append(at.case(**sizes))
     yield from at.random.sample(cases, 1) if ordinary else cases
+    if not (ordinary or at.problem.plain):
+        yield at.case(5, 6, 24, others=Placement.FAR)
 
 
 @_kind(SPECIAL)
@@ -152,7 +167,7 @@ def empty(at: Setting) -> Iterator[Case]:
 def rounding(at: Setting) -> Iterator[Case]:
     """Random values stay within the bound, with the same bits each time."""
     scales: dict[str, Any] = {} if at.problem.scale.integer else {"alpha": 0.7, "beta": -1.3}
-    yield at.case(values=Values.RANDOM, runs=1 if at.device.emulated else 20, **scales)
+    yield at.case(values=Values.RANDOM, runs=1 + at.full if at.device.emulated else 20, **scales).tempered()
 
 
 @_kind(SPECIAL)
@@ -176,7 +191,7 @@ def few_units(at: Setting) -> Iterator[Case]:
 @_kind(SPECIAL)
 def filling(at: Setting) -> Iterator[Case]:
     """On a chip: every compute unit gets several tiles, and the bits stay the same."""
-    across = math.isqrt(2 * at.device.units * max(at.entry.strategy.resident, 1)) + 1
+    across = math.isqrt(2 * at.device.units * max(at.entry.strategy.resident, 1) // math.prod(at.case().batch)) + 1
     yield at.case(across * at.tile[0] + 5, across * at.tile[1] + 3, at.ring + at.tile[2] + 7, runs=3)
     if at.full:
         yield at.case(across * at.tile[0] - 1, across * at.tile[1] - 1, 1029, values=Values.RANDOM, runs=5)
@@ -193,7 +208,13 @@ def every_k(at: Setting) -> Iterator[Case]:
 
 @_kind(SPECIAL)
 def grid_limits(at: Setting) -> Iterator[Case]:
-    """More tiles along one dimension than a grid's second axis takes."""
+    """More tiles along one dimension, or more matrices or groups, than a grid's second axis takes."""
+    if dimensions := at.problem.batching.dimensions:
+        yield at.case(2, 3, 4, count=(*[1] * (dimensions - 1), 70_000), **at.loose(Placement.DENSE))
+        return
+    if at.problem.batching.groups:
+        yield at.case(300, 3, 4, count=(MAX_GROUPS,), **at.loose(Placement.DENSE))
+        return
     long = at.problem.dimensions("d")[0 if at.entry.facts.ordinary else 1]  # rows so long have no ordinary pitch
     sizes: dict[str, Any] = {"m": 1, "n": 1, "k": 2, long: _GRID_LIMIT * at.tile["mn".index(long)] + 3}
     yield at.case(**sizes, **at.loose(Placement.DENSE))
@@ -205,3 +226,64 @@ def lanes(at: Setting) -> Iterator[Case]:
     m, n, k = at.tile
     yield at.case(m, max(n, k), k, values=Values.PROBE_A, alpha=1.0, beta=0.0)
     yield at.case(max(m, k), n, k, values=Values.PROBE_B, alpha=1.0, beta=0.0)
+
+
+@_kind(SPECIAL)
+def parts(at: Setting) -> Iterator[Case]:
+    """K is long enough to be shared out: evenly or not, and with fewer steps than parts."""
+    (m, n, depth), ring = at.tile, at.ring
+    yield at.case(m + 1, 19, 13 * depth + 5)
+    if at.thorough:
+        yield from (at.case(19, 21, k) for k in (1, 2 * depth, 3 * depth - 1, 12 * depth, 3 * ring + 1))
+        yield at.case(2 * m + 1, 2 * n + 1, 9 * depth + 1, values=Values.POISONED)
+        yield at.case(19, 21, 17 * depth + 3, values=Values.RANDOM, runs=2 if at.device.emulated else 20)
+
+
+@_kind(SPECIAL)
+def stacks(at: Setting) -> Iterator[Case]:
+    """Matrices of a batch, or experts, lie more than 4 GiB apart; one operand serves a whole batch."""
+    batching = at.problem.batching
+    names = "b" if batching.groups else "abdc" if at.problem.c else "abd"
+    count = (2,) * (1 if batching.groups else batching.dimensions)
+    yield from at.some([at.case(5, 6, 24, apart=name, count=count) for name in names], 1)
+    if batching.dimensions and at.thorough:
+        yield from (at.case(shared=name) for name in "ab")
+        yield from (at.case(count=(extent, *count[1:])) for extent in (1, 7))
+
+
+@_kind(SPECIAL)
+def groups(at: Setting) -> Iterator[Case]:
+    """Groups are empty, end on either side of a tile's edge, run backward or past m, and outnumber a pass's lanes."""
+    tile = at.tile[0]
+    cases = [
+        at.case(9, 19, ends=(0, 0, 0)),
+        at.case(tile + 9, 19, ends=(0, 0, tile + 1, tile + 1, 2**31 - 1, 3)),
+        at.case(19, 19, ends=(-5, 7, 2, 11, -(2**31))),
+        at.case(3 * tile + 1, 19, ends=(tile - 1, 2 * tile - 1, 3 * tile, 3 * tile + 1)),
+        at.case(7, 3, 5, count=(300,)),
+        at.case(count=(1,)),
+    ]
+    yield from at.some(cases, 1)
+
+
+@_kind(SPECIAL)
+def scales(at: Setting) -> Iterator[Case]:
+    """The last block is cut short along each side, and behind its scale lies 0xFF or the end of the memory."""
+    m, n, k = (max(size, 32) for size in at.block)
+    cases = [at.case(m + 1, n + 3, k + 1, others=placement) for placement in (Placement.ODD, Placement.LAST)]
+    yield from at.some(cases, 1)
+    if at.thorough:
+        yield from (at.case(33, 35, size) for size in (k - 1, k, 2 * k - 1, 3 * k + 2, 5 * k - 31))
+        yield at.case(
+            2 * m + 1, 2 * n + 1, others=Placement.REPEATED if not at.problem.output.computed else Placement.ODD
+        )
+
+
+@_kind(SPECIAL)
+def codes(at: Setting) -> Iterator[Case]:
+    """Every code of a narrow type keeps its value: its flavour is not confused, and no subnormal is flushed."""
+    for name, scaling in zip("ab", at.problem.scaling, strict=True):
+        dtype = at.problem.dtype(name)
+        if dtype.bits <= 8 and not (scaling and scaling.scale and scaling.scale.bits == 16):  # or they would be rounded
+            sizes: dict[str, Any] = {"m": 3, "n": 3, "mn"[name == "b"]: 1 << dtype.bits}
+            yield at.case(k=5, values=Values(f"codes-{name}"), alpha=1.0, beta=0.0, **sizes)

@@ -18,6 +18,8 @@ from gemmforge.core.target import Atom, Target
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, Refusal
 from gemmforge.runtime import dispatch
+from gemmforge_conformance import blends, standalone
+from gemmforge_conformance.blends import Blend
 from gemmforge_conformance.crossing import GENERAL, Crossing, Row, factors
 
 _PREFETCHES = (0, 1, 2)
@@ -26,7 +28,9 @@ _WALKING = ("lowering", "cluster", "overlap", "resident", "split")
 _OFFERED = (*_WALKING, "routes", "swap")
 _OFFERED_IN_FULL = ("tile", "stages", "subtile", "waves")
 _LEAST_CODE: Wishes = {"remainders": (Mode.GENERAL,) * 3, "unroll": 0, "resident": 0}
+_IN_TURN = ("edges", "k-tail", "nan-leak", "rounding", "alignment", "replays", "beta-zero")
 _ROWS = 16  # that are tried for a choice which a target need not serve
+_EARLY = 6  # rows that an edge strategy is offered before scaled ones, which may be all that it serves
 _BUILDS = 3  # candidates that are built for one wish and row, and refused, before the next is tried
 
 
@@ -46,7 +50,7 @@ class Subject:
     """
 
     name: str
-    rows: Sequence[Row]
+    rows: Sequence[Row | Blend]
     wishes: Sequence[Wishes] = ({},)
     required: bool = False  # a refusal is a failure
     combination: bool = False  # of choices that need not go together, so that a refusal is no gap
@@ -131,15 +135,17 @@ def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apar
                 yield Subject(name.replace("/", "+"), offering, [{field: value}], required=True, also=also)
 
 
-def probe(backend: Backend, atom: Atom, rows: Sequence[Row]) -> Subject:
+def probe(backend: Backend, atom: Atom, rows: Sequence[Row], scaled: bool = False) -> Subject:
     """A kernel on this atom, with few of them in its tile, that stores its sums as they are."""
     usual = Row(atom.types, 0, *(values[0] for values in factors(backend.target)[2:]))._replace(shape="small")
     i, j, k = atom.shape
     tiles = [(i * times, j * times, k * deep) for times in (1, 2) for deep in (4, 8)]
     wishes: list[Wishes] = [{"atom": atom.name, **more} for more in (_LEAST_CODE, {})]
     wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
-    others = [row._replace(inputs=atom.types, result=0) for row in rows[:8]]
-    return Subject(f"atom={atom.name}", [usual, *others], wishes, True, only=("lanes", "extremes", "checkers"))
+    wishes = [{**each, "scales": ("operand", "operand", "plain")} for each in wishes] if scaled else wishes
+    tried = [row._replace(inputs=atom.types, result=0, scaled=scaled) for row in (usual, *rows[:8])]
+    kinds = ("lanes", "extremes", "codes", "checkers")
+    return Subject(f"atom={atom.name}" + "-scaled" * scaled, tried, wishes, True, only=kinds)
 
 
 def _peers(target: Target) -> list[Target]:
@@ -154,6 +160,44 @@ def _sample(target: Target, seed: int) -> list[Atom]:
     atoms = [atom for atom in target.atoms if (atom.name, atom.types) not in known] or [*target.atoms[:1]]
     shuffled = random.Random(seed).sample(atoms, len(atoms))
     return list({a.name if a.vector else (a.types, a.shape[0], a.shape[2], a.burst): a for a in shuffled}.values())
+
+
+def _blended(blend: Blend, long: bool, turn: int = 0) -> Subject:
+    """A short run gives it the kinds of case that its features call for, and one of the usual ones in turn."""
+    problem, forced = blend.problem, blend.sharing != "planned"
+    batching, narrow = problem.batching, min(problem.a.bits, problem.b.bits) <= 8
+    own = {"stacks": batching.dimensions or batching.groups, "groups": batching.groups, "scales": any(problem.scaling)}
+    own |= {"parts": forced and "walk" not in blend.sharing, "few-units": "walk" in blend.sharing}
+    if long:
+        own |= {"codes": narrow, "replays": True, "empty": True, "planned": not forced}
+    kinds = tuple(kind for kind, wanted in own.items() if wanted)
+    only = () if long else ("checkers", _IN_TURN[turn % len(_IN_TURN)])
+    combination = forced and blend._replace(sharing="planned") != Blend(blend.usual)
+    return Subject(f"blend-{blend}", [blend], [blend.wishes], not combination, combination, only=only, also=kinds)
+
+
+def _features(target: Target, long: bool, full: bool, seed: int) -> Iterator[Subject]:
+    """A short run shares every value of every field out among a family's targets; a long one has every pair."""
+    values, sharing = blends.factors(target), Blend._fields.index("sharing")
+    plain, family = Blend(values[0][0]), [each for each in registry.targets() if each.family == target.family]
+    family = [each for each in family if not each.sibling or each is target]
+    planned = [["planned"] if index == sharing else each for index, each in enumerate(values)]
+    if long:
+        found = [Blend(*row) for row in Crossing(planned, seed).rest()]
+    else:
+        crossing, count = Crossing(planned, seed), max(map(len, values[1:sharing]))
+        found = [Blend(*crossing.deal())._replace(shape="small") for _ in range(count)]
+    found += [plain._replace(sharing=each) for each in values[sharing][1:]]
+    if full:
+        found += [Blend(*row) for row in Crossing([*values[:sharing], values[sharing][1:]], seed).rest()]
+    for turn, blend in enumerate(dict.fromkeys(each.legal() for each in found)):
+        if long or family[turn % len(family)] is target:
+            yield _blended(blend, long, turn + seed)
+    for work in sorted(set(values[1]) & {"batch", "groups"}) if long else ():
+        blend = plain._replace(work=work, alignment="odd", shape="tiny")
+        yield Subject(f"long-{blend}", [blend], required=True, only=("grid-limits",))
+    if kinds := standalone.kinds(target, long or target is family[-1]):
+        yield Subject("operations", [], only=kinds)
 
 
 def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
@@ -183,6 +227,7 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
     for layout in ("crc", "rcr") if long else ("crc",):
         row = deal(layout=layout, addends="both", shape="small", alignment=GENERAL)
         yield Subject(f"general-{row}", [row], required=True, also=anything)
+    scaled = blends.scaled(backend.target)
     peers = len(_peers(backend.target))
     certain = list(crossing.rest()) if long else []
     crossing = Crossing(values, seed + 1)  # a forced strategy may refuse its row, so these cover nothing for certain
@@ -191,12 +236,16 @@ def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:
             continue  # these are the core's work, which the family's last target has in full
         fixed = {"alignment": "aligned"} if (index + seed) % 2 else {}
         if variant.name.startswith("edge="):  # C and the bias are read at the places where D is stored
-            variant = attrs.evolve(variant, rows=[each._replace(addends="both") for each in variant.rows])
+            both = [each._replace(addends="both") for each in covering]
+            variant = attrs.evolve(variant, rows=[*both[:_EARLY], *scaled, *both[_EARLY:]])
             fixed["addends"] = "both"
         row = deal(**fixed, **{} if long else {"shape": "small"})  # an emulator's time grows with the tile
         yield attrs.evolve(variant, rows=[row, *variant.rows[: None if variant.required else _ROWS]])
     for atom in backend.target.atoms if long else _sample(backend.target, seed):
         yield probe(backend, atom, covering)
+        if atom.scale_block:
+            yield probe(backend, atom, covering, scaled=True)
+    yield from _features(backend.target, long, full, seed)
     if long:
         for layout, alignment in (("rcr", "odd"), ("rcc", "odd"), ("rcr", GENERAL)):
             row = usual._replace(layout=layout, alignment=alignment, shape="flat")

@@ -7,20 +7,22 @@ import functools
 import math
 import random
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
 import gemmforge
 from gemmforge import isolation, registry, verify
 from gemmforge.core.kernel import Kernel, Module
+from gemmforge.core.launch import BoundLaunch
 from gemmforge.core.problem import Shape
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, RequestError, Unavailable
 from gemmforge.runtime import dispatch, options
 from gemmforge.verify import Case, Placement
-from gemmforge_conformance import faults, gaps
+from gemmforge_conformance import faults, gaps, standalone
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.subjects import Declined, Subject, subjects
 
@@ -67,7 +69,10 @@ class Check(NamedTuple):
 
     def run(self, focus: Focus | None = None) -> None:
         trial = attrs.evolve(self.trial, focus=focus or Focus.of(self.trial.selection))
-        getattr(trial, self.kind.replace("-", "_"), functools.partial(trial.fault, self.kind))()
+        if self.kind in standalone.CHECKS:
+            standalone.CHECKS[self.kind](trial.device, trial.selection)
+        else:
+            getattr(trial, self.kind.replace("-", "_"), functools.partial(trial.fault, self.kind))()
 
     @property
     def name(self) -> str:
@@ -104,7 +109,7 @@ class _Trial:
                 dispatch.handle(
                     device, kernel, check=False
                 )  # the check before first use would fail in this one's place
-                return verify.check(case, device, multiply or gemmforge.Kernel(kernel))
+                return _at_once(case, device, multiply or gemmforge.Kernel(kernel))
             except gemmforge.Error as error:
                 entries = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in kernel.entries)
                 failure = ProductFailed(f"{product.text}: " * (product.text not in str(error)) + f"{error}{entries}")
@@ -131,9 +136,9 @@ class _Trial:
     def fault(self, kind: str) -> None:
         device = self.device
         if kind == "grid-limits" and device.emulated:
-            device = _with_units(device, 256)  # an emulator runs the resident workgroups together
+            device = _with(device, units=256)  # an emulator runs the resident workgroups together
         elif kind == "few-units":
-            device = _with_units(device, 2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries))
+            device = _with(device, units=2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries))
         self._each(self._cases(kind), device)
 
     def checkers(self) -> None:
@@ -149,7 +154,31 @@ class _Trial:
         """`matmul` with nothing but its arrays."""
         problem, more = attrs.evolve(self.kernel.problem, c=None), self.selection.full or not self.device.emulated
         shapes = [(67, 35, 129), (5, 6, 0), (0, 6, 7), *[(1, 1, 1), (1, 1000, 520), (520, 264, 72)] * more]
-        self._each([Case(problem, shape, seed=self.selection.seed) for shape in shapes], self.device, gemmforge.matmul)
+        shapes = shapes if problem.plain else [(35, 128, 139), (1, 128, 264)]
+        runs = 1 if self.device.emulated else 2  # the first brings the launches of the check before first use
+        cases = [Case(problem, shape, seed=self.selection.seed, runs=runs).tempered() for shape in shapes]
+        self._each(cases, self.device, gemmforge.matmul)
+
+    def replays(self) -> None:
+        """Another call runs between each two launches, as from a second stream; then all run again, as in a graph."""
+        other, kernel, queue = self._cases("beta-zero")[0], gemmforge.Kernel(self.kernel), list[Any]()
+
+        def multiply(*operands: Any, device: Device, **keywords: Any) -> Any:
+            def launch(*arguments: Any) -> None:
+                if queue:
+                    verify.check(other, self.device, kernel)
+                queue.append(arguments)
+                device.launch(*arguments)
+
+            def download(*arguments: Any) -> None:
+                while queue:
+                    self.device.launch(*queue.pop(0))
+                device.download(*arguments)
+
+            return kernel(*operands, device=_with(device, launch=launch, download=download), **keywords)
+
+        case = self._cases("parts" if self.subject.wishes[0] else "edges")[0]
+        self._each([attrs.evolve(case, c=case.c or case.d)], self.device, multiply)
 
     def emulator_agrees(self) -> None:
         """Bit for bit, on exact cases."""
@@ -183,17 +212,35 @@ def _text_mutants(module: Module, functions: list[str]) -> Iterator[tuple[str, M
             yield f"{dropped} instructions with {word!r}", attrs.evolve(module, assembly=text)
 
 
-def _with_units(device: Device, units: int) -> Device:
+def _with(device: Device, **changes: Any) -> Device:
     twin = copy.copy(device)
-    twin.units = units
+    vars(twin).update(changes)
     return twin
+
+
+def _at_once(case: Case, device: Device, multiply: verify.Multiply) -> verify.Outcome:
+    """A batch or a list has to be one product: no function is launched twice in the last run."""
+    launched: Counter[str] = Counter()
+
+    def counted(*operands: Any, device: Device, **keywords: Any) -> Any:
+        def launch(handle: Any, bound: BoundLaunch, stream: int = 0) -> None:
+            launched[bound.launch.function] += 1
+            device.launch(handle, bound, stream)
+
+        launched.clear()
+        return multiply(*operands, device=_with(device, launch=launch), **keywords)
+
+    outcome = verify.check(case, device, counted if case.batch else multiply)
+    if max(launched.values(), default=0) > 1:
+        raise CheckFailed(f"its matrices were launched one by one: {dict(launched)}")
+    return outcome
 
 
 @contextlib.contextmanager
 def _turn(device: Device, case: Case) -> Iterator[None]:
     """Workers that share a chip take turns at the cases that span gigabytes of its memory."""
     with open(__file__, "rb") as lock:
-        if not device.emulated and _GIGABYTES & {case.a, case.b, case.c, case.d}:
+        if not device.emulated and (case.apart or _GIGABYTES & {case.a, case.b, case.c, case.d, case.others}):
             isolation.step(None, None)  # whoever has the lock has a time limit
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -1,5 +1,6 @@
 """The memory side of a device that is an emulator."""
 
+import itertools
 from abc import abstractmethod
 from typing import Any
 
@@ -19,6 +20,7 @@ class Emulator(Device):
     def __init__(self, arch: str, units: int) -> None:
         self.name, self.arch, self.units = f"emulator:{arch}", arch, units
         self._held: dict[int, list[tuple[np.ndarray, str, bool]]] = {}
+        self._turns = itertools.count()
 
     @abstractmethod
     def execute(self, handle: Any, launch: BoundLaunch, memory: GlobalMemory, /) -> None:
@@ -30,7 +32,7 @@ class Emulator(Device):
     def launch(self, handle: Any, launch: BoundLaunch, stream: int = 0) -> None:
         pairs = zip(launch.launch.arguments, launch.values, strict=True)
         names = {value: argument.name for argument, value in pairs if argument.kind == "pointer"}
-        memory = GlobalMemory()
+        memory = GlobalMemory(next(self._turns))
         for address, views in list(self._held.items()):
             for array, name, writable in views:
                 memory.map(array, names.get(address, name), writable=writable)

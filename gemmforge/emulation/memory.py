@@ -74,7 +74,8 @@ class GlobalMemory:
     array([[  2, 255]], dtype=uint8)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, turn: int = 0) -> None:
+        self.turn = turn  # of this launch, among its device's
         self._arrays: list[tuple[str, NDArray[Any], bool]] = []
         self._rights: tuple[_Intervals, _Intervals, _Intervals] | None = None
 
@@ -91,7 +92,7 @@ class GlobalMemory:
 
     def with_constants(self, data: bytes, name: str) -> tuple["GlobalMemory", int]:
         """This memory plus a read-only copy of `data`, such as a launch's arguments; and the copy's address."""
-        wider, constants = GlobalMemory(), poisoned(len(data))
+        wider, constants = GlobalMemory(self.turn), poisoned(len(data))
         wider._arrays, constants[:] = self._arrays.copy(), np.frombuffer(data, np.uint8)
         return wider, wider.map(constants, name)
 
@@ -119,6 +120,11 @@ class GlobalMemory:
             flat = addresses.astype(np.int64, copy=False).ravel()
             self._require(self._intervals()[2], flat, width, "write")
             _host(width)[flat - _FIRST_ADDRESS] = np.ascontiguousarray(data).ravel().view(f"V{width}")
+
+    def writable(self, addresses: Addresses, width: int) -> NDArray[np.bool_]:
+        """Whether each access starts or ends in what the launch may write."""
+        results = self._intervals()[2]
+        return results.hold(addresses, 1) | results.hold(addresses + (width - 1), 1)
 
     def _intervals(self) -> tuple[_Intervals, _Intervals, _Intervals]:
         if self._rights is None:

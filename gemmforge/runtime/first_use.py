@@ -19,7 +19,10 @@ def require_no_finding(kernel: Kernel) -> None:
 
 
 def check(device: Device, kernel: Kernel) -> None:
-    """Runs each entry on ragged problems, small and chip-filling, unless it has passed on such a chip and driver."""
+    """Runs each entry on ragged problems, small and chip-filling, unless it has passed on such a chip and driver.
+
+    A caller's own tile IR has no reference: its small products are compared with the emulator's.
+    """
     plan = json.dumps(manifest.to_data(kernel)["entries"]).encode()
     key = f"first use of {cache.digest(plan + kernel.module.binary)} on {device.identity}"
     if cache.read(key):
@@ -29,10 +32,10 @@ def check(device: Device, kernel: Kernel) -> None:
     require_no_finding(kernel)  # a missing wait may well pass a few runs
     for entry in kernel.entries:
         alone = gemmforge.Kernel(attrs.evolve(kernel, entries=(entry,)))
-        cases = verify.first_use_cases(kernel.problem, entry.strategy.tile, device.units)
-        for case in dict.fromkeys(case.fitted(entry) for case in cases):
+        for case in verify.first_use_cases(kernel.problem, entry, device.units):
             try:
-                verify.check(case, device, alone)
+                modelled = kernel.problem.epilogue.custom and case.runs == 1  # the others would take it minutes
+                verify.check(case, device, alone, registry.device(f"emulator:{kernel.arch}") if modelled else None)
             except (CheckFailed, DeviceError) as failure:
                 raise CheckFailed(
                     f"{kernel.arch} kernels have only been emulated, and this one failed its check on the chip: "

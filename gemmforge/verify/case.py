@@ -1,42 +1,53 @@
 """A case: one call, with its sizes, its values and where each matrix lies."""
 
 import enum
+import itertools
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import attrs
-import ml_dtypes
-import numpy as np
 
 from gemmforge.core.expr import evaluate
 from gemmforge.core.launch import Entry
-from gemmforge.core.packed import Packed
 from gemmforge.core.problem import VECTOR, Problem, Shape
+from gemmforge.core.scaling import Scaling
 from gemmforge.core.strategy import Mode
-from gemmforge.core.types import F16, TF32, U8, DType
-from gemmforge.verify.guarded import Guarded, Placement
+from gemmforge.errors import RequestError
+from gemmforge.verify.guarded import Placement
+from gemmforge.verify.ranges import limits
 
 _BY_ALIGNMENT = {VECTOR: Placement.PADDED, 8: Placement.BY_8, 4: Placement.BY_4}
+_BATCHES = ((), (3,), (2, 2), (2, 2, 2))
+_GROUPS = 5
+_LARGEST_BLOCK = 512  # of scales that a first use gives a second block
 
 
 class Values(enum.StrEnum):
-    EXACT = "exact"  # small integers, none zero: every term shows, and no sum is rounded
+    EXACT = "exact"  # small integers, none zero, and scales that are powers of two: every term shows, no sum is rounded
     RANDOM = "random"  # normally distributed, and compared within a bound
-    POISONED = "poisoned"  # exact, but for an infinity or NaN in a few rows of A and columns of B
+    POISONED = "poisoned"  # exact, but for an infinity or NaN in a few rows of A and columns of B, and in a scale
     EXTREME = "extreme"  # integers: ±127, or 255 if unsigned, with one sign to a row
     SUBNORMAL = "subnormal"  # exact, with A scaled to the smallest values of its type
     PROBE_A = "probe-a"  # B selects, so each result is one element of A, and A's elements differ
     PROBE_B = "probe-b"
+    CODES_A = "codes-a"  # row i of a narrow A has code i of its type, NaN too, and else zeros
+    CODES_B = "codes-b"
 
 
 def _shape(sizes: Iterable[int]) -> Shape:
     return Shape(*sizes)
 
 
+def _numbers(given: Iterable[int]) -> tuple[int, ...]:
+    return tuple(given)
+
+
 @attrs.frozen
 class Case:
-    """`problem` gives the types and the layout. `beta` counts only if it has a C, which for 0 is full of NaN.
+    """`problem` says what is computed. `beta` counts only if it has a C, which for 0 is full of NaN.
 
     Unless the values are RANDOM, `alpha` and `beta` need few enough bits to leave the sums exact.
     """
@@ -52,133 +63,139 @@ class Case:
     beta: complex = 1.0
     seed: int = 0
     runs: int = 1  # which must all give the same bits
+    others: Placement = Placement.LAST  # of scales, zero points, the epilogue's inputs and lists of rows
+    count: tuple[int, ...] = attrs.field(default=(), converter=_numbers)  # the batch's extents, or the groups' number
+    ends: tuple[int, ...] = attrs.field(default=(), converter=_numbers)  # of the groups; by default they are drawn
+    shared: str = ""  # a or b: the operand that all of a batch shares. By default each is broadcast along a dimension
+    apart: str = ""  # a, b, c or d: the stack, with its scales, whose matrices lie more than 2³² bytes apart
+    interleave: bool = False  # a gated B's columns, if its layout allows
 
     def __str__(self) -> str:
         problem = self.problem
-        c = f", {problem.c} C {self.c or 'in place'}, beta={self.beta}" if problem.c else ""
-        bias = f", {problem.bias} bias" if problem.bias else ""
-        bias += f", conjugating {problem.conjugate}" if problem.conjugate else ""
+        more = [f"{problem.c} C {self.c or 'in place'}, beta={self.beta}"] * bool(problem.c)
+        more += [f"{problem.bias} bias"] * bool(problem.bias)
+        more += [f"conjugating {problem.conjugate}"] * bool(problem.conjugate)
+        more += [f"a {'list' if problem.batching.pointers else 'batch'} of {self.batch}"] * bool(self.batch)
+        more += [f"{self.groups} groups"] * bool(self.groups)
+        more += [f"{name} {getattr(self, name)}" for name in ("ends", "shared", "apart") if getattr(self, name)]
+        more += [f"gated {self.gate}"] * problem.epilogue.gated + [f"other arrays {self.others}"] * (not problem.plain)
         return (
             f"{self.shape} {problem.a},{problem.b}->{problem.d} {problem.layout}, {self.values} values (seed "
-            f"{self.seed}), A {self.a}, B {self.b}, D {self.d}, alpha={self.alpha}{c}{bias}"
+            f"{self.seed}), A {self.a}, B {self.b}, D {self.d}, " + ", ".join([f"alpha={self.alpha}", *more])
         )
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        dimensions = self.problem.batching.dimensions
+        return self.count if dimensions and self.count else _BATCHES[dimensions]
+
+    @property
+    def groups(self) -> int:
+        return (len(self.ends) or math.prod(self.count or (_GROUPS,))) if self.problem.batching.groups else 0
+
+    @property
+    def fresh(self) -> bool:
+        """Whether only a new result will do: a `Quantized` out, which packed codes need, takes no given scales."""
+        output = self.problem.output
+        return self.problem.d.packing > 1 and bool(output.scaling) and not output.computed
+
+    @property
+    def _interleavable(self) -> bool:
+        scaling = self.problem.scaling[1]
+        return self.problem.layout[1] == "c" and not (scaling and (scaling.block[0], scaling.layout) == (1, "c"))
+
+    @property
+    def _side(self) -> int:
+        """The columns of B that share a scale, unless all do."""
+        return (self.problem.scaling[1] or Scaling()).block[0] or 1
+
+    @property
+    def gate(self) -> str:
+        """Halves of B do not share a block of scales, and so are interleaved too where they would."""
+        return "interleaved" if self._interleavable and (self.interleave or self.shape.n % self._side) else "halves"
+
+    def scaling(self, name: str) -> Scaling | None:
+        """Of A, B or D as the call has it. A block of an interleaved B has the columns of both halves."""
+        own = (*self.problem.scaling, self.problem.output.scaling)["abd".index(name)]
+        if own and name == "b" and self.problem.epilogue.gated and self.gate == "interleaved" and self._side > 1:
+            return attrs.evolve(own, block=(2 * self._side, own.block[1]))
+        return own
 
     def placed(self, placement: Placement) -> "Case":
         """With every matrix placed alike."""
-        return attrs.evolve(self, a=placement, b=placement, d=placement, c=self.c and placement)
+        return attrs.evolve(self, a=placement, b=placement, d=placement, c=self.c and placement, others=placement)
+
+    def tempered(self) -> "Case":
+        """With alpha scaled by a power of two, so that few results saturate a function or a narrow type."""
+        problem = self.problem
+        if problem.scale.integer or not (problem.epilogue.steps or problem.d.bits <= 8):
+            return self
+        scalings = [each for each in problem.scaling if each]
+        term = 5 * math.prod(2 ** bool(each.scale) * 3 ** bool(each.zero) for each in scalings)
+        wanted = 2 if problem.epilogue.steps else min(float(limits(problem.d).max) / 2, 64)
+        typical = term * math.sqrt(max(self.shape.k, 1))
+        return attrs.evolve(self, alpha=self.alpha * 2.0 ** min(round(math.log2(wanted / typical)), 0))
 
     def fitted(self, entry: Entry) -> "Case":
         """The next larger case that an entry built for `problem` serves, aligned no better than it assumes."""
         problem, sizes, facts, strategy = self.problem, self.shape._asdict(), entry.facts, entry.strategy
-        width = problem.dimensions("d")[1]
-        sizes[width] += -sizes[width] % (facts.alignment(problem, "d") // problem.d.size)
+        steps = dict.fromkeys("mnk", 1)
+        if (alignment := facts.alignment(problem, "d")) > 1:
+            steps[problem.dimensions("d")[1]] = problem.d.aligned(alignment)
+        if problem.epilogue.gated and not self._interleavable:
+            aligned = problem.b.aligned(facts.alignment(problem, "b")) if problem.layout[1] == "r" else 1
+            steps["n"] = math.lcm(steps["n"], self._side, aligned)
         for name, tile, mode, own in zip("mnk", strategy.tile, strategy.remainders, problem.shape, strict=True):
+            sizes[name] += -sizes[name] % steps[name]
             if mode in (Mode.IGNORE, Mode.KNOWN):
-                sizes[name] += (own * (mode == Mode.KNOWN) - sizes[name]) % tile
+                first = sizes[name] + (own * (mode == Mode.KNOWN) - sizes[name]) % tile
+                fitting = (size for size in range(first, first + steps[name] * tile, tile) if not size % steps[name])
+                sizes[name] = next(fitting, first)
         names = "abdc" if problem.c and self.c else "abd"
         placements: dict[str, Any] = {
             name: _BY_ALIGNMENT.get(facts.alignment(problem, name), Placement.ODD) for name in names
         }
-        call = attrs.evolve(problem, shape=Shape(**sizes)).dense_call()
-        for name, placement in placements.items():
-            dtype = problem.dtype(name)
-            call[f"ld{name}"] = dtype.elements(placement.locate(1, problem.width(name, call), dtype.size)[1])
-        if not evaluate(entry.condition, call | {"ldc": call["ldd"]}):  # an edge strategy asks for a least pitch
-            placements |= {name: Placement.ROOMY for name, each in placements.items() if each == Placement.PADDED}
-        return attrs.evolve(self, shape=sizes.values(), **placements)
+        case = attrs.evolve(self, shape=sizes.values(), **placements)
+        if case.served(entry):
+            return case
+        roomy: dict[str, Any] = {name: Placement.ROOMY for name, each in placements.items() if each == Placement.PADDED}
+        return attrs.evolve(case, **roomy)  # an edge strategy asks for a least pitch
 
-    def build(self) -> dict[str, Guarded]:
-        """A, B and D, and C and the bias (as one row) where the problem has them, by their names in lower case."""
-        problem, sizes, random = self.problem, self.shape._asdict(), np.random.default_rng(self.seed)
-
-        def place(name: str, dimensions: str, placement: Placement) -> Guarded:
-            shape = sizes[dimensions[0]], sizes[dimensions[1]]
-            if problem.dtype(name).packing > 1:  # it is `packed` that lies where the case says
-                return Guarded(problem.dtype(name), shape, False, Placement.DENSE)
-            return Guarded(problem.dtype(name), shape, problem.dimensions(name) != dimensions, placement)
-
-        matrices = {"a": place("a", "mk", self.a), "b": place("b", "kn", self.b), "d": place("d", "mn", self.d)}
-        if problem.c:
-            matrices["c"] = place("c", "mn", self.c) if self.c else matrices["d"]
-        if problem.bias:
-            aligned = self.d in (Placement.DENSE, Placement.PADDED)
-            matrices["bias"] = Guarded(problem.bias, (1, sizes["n"]), False, self.d if aligned else Placement.ODD)
-        for name, matrix in matrices.items():
-            if name != "d" and (name != "c" or self.beta):
-                matrix.view[...] = _draw(random, problem.dtype(name), matrix.view.shape, self.values is Values.RANDOM)
-        if all(self.shape):
-            self._plant(random, {"a": matrices["a"].view, "b": matrices["b"].view.T})
-        return matrices
-
-    def packed(self, name: str, operand: np.ndarray) -> tuple[Guarded, Packed]:
-        """A 4-bit operand as kernels read it, with ones in each row's spare half. Rows that overlap change it."""
-        own = Packed.of(operand, -1 if name == "a" else -2)
-        if own.k % 2:
-            np.moveaxis(own.codes, own.axis, 0)[-1] |= 0xF0
-        placed = Guarded(U8, (own.codes.shape[0], own.codes.shape[1]), name == "b", getattr(self, name))
-        placed.view[...] = own.codes
-        own = own._replace(codes=placed.view)
-        operand[...] = own.unpacked()
-        return placed, own
-
-    def _plant(self, random: np.random.Generator, operands: dict[str, np.ndarray]) -> None:
-        """Writes what is special about these values. Each operand has k as its second axis."""
-        k = self.shape.k
-        for name, operand in operands.items():
-            dtype, rows = self.problem.dtype(name), len(operand)
-            if self.values in (Values.EXACT, Values.POISONED) and self.problem.accumulate.bits < 32:
-                # Narrow sums stay exact in any order only with few terms, each ±1. Every k has its turn in some row.
-                terms = int(2 / limits(self.problem.accumulate).eps)
-                kept = np.add.outer(np.arange(rows), np.arange(k)) % -(-k // terms) == 0 if name == "a" else 1
-                operand[...] = np.sign(operand.astype(np.float32)) * kept
-            if self.values is Values.POISONED and not dtype.integer:
-                infinity = np.nan if dtype.complex else np.inf  # libraries differ on complex infinities
-                for index, value in ((0, infinity), (k - 1, -infinity), (k // 2, np.nan))[: rows // 2]:
-                    operand[random.integers(rows), index] = value
-            elif self.values is Values.EXTREME and dtype.integer:
-                signs = random.choice([1, -1 if limits(dtype).min else 1], (rows, 1))
-                operand[...] = signs * int(limits(dtype).max)
-            elif self.values is Values.SUBNORMAL and name == "a":
-                operand[...] = widened(operand) * float(limits(dtype).smallest_subnormal)
-            elif self.values == f"probe-{name}":
-                drawn = _draw(random, F16 if dtype == TF32 else dtype, (8 * operand.size,), True)
-                codes = np.unique(widened(drawn))
-                operand[...] = np.resize(random.permutation(codes[codes != 0]), operand.shape)
-            elif self.values in (Values.PROBE_A, Values.PROBE_B):
-                operand[...] = (np.arange(rows)[:, None] % k == np.arange(k)).astype(np.float32)
+    def served(self, entry: Entry) -> bool:
+        """Whether the entry's condition holds of its sizes and pitches."""
+        problem = self.problem
+        call = defaultdict(int, attrs.evolve(problem, shape=self.shape, count=1).dense_call())
+        for name in "abd":
+            dtype, rows = problem.dtype(name), call[problem.dimensions(name)[0]]
+            pitch = getattr(self, name).locate(1, problem.width(name, call), dtype)[1]
+            call |= {f"ld{name}": dtype.elements(pitch), **dict.fromkeys(problem.distances(name), (rows + 1) * pitch)}
+        call |= {"units": 1, "ldc": call["ldd"], **dict.fromkeys(problem.distances("c"), 0)}
+        return bool(evaluate(entry.condition, call))
 
 
-def limits(dtype: DType) -> Any:
-    """The type's `finfo` or `iinfo`."""
-    describe: Any = ml_dtypes.iinfo if dtype.integer else ml_dtypes.finfo
-    return describe(dtype.numpy)
-
-
-def widened(array: np.ndarray, real: Any = np.float64) -> np.ndarray:
-    """In this real type, or the complex one that has such parts."""
-    return array.astype(np.result_type(real, np.complex64) if array.dtype.kind == "c" else real)
-
-
-def _draw(random: np.random.Generator, dtype: DType, shape: tuple[int, ...], wide: bool) -> np.ndarray:
-    if dtype.complex:
-        real, imaginary = (_draw(random, dtype.part, shape, wide) for _ in range(2))
-        return np.asarray(real + 1j * imaginary, dtype.numpy)
-    if not wide:
-        table = np.array([1, 2, 3] if dtype.name[0] == "u" else [-3, -2, -1, 1, 2, 3], dtype.numpy)
-        return np.asarray(table[random.integers(len(table), size=shape, dtype=np.uint8)])
-    if dtype.integer:
-        low, high = max(limits(dtype).min, -128), min(limits(dtype).max, 255)
-        return random.integers(low, high, shape, endpoint=True).astype(dtype.numpy)
-    precision: Any = np.float64 if dtype.bits == 64 else np.float32
-    values: np.ndarray = random.standard_normal(shape, precision)
-    values[abs(values) < float(limits(dtype).smallest_normal)] = 0  # some matrix units flush these
-    return values.astype(dtype.numpy)
-
-
-def first_use_cases(problem: Problem, tile: tuple[int, int, int], units: int) -> list[Case]:
+def first_use_cases(problem: Problem, entry: Entry, units: int) -> list[Case]:
     """What a kernel must get right on a chip before it is trusted there: ragged, unaligned, filling it, repeated."""
-    tile_m, tile_n, tile_k = tile
-    across = math.isqrt(units) + 1
-    ragged = Case(problem, Shape(tile_m + 3, tile_n + 5, 4 * tile_k + 7), alpha=2.0, beta=-3.0)
-    filling = attrs.evolve(ragged, shape=Shape(across * tile_m + 16, across * tile_n + 16, 9 * tile_k + 16), runs=3)
-    return [ragged.placed(Placement.PADDED), ragged.placed(Placement.ODD), filling, filling.placed(Placement.ODD)]
+    strategy = entry.strategy
+    tile_m, tile_n, tile_k = strategy.tile
+    sides = [(each or Scaling()).block for each in problem.scaling]
+    least = (min(size, _LARGEST_BLOCK) for size in (sides[0][0], sides[1][0], max(sides[0][1], sides[1][1])))
+    sizes = (max(pair) + more for *pair, more in zip((tile_m, tile_n, 4 * tile_k), least, (3, 5, 7), strict=True))
+    ragged = Case(problem, sizes, alpha=2.0, beta=-3.0)
+    across = math.isqrt(units // math.prod(ragged.batch)) + 1
+    filling = attrs.evolve(ragged, shape=(across * tile_m + 16, across * tile_n + 16, 9 * tile_k + 16), runs=3)
+    odd = (attrs.evolve(each.placed(Placement.ODD).tempered(), interleave=True) for each in (ragged, filling))
+    cases = [ragged.placed(Placement.PADDED), next(odd), filling, next(odd)]
+    if strategy.split != 1 or strategy.stream:  # few tiles and many steps, so that K has several parts
+        cases.append(attrs.evolve(ragged, shape=ragged.shape._replace(k=21 * tile_k + 7), runs=3).tempered())
+    return list(dict.fromkeys(_taken(case, entry) if problem.epilogue.custom else case.fitted(entry) for case in cases))
+
+
+def _taken(case: Case, entry: Entry) -> Case:
+    """A caller's own tile IR may require things of the sizes: as few as possible become the tile's or the problem's."""
+    choices = zip(case.shape, (size - 3 for size in entry.strategy.tile), case.problem.shape, strict=True)
+    for shape in sorted(itertools.product(*choices), key=lambda each: sum(map(operator.ne, each, case.shape))):
+        if (found := attrs.evolve(case, shape=shape).fitted(entry)).served(entry):
+            return found
+    raise RequestError(
+        f"the {entry.name} entry takes no size that it can be checked on: give fuse a shape that it takes"
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import enum
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from gemmforge.core.problem import NARROW_PITCH, VECTOR
-from gemmforge.core.types import DType
+from gemmforge.core.types import U8, DType
 from gemmforge.device import Device
+from gemmforge.emulation.memory import poisoned
 
 _GUARD = 1024  # bytes at either end, beyond two rows; a multiple of the alignment of an allocation
 _FAR = 1 << 16  # from this pitch on, only the bytes next to a row are filled
@@ -35,15 +37,17 @@ class Placement(enum.StrEnum):
     REPEATED = "repeated"  # one row, broadcast
     OVERLAPPING = "overlapping"  # each row starts one element after the one before
 
-    def locate(self, rows: int, width: int, size: int) -> tuple[int, int]:
+    def locate(self, rows: int, width: int, dtype: DType) -> tuple[int, int]:
         """The start past an aligned address and the pitch, in bytes, of rows that hold `width` bytes."""
+        size, group = dtype.size, 3 if dtype.bits == 6 else 1  # a pitch is made of whole groups of bytes
 
         def beyond(least: int, step: int) -> int:
-            step = max(step, size)
+            step = max(step, size) * group
             return (least // step + 1 | 1) * step
 
-        padded, steps = (width // VECTOR + 1) * VECTOR, max(rows - 1, 1)
-        roomy = padded + 8 * VECTOR
+        vector, steps = VECTOR * group, max(rows - 1, 1)
+        padded = (width // vector + 1) * vector
+        roomy = padded + 8 * vector
         return {
             Placement.DENSE: (0, width),
             Placement.PADDED: (-((rows - 1) * padded + width) % _GUARD // VECTOR * VECTOR, padded),
@@ -53,11 +57,11 @@ class Placement(enum.StrEnum):
             Placement.ODD: (size, beyond(width, size)),
             Placement.SHIFTED: (size, padded),
             Placement.LAST: (-rows * width % _GUARD, width),
-            Placement.WIDE: (0, max(NARROW_PITCH - VECTOR, padded)),
+            Placement.WIDE: (0, max((NARROW_PITCH - 1) // vector * vector, padded)),
             Placement.FAR: (0, beyond(max(2**32 // steps, width), VECTOR)),
             Placement.FARTHER: (size, beyond(max(2**32 * min(size, 4) // steps, width), size)),
             Placement.REPEATED: (0, 0),
-            Placement.OVERLAPPING: (0, size),
+            Placement.OVERLAPPING: (0, size * group),
         }[self]
 
 
@@ -66,28 +70,65 @@ def bits(array: np.ndarray) -> np.ndarray:
 
 
 class Guarded:
-    """`view` is the matrix. `frame` is its elements with the padding and guard bands; all start as NaN."""
+    """`view` is the matrix, or a stack of them. `frame` is that with its padding and guard bands; all start as NaN.
 
-    def __init__(self, dtype: DType, shape: tuple[int, int], column_major: bool, placement: Placement) -> None:
-        rows, columns = shape[::-1] if column_major else shape
-        size, width = dtype.size, columns * dtype.size
-        start, pitch = placement.locate(rows, width, size)
+    A view of 4-bit or 6-bit elements has their bytes, packed along the contiguous axis. With `apart`, the stack's
+    outermost stride is past 2³² bytes.
+    """
+
+    def __init__(
+        self, dtype: DType, shape: Sequence[int], column_major: bool, placement: Placement, apart: bool = False
+    ) -> None:
+        self.dtype, self.shape, self._column_major = dtype, tuple(shape), column_major
+        *stack, rows, self._length = (*shape[:-2], shape[-1], shape[-2]) if column_major else shape
+        stored = U8 if dtype.packing > 1 else dtype
+        size, width = stored.size, dtype.bytes(self._length + dtype.packing - 1)
+        step = rows if placement in (Placement.DENSE, Placement.LAST) else rows + 1 | 1  # from matrix to matrix
+        lines = max((math.prod(stack) - 1) * step + rows, 0)
+        start, pitch = placement.locate(lines, width, dtype)
         far = pitch >= width + _FAR
         start += _GUARD if far else _GUARD * (1 + -(-2 * pitch // _GUARD))
-        length = (2 * start + max(rows - 1, 0) * pitch + width) // size * size
-        self._memory = memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE | _NO_RESERVE)
-        if far:
-            shape, strides = (max(rows, 1), (2 * start + width) // size), (pitch, size)
-            self.frame = bits(np.ndarray(shape, dtype.numpy, memory, 0, strides))
-        else:
-            self.frame = bits(np.frombuffer(memory, dtype.numpy))
+        strides = [math.prod(stack[axis + 1 :]) * step * pitch for axis in range(len(stack))]
+
+        # The frame is `pieces` runs of `span` bytes, `gap` from one to the next.
+        pieces, gap, span = (max(lines, 1), pitch, width) if far else (1, 0, max(lines - 1, 0) * pitch + width)
+        if apart and not far and math.prod(stack) > 1:
+            axis = next(axis for axis, extent in enumerate(stack) if extent > 1)
+            span -= (stack[axis] - 1) * strides[axis]
+            strides[axis] += 3 << 31  # whole groups of 6-bit codes
+            pieces, gap = stack[axis], strides[axis]
+        count = (2 * start + span) // size
+        self._memory = memory = mmap.mmap(-1, (pieces - 1) * gap + count * size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        self.frame = bits(np.ndarray((pieces, count), stored.numpy, memory, 0, (gap or count * size, size)))
         # A payload tells padding from a NaN that a kernel has computed.
-        filler = np.full(1, 113 if dtype.integer else np.nan, dtype.numpy)
+        filler = np.full(1, 0xFF if stored != dtype else 113 if dtype.integer else np.nan, stored.numpy)
         filler.view(np.uint8)[0] |= 5 * (size > 1)
         self._filler = bits(filler)[0]
         self.frame[...] = self._filler
-        view: np.ndarray = np.ndarray((rows, columns), dtype.numpy, memory, start, (pitch, size))
-        self.view = view.T if column_major else view
+        extents = (*stack, rows, width // size)
+        self._rows: np.ndarray = np.ndarray(extents, stored.numpy, memory, start, (*strides, pitch, size))
+        self.view = self._turned(self._rows)
+
+    def _turned(self, array: np.ndarray) -> np.ndarray:
+        return array.swapaxes(-1, -2) if self._column_major else array
+
+    def read(self) -> np.ndarray:
+        """A copy of the elements."""
+        rows, width = self._rows.copy(), self.dtype.bits
+        if self.dtype.packing > 1:
+            digits = np.unpackbits(rows, -1, bitorder="little")[..., : self._length * width]
+            rows = np.packbits(digits.reshape(*rows.shape[:-1], self._length, width), -1, "little")[..., 0]
+        return self._turned(rows.view(self.dtype.numpy))
+
+    def write(self, values: np.ndarray) -> None:
+        """The spare bits of a packed row become ones."""
+        rows, width = self._turned(np.asarray(values).astype(self.dtype.numpy, copy=False)), self.dtype.bits
+        if self.dtype.packing > 1:
+            own = np.unpackbits(rows.view(np.uint8)[..., None], -1, width, "little")
+            digits = np.ones((*rows.shape[:-1], 8 * self._rows.shape[-1]), np.uint8)
+            digits[..., : self._length * width] = own.reshape(*rows.shape[:-1], self._length * width)
+            rows = np.packbits(digits, -1, "little")
+        self._rows[...] = rows
 
     def offset(self, array: np.ndarray) -> int | None:
         """Bytes from the frame's start to that of an array within it."""
@@ -105,7 +146,10 @@ class Guarded:
 
 @contextlib.contextmanager
 def framed(device: Device, matrices: Sequence[Guarded]) -> Iterator[Device]:
-    """The same device, except that padding and guard bands travel with these matrices, there and back."""
+    """The same device, except that padding and guard bands travel with these matrices, there and back.
+
+    What it allocates is full of NaN.
+    """
     if device.emulated:  # works in place, and objects to a stray access itself
         yield device
         return
@@ -131,6 +175,7 @@ def framed(device: Device, matrices: Sequence[Guarded]) -> Iterator[Device]:
 
     twin: Any = copy.copy(device)
     twin.upload, twin.download, twin.free = upload, download, free
+    twin.allocate = lambda size: device.upload(poisoned(size), writable=True)
     try:
         yield twin
     finally:

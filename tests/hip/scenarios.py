@@ -52,7 +52,7 @@ def session(library):
     again = len(runtime.launches) - first
     assert first >= 5 * again > 0, "the first use brings a ragged run and three that fill the chip"
 
-    views = {name: matrix.view for name, matrix in case.build().items()}
+    views = {name: matrix.view for name, matrix in verify.build(case).items()}
     kernel = gemmforge.kernel_for(views["a"], views["b"], c=views["c"], bias=views["bias"][0], device=device).built
     call = SMALL.dense_call() | {"alpha": 1.0, "beta": 0.0, "units": 1}
     device.launch(device.load(kernel.module), kernel.entries[0].launches[-1].bind(call), stream=0x7F00_0000_1230)

@@ -11,7 +11,7 @@ from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.types import BF16, F16, F32
 from gemmforge.driver import DriverDevice
 from gemmforge.errors import CheckFailed
-from gemmforge.verify import Case, Placement, Values, check
+from gemmforge.verify import Case, Placement, Values, build, check
 
 CASE = Case(Problem(c=F32, bias=BF16), Shape(5, 6, 37), alpha=-1.5, beta=0.25)
 
@@ -99,7 +99,7 @@ def test_a_result_may_overflow_only_where_the_right_one_does():
 
 def test_placements_are_what_they_say():
     def start_and_pitch(placement):
-        view = CASE.placed(placement).build()["a"].view
+        view = build(CASE.placed(placement))["a"].view
         return view.ctypes.data % 256, view.strides[0]
 
     assert start_and_pitch(Placement.PADDED) == (-5 * 80 % 256, 80)
@@ -144,13 +144,13 @@ def swaps_lanes(a, b, d, finish):
     ("kernel", "values", "message"),
     [
         (drops_a_term, Values.EXACT, "30 of 30 elements are wrong"),
-        (drops_a_term, Values.RANDOM, "±"),
+        (drops_a_term, Values.RANDOM, "are wrong"),
         (masks_one_operand, Values.EXACT, "is nan"),
         (multiplies_a_term_twice, Values.POISONED, "is nan, not -?inf"),
         (leaves_a_row, Values.EXACT, "rows 0-0"),
         (writes_padding, Values.EXACT, "outside the result, at byte 12 "),
         (truncates, Values.EXACT, "wrong"),
-        (truncates, Values.RANDOM, "±"),
+        (truncates, Values.RANDOM, "wrong"),
     ],
 )
 def test_a_wrong_product_is_caught(kernel, values, message, placement):

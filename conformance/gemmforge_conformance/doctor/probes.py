@@ -183,7 +183,7 @@ def assumptions(backend: Backend, units: int) -> Iterator[Probe]:
 
 def gemm(backend: Backend, units: int) -> Iterator[Probe]:
     def cases(problem: Problem, entry: Entry) -> list[Case]:
-        return list(dict.fromkeys(case.fitted(entry) for case in first_use_cases(problem, entry.strategy.tile, units)))
+        return first_use_cases(problem, entry, units)
 
     problem = Problem(c=Problem().d, bias=Problem().d)
     for name, aligned in (("aligned", True), ("unaligned", False)):

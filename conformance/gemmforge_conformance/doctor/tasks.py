@@ -18,7 +18,7 @@ from gemmforge.verify.guarded import Guarded, framed
 from gemmforge_conformance.reports import describe
 
 Task = dict[str, Any]
-_PLACES = ("a", "b", "d", "c")
+_PLACES = ("a", "b", "d", "c", "others")
 
 
 def product(case: Case) -> Task:
@@ -28,8 +28,8 @@ def product(case: Case) -> Task:
 
 def _multiply(device: Device, kernel: Kernel, task: Task) -> None:
     places: dict[str, Any] = {name: task[name] and Placement(task[name]) for name in _PLACES}
-    others = {name: task[name] for name in ("alpha", "beta", "seed", "runs")}
-    case = Case(kernel.problem, task["shape"], values=Values(task["values"]), **places, **others)
+    fields = {name: value for name, value in task.items() if name in attrs.fields_dict(Case)}
+    case = Case(kernel.problem, **fields | places | {"values": Values(task["values"])})
     verify.check(case, device, gemmforge.Kernel(kernel))
 
 

@@ -263,13 +263,13 @@ def launch(
     if reason := _refuse_launch(descriptor, grid, block, arguments, lds_bytes):
         raise CheckFailed(f"{kernel} cannot be launched: {reason}")
     memory, address = memory.with_constants(arguments, "the arguments")
-    run, owners, conflicts = _Run(program, descriptor), Owners(), dict[int, int]()
+    run, owners, conflicts = _Run(program, descriptor), Owners(memory), dict[int, int]()
     per_group, queues = -(-prod(block) // chip.lanes), queues_into_lds(chip)
     agents = per_group * len(queues)
     together = max(_RESIDENT_BYTES // (per_group * (descriptor["next_free_vgpr"] + 8) * 4 * chip.lanes + lds_bytes), 1)
     with np.errstate(all="ignore"):
-        for stop in range(prod(grid), 0, -together):  # last first: nothing promises an order
-            ids = np.arange(max(stop - together, 0), stop)
+        order = owners.order(prod(grid))
+        for ids in (order[first : first + together] for first in range(0, len(order), together)):
             shared = SharedMemory(
                 len(ids), lds_bytes, agents, lambda n: f"wave {n // len(queues)}{QUEUES[queues[n % len(queues)]]}"
             )

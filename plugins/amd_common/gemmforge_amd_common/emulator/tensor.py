@@ -49,7 +49,8 @@ def _copy(waves: Waves, access: Access, first: int, second: int) -> None:
     tile = np.zeros((rows, row_bytes), u8)
     if held_bytes and held_rows:
         starts = _bits(first, 120, 64) + np.arange(held_rows) * _bits(second, 207, 160) * size
-        tile[:held_rows, :held_bytes] = waves.residents.memory.gather(starts, held_bytes)
+        group = waves.residents.ids[access.group]
+        tile[:held_rows, :held_bytes] = waves.residents.owners.load(starts, held_bytes, group, waves.at)
     # The pad fields count dwords, as a power of two from 2 and from 1, the way LLVM's and Triton's descriptors do.
     interval, padding = 8 << _bits(second, 24, 22), 4 * (_bits(second, 31, 25) + 1) * _bits(second, 20, 20)
     if padding and row_bytes % 4:

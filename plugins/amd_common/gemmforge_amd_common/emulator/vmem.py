@@ -48,7 +48,7 @@ def build_scalar(instruction: Instruction, chip: Chip) -> Step:
         addresses = (pointer(waves) + variable(waves) + immediate)[:, 0]
         if (addresses % 4).any():
             raise CheckFailed("a scalar load must be aligned to 4 bytes")
-        words = waves.residents.memory.gather(addresses, 4 * result.size).view(u32)
+        words = waves.residents.owners.load(addresses, 4 * result.size, waves.workgroups, waves.at).view(u32)
         waves.s[result.first : result.first + result.size, :, 0] = words.T
 
     return step
@@ -96,6 +96,7 @@ def _atomic(instruction: Instruction, chip: Chip) -> Step:
             words = memory.gather(addresses, 4).view(dtype)[:, 0]
             update.at(words, which, np.ascontiguousarray(data(waves)).view(dtype)[live])
             memory.scatter(addresses, words)
+            waves.residents.owners.atomic(reach.addresses[live], waves.workgroups[live.nonzero()[0]], waves.at)
 
     return step
 
@@ -162,13 +163,13 @@ def _buffer(
 
 
 def _load(waves: Waves, reach: Reach) -> Array:
-    memory = waves.residents.memory
+    load, groups = waves.residents.owners.load, waves.workgroups
     if reach.live is None:
-        data = memory.gather(reach.addresses, reach.width)
+        data = load(reach.addresses, reach.width, groups.reshape(-1, *[1] * (reach.addresses.ndim - 1)), waves.at)
     else:
         data = np.zeros((*reach.addresses.shape, reach.width), u8)
         if np.count_nonzero(reach.live):
-            data[reach.live] = memory.gather(reach.addresses[reach.live], reach.width)
+            data[reach.live] = load(reach.addresses[reach.live], reach.width, groups[reach.live.nonzero()[0]], waves.at)
         if reach.cut is not None and waves.chip.cdna:
             data[reach.cut] = POISON  # zero by LLVM's reports, and memory's own bytes by the guide's formula
     return data.reshape(*waves.v.shape[1:], -1)

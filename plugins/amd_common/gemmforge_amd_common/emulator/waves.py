@@ -78,6 +78,11 @@ class Waves:
         lanes = self.lanes_of(EXEC)
         self.active = None if np.count_nonzero(lanes) == lanes.size else lanes
 
+    @property
+    def workgroups(self) -> Array:
+        found: Array = self.residents.ids[self.group]
+        return found
+
     def need_all_lanes(self) -> None:
         if self.active is not None:
             raise CheckFailed("this needs EXEC to be all ones")

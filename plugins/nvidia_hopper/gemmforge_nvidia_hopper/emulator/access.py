@@ -57,7 +57,7 @@ def _load_global(count: str, bits: str, operand: Any, address: Address, _policy:
 
     def step(warps: Warps) -> None:
         width = size * len(results)
-        data = warps.global_memory().gather(_global_addresses(warps, address, width), width)
+        data = warps.load_global(_global_addresses(warps, address, width), width)
         warps.assign(results, data.view(f"<u{size}").T)
 
     return step
@@ -83,6 +83,7 @@ def _update_global(kind: str, address: Address, source: Name) -> Step:
         memory, addresses, values = warps.global_memory(), _global_addresses(warps, address, 4), warps.each(source)
         if warps.grid.poisoned_at and (values == POISON_WORD).any():
             raise Fault(f"adds poison: line {warps.grid.poisoned_at} is the last to use what was never written")
+        warps.grid.owners.atomic(addresses, warps.workgroup.number, warps.line)
         while len(addresses):  # lanes that share an address take turns
             places, first = np.unique(addresses, return_index=True)
             old, new = memory.gather(places, 4).view("<u4")[:, 0], values[first].astype("<u4")
@@ -146,7 +147,7 @@ def _load_narrow(in_global: str, signed: str, result: Any, address: Address) -> 
 
     def step(warps: Warps) -> None:
         if in_global:
-            values = warps.global_memory().gather(_global_addresses(warps, address, size), size).view(f"<u{size}")
+            values = warps.load_global(_global_addresses(warps, address, size), size).view(f"<u{size}")
         elif size == 2:
             values = _read_shared(warps, warps.lanes, _addresses(warps, address), size)
         else:

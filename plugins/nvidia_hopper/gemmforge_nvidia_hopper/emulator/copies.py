@@ -25,7 +25,7 @@ def _copy(target: Address, source: Address, width: int, taken: Name) -> Step:
         if width not in (4, 8, 16) or (counts > width).any() or (addresses % width).any():
             raise Fault("it copies 4, 8 or 16 bytes, aligned as well, and reads no more")
         wanted, data = np.arange(width) < counts[:, None], np.zeros((len(counts), width), np.uint8)
-        data[wanted] = warps.global_memory().gather((addresses[:, None] + np.arange(width))[wanted], 1).ravel()
+        data[wanted] = warps.load_global((addresses[:, None] + np.arange(width))[wanted], 1).ravel()
         offsets = workgroup.offsets(warps.each(target.base) + target.offset, width, width).astype(np.intp)
         cells = offsets[:, None] // 2 + np.arange(width // 2)
         workgroup.shadow.write(owners, cells, warps.line)

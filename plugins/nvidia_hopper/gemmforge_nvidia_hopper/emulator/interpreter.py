@@ -49,7 +49,7 @@ class Function:
         chance = random.Random(bound.grid)
         clusters = bound.grid // launch.cluster
         with np.errstate(all="ignore"):
-            for number in chance.sample(range(clusters), clusters):
+            for number in grid.owners.order(clusters).tolist():
                 self._schedule(self._start(grid, number, bound), chance)
         if clash := grid.owners.clash():
             raise at_line(clash[0], self._texts[clash[0]], clash[1])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from attrs import define, field
+from attrs import Factory, define, field
 
 from gemmforge.emulation import GlobalMemory, InFlight, Owners
 
@@ -37,7 +37,7 @@ class Grid:
     overlapped: bool
     halves: bool  # whether the kernel rounds anything to 16-bit floats
     poisoned_at: int = 0  # the last line that read something never written
-    owners: Owners = field(factory=Owners)
+    owners: Owners = field(default=Factory(lambda grid: Owners(grid.memory), takes_self=True))
 
 
 class Cluster:
@@ -231,6 +231,10 @@ class Warps:
         if self.grid.overlapped and not self.clocks.known[self.enabled(), self.clocks.previous_grid].all():
             raise Fault("global memory is accessed before griddepcontrol.wait, in an overlapped launch")
         return self.grid.memory
+
+    def load_global(self, addresses: Array, width: int) -> Array:
+        self.global_memory()
+        return self.grid.owners.load(addresses, width, self.workgroup.number, self.line)
 
     def _shows_poison(self, rows: Array, element_bytes: int) -> bool:
         """Half a word of it is a NaN among 16-bit floats, but an ordinary value among integers and 8-bit codes."""

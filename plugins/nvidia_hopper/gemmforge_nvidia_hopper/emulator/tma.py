@@ -99,10 +99,10 @@ def _load(rank: str, multicast: str, target: Address, source: Address, signal: A
         shared, place = address_at(warps, target, lane), address_at(warps, signal, lane)
         if shared >> RANK_SHIFT != place >> RANK_SHIFT:
             raise Fault("the mbarrier is not in the workgroup that the data goes to")
-        box, memory = _Box(warps, lane, source, int(rank), shared), warps.global_memory()
+        box, _ = _Box(warps, lane, source, int(rank), shared), warps.global_memory()
         data = np.zeros((box.bytes // box.row_bytes, box.row_bytes), np.uint8)
         if not box.empty:
-            data[box.rows, box.first : box.last] = memory.gather(box.addresses, box.last - box.first)
+            data[box.rows, box.first : box.last] = warps.load_global(box.addresses, box.last - box.first)
         cells = data.view(np.uint16).reshape(-1, 8).take(box.order, axis=0)
         receivers = warps.at(options[0], lane) if multicast else 1 << (shared >> RANK_SHIFT)
         if not 0 < receivers <= ones(len(warps.cluster.workgroups)):
