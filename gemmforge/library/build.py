@@ -102,7 +102,7 @@ def build(arch: str, workload: Workload, settings: Settings, runner: Runner) -> 
     for problem, uses in weights.items():
         try:
             families[problem] = Family(backend, problem, uses, settings.wishes)
-        except Refusal as error:
+        except RequestError as error:
             refuse(problem, error)
     _build_families(families, settings.tolerance, runner, refuse)
 

@@ -134,6 +134,8 @@ class Settings:
         stated = attrs.evolve(stated, layout=call.layout, scaling=call.scaling, output=call.output)
         inputs = [each.input for each in call.operations if each.input]
         bias, c = (types.dtype(each) if each else stating.addend_type(stated) for each in (call.bias_type, call.c_type))
+        if stated.scale.integer and not all(each.integer for each in (bias, c, *(x.dtype for x in inputs))):
+            raise Refusal(f"a result of {stated.d} is computed in integers, so its bias, C and inputs are no floats")
         stated = attrs.evolve(
             stated,
             c=c,

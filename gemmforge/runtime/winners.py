@@ -17,10 +17,13 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from gemmforge.core.problem import Facts, Problem, Shape
+from gemmforge.core.problem import MAX_DIMENSIONS, Batching, Facts, Problem, Shape
+from gemmforge.core.scaling import Scaling
 from gemmforge.core.strategy import Strategy, Wishes, parse_wishes
 from gemmforge.core.types import dtype
 from gemmforge.errors import RequestError
+from gemmforge.quantized.options import scalings
+from gemmforge.runtime.dense import dense_call
 from gemmforge.runtime.options import parse_shape
 from gemmforge.runtime.views import View
 
@@ -29,6 +32,8 @@ VARIABLE = "GEMMFORGE_TUNING_FILE"
 # What a line says of its problem. Every other field has its default, which is what it was before that field existed.
 _FIELDS: dict[str, Any] = {"shape": parse_shape, "layout": str.lower, "conjugate": str.lower}
 _FIELDS |= dict.fromkeys(("a", "b", "d", "accumulate", "c", "bias"), dtype)
+_FURTHER = ("scales", "batch", "epilogue")
+Key = tuple[str, Problem, str]  # an architecture, a problem without its epilogue, and that in words
 
 
 class Winner(NamedTuple):
@@ -59,7 +64,7 @@ class Winner(NamedTuple):
 
 def timed_call(problem: Problem) -> dict[str, int]:
     """On dense matrices, of which a single row has the aligned stride that `matmul` gives it."""
-    call = problem.dense_call()
+    call = dense_call(problem)
     for name in "abd":
         (rows, columns), each = problem.dimensions(name), problem.dtype(name)
         if call[rows] == 1:
@@ -72,10 +77,38 @@ def path() -> Path:
     return Path(os.environ.get(VARIABLE) or default).expanduser()
 
 
+def _scales(scaling: Scaling | None) -> str:
+    """A vector of scales is the same in either layout."""
+    if scaling is None:
+        return "none"
+    upright = all(scaling.block) and scaling.layout == "c"
+    return "{}x{}:{}:{}".format(*scaling.block, scaling.scale or "none", scaling.zero or "none") + ":c" * upright
+
+
+def _stated(problem: Problem) -> dict[str, str] | None:
+    """None if a line cannot say it. An epilogue's function goes unsaid, as its recorded form may change."""
+    epilogue, output, batching = problem.epilogue, problem.output, problem.batching
+    apart = batching.groups or batching.pointers or problem.triangle or problem.batch_invariant or output.totals
+    if apart or epilogue.gated or epilogue.custom or any(x and (x.ordered or x.summed) for x in problem.scaling):
+        return None
+    words = ["function"] * bool(epilogue.steps) + ["matrix"] * sum(each.along == "mn" for each in epilogue.inputs)
+    words += ["computed scales" if output.computed else "out_scale"] * bool(output.scaling)
+    words += ["amax"] * output.amax + ["seed"] * output.stochastic
+    found = {name: getattr(problem, name) for name in _FIELDS}
+    found["scales"] = ",".join(map(_scales, problem.scaling)) * any(problem.scaling)
+    found["batch"] = f"{problem.count}" + f":{batching.dimensions}" * (batching.dimensions > 1)
+    found |= {"batch": found["batch"] * bool(batching.dimensions), "epilogue": ",".join(words)}
+    return {name: str(value) for name, value in found.items() if value}
+
+
+def tunable(problem: Problem) -> bool:
+    return _stated(problem) is not None
+
+
 def line(problem: Problem, arch: str, units: int, strategy: str, notes: Mapping[str, Any]) -> str:
     """`notes` are for people: no reader depends on them."""
-    stated = {name: str(value) for name in _FIELDS if (value := getattr(problem, name))}
-    assert _problem(stated) == problem, "a line cannot say all of this problem"
+    stated = _stated(problem)
+    assert stated, "a line cannot say all of this problem"
     chip = {"format": FORMAT, "version": VERSION, "arch": arch, "units": units}
     return json.dumps(chip | {"problem": stated, **notes, "strategy": strategy})
 
@@ -98,14 +131,20 @@ def append(file: Path, *lines: str) -> None:
 
 
 def _problem(stated: Mapping[str, str]) -> Problem:
-    if unknown := stated.keys() - _FIELDS.keys():
+    if unknown := stated.keys() - {*_FIELDS, *_FURTHER}:
         raise RequestError(f"its problem has {min(unknown)!r}, which this gemmforge does not tune")
     if missing := _FIELDS.keys() - stated.keys() - {"c", "bias", "conjugate"}:
         raise KeyError(min(missing))
-    return Problem(**{name: _FIELDS[name](value.strip()) for name, value in stated.items()})
+    fields = {name: _FIELDS[name](value.strip()) for name, value in stated.items() if name in _FIELDS}
+    if "batch" in stated:
+        count, dimensions, *_ = *map(int, stated["batch"].split(":")), 1
+        if not 1 <= dimensions <= MAX_DIMENSIONS:
+            raise RequestError(f"its batch has {dimensions} dimensions")
+        fields |= {"count": count, "batching": Batching(dimensions)}
+    return Problem(**fields, scaling=scalings("e4m3", stated.get("scales")))
 
 
-def _winner(text: str, place: str) -> tuple[str, Winner]:
+def _winner(text: str, place: str) -> tuple[Key, Winner]:
     data = json.loads(text)
     if data["format"] != FORMAT:
         raise RequestError("it is no line of a tuning file")
@@ -113,9 +152,8 @@ def _winner(text: str, place: str) -> tuple[str, Winner]:
         raise RequestError(f"it has version {data['version']}, and this gemmforge reads {VERSION}: upgrade gemmforge")
     if "=" not in data["strategy"]:
         raise RequestError("its strategy is empty")
-    return data["arch"].strip().lower(), Winner(
-        _problem(data["problem"]), int(data["units"]), data["strategy"].strip(), place
-    )
+    winner = Winner(_problem(data["problem"]), int(data["units"]), data["strategy"].strip(), place)
+    return (data["arch"].strip().lower(), winner.problem, data["problem"].get("epilogue", "").strip()), winner
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
@@ -131,19 +169,19 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 @functools.cache
-def read(file: Path) -> dict[tuple[str, Problem], dict[int, Winner]]:
-    """By architecture and problem, then by compute units. Read once, so that a process's calls keep their bits."""
-    found: dict[tuple[str, Problem], dict[int, Winner]] = {}
+def read(file: Path) -> dict[Key, dict[int, Winner]]:
+    """By key, then by compute units. Read once, so that a process's calls keep their bits."""
+    found: dict[Key, dict[int, Winner]] = {}
     faults = []
     for number, text in _lines(file):
         try:
-            arch, winner = _winner(text, place := f"{file}, line {number}")
+            key, winner = _winner(text, place := f"{file}, line {number}")
         except KeyError as error:
             faults.append(f"{place}: it has no {error}")
         except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             faults.append(f"{place}: {error if isinstance(error, RequestError) else f'it is damaged ({error})'}")
         else:
-            chips = found.setdefault((arch, winner.problem), {})
+            chips = found.setdefault(key, {})
             chips.pop(winner.units, None)
             chips[winner.units] = winner
     if faults:
@@ -155,16 +193,16 @@ def read(file: Path) -> dict[tuple[str, Problem], dict[int, Winner]]:
 def find(arch: str, problem: Problem, units: int, any_chip: bool = False) -> Winner | None:
     """The winner on a chip with these compute units or, with `any_chip`, else the architecture's latest.
 
-    It also serves with a C or a bias that has no winner of its own. No line serves a problem that asks for more,
-    such as a batch, an epilogue or `batch_invariant`.
+    It also serves with a C or a bias that has no winner of its own.
     """
-    if found := read(path()):
+    if (found := read(path())) and (stated := _stated(problem)):
+        bare = _problem(stated)
         for bias, c in itertools.product((problem.bias, None), (problem.c, None)):
-            chips = found.get((arch, attrs.evolve(problem, c=c, bias=bias, deterministic=True)), {})
+            chips = found.get((arch, attrs.evolve(bare, c=c, bias=bias), stated.get("epilogue", "")), {})
             if chips and (units in chips or any_chip):
                 return chips.get(units) or next(reversed(chips.values()))
     return None
 
 
 def shapes(arch: str) -> set[Shape]:
-    return {problem.shape for each, problem in read(path()) if each == arch}
+    return {problem.shape for each, problem, _ in read(path()) if each == arch}

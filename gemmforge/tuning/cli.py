@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmforge.command import Conjugate, Epilogue, Json, Layout, OutType, SumType, Type, print_table
+from gemmforge.command import Batch, Conjugate, Epilogue, Json, Layout, OutType, Scales, SumType, Type, print_table
 from gemmforge.errors import CheckFailed, RequestError
 from gemmforge.library import cli as library
 
@@ -30,6 +30,8 @@ def tune(
     layout: Layout = "rcr",
     epilogue: Epilogue = None,
     conjugate: Conjugate = None,
+    scales: Scales = None,
+    batch: Batch = None,
     with_c: Annotated[
         bool, typer.Option("--with-c", help="Tune kernels that can add C, as `generate` writes.")
     ] = False,
@@ -50,15 +52,18 @@ def tune(
 
     if not (shape or source):
         raise RequestError("say what to tune, with --shape MxNxK or --from FILE")
-    asked = [options.problem(dtype, out_dtype, accumulate, layout, each, epilogue, conjugate) for each in shape or ()]
-    if not all(each.plain for each in asked):
-        raise RequestError("tune takes unscaled types, and no epilogue but bias: the planner chooses for the others")
+    if source and batch is not None:
+        raise RequestError("--from gives the batches: leave --batch out")
+    asked = [
+        options.problem(dtype, out_dtype, accumulate, layout, each, epilogue, conjugate, scales=scales, batch=batch)
+        for each in shape or ()
+    ]
     file = (output or winners.path()).expanduser()
     with Runner(scheduler, workers) as runner:
         on = runner.call(search.chip, device)
         if source:
             workload = library.read(source, dtype, out_dtype, layout, on.arch)
-            asked += _problems(workload, Settings(accumulate, epilogue, conjugate))
+            asked += _problems(workload, Settings(accumulate, epilogue, conjugate, scales=scales))
         problems = list(dict.fromkeys(each for problem in asked for each in search.as_multiplied(on, problem, with_c)))
         if not on.emulated:
             winners.append(file)
@@ -92,25 +97,28 @@ def tune(
 
 def _problems(workload: "Workload", settings: "Settings") -> list["Problem"]:
     """Those of a library for this workload, the most work first."""
-    import attrs
-
+    from gemmforge.runtime import winners
     from gemmforge.workloads import Remark
 
     found = []
     for call, tally in workload.calls.items():
         try:
-            kind = settings.kind(call)
+            kind = settings.kind(settings.completed(call))
+            if not winners.tunable(kind.problem):
+                raise RequestError("it has arrays of pointers, for which the planner chooses")
         except RequestError as error:
             workload.tell(Remark(*tally.first, f"{call} is not tuned: {error}"))
         else:
             work = tally.calls * call.batch * call.m * call.n * call.k
-            found.append((work, attrs.evolve(kind.problem, shape=kind.shape(call))))
+            found.append((work, kind.use(call).problem(kind.problem)))
     return [problem for _, problem in sorted(found, key=lambda each: -each[0])]
 
 
 def _stated(problem: "Problem") -> dict[str, Any]:
     types = f"{problem.a},{problem.b}->{problem.d}" + "+c" * bool(problem.c) + "+bias" * bool(problem.bias)
-    return {"shape": str(problem.shape), "types": types, "layout": problem.layout}
+    types += "+scales" * any(problem.scaling) + "+function" * bool(problem.epilogue.steps)
+    shape = f"{problem.count} of " * bool(problem.batching.dimensions) + str(problem.shape)
+    return {"shape": shape, "types": types, "layout": problem.layout}
 
 
 def _cells(row: dict[str, Any]) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,11 @@ from gemmforge.core.kernel import Kernel
 from gemmforge.core.problem import Problem
 from gemmforge.device import MOVING, Device
 from gemmforge.errors import CheckFailed
-from gemmforge.runtime import dispatch, manifest, winners
-from gemmforge.verify.compare import reference
+from gemmforge.runtime import dispatch, manifest, parts, winners
+from gemmforge.verify.drawing import Arrays, written
 from gemmforge.verify.guarded import framed
+from gemmforge.verify.ranges import widened
+from gemmforge.verify.reference import Reference
 
 MARGIN = 1.01  # by which a candidate has to beat the untuned choice
 _HOST_BOUND = 1.2  # a product that takes less than this many times its launches' host time has not been timed
@@ -69,13 +71,22 @@ class _Track:
         """From here on, a hang or a fault is this candidate's."""
         isolation.step(number, None if self.device.emulated else _LIMIT)
 
-    def inputs(self, case: verify.Case, matrices: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        found = {name: matrix.view for name, matrix in matrices.items() if name not in ("c", "d")}  # beta is 0
-        packed = [name for name in "ab" if case.problem.dtype(name).packing > 1]
-        return found | {name: case.packed(name, found[name])[1].codes for name in packed}
+    def case(self, values: verify.Values) -> verify.Case:
+        problem = self.race.problem
+        count = (problem.count, 1, 1)[: problem.batching.dimensions]
+        case = verify.Case(problem, problem.shape, values=values, beta=0, count=count, others=verify.Placement.DENSE)
+        return case.tempered()
 
-    def upload(self, arrays: Mapping[str, np.ndarray]) -> Call:
-        return {name: self.hold(self.device, self.device.upload(each, name == "d")) for name, each in arrays.items()}
+    def upload(self, case: verify.Case, arrays: Arrays, names: Iterable[str]) -> Call:
+        """These arrays' addresses, with the strides of the further ones. C is not read, as beta is 0."""
+        results = written(case, arrays)
+        call: Call = {"alpha": case.alpha}
+        for name, matrix in arrays.items():
+            steps = zip(case.problem.batching.strides(name), matrix.view.shape[:-2], matrix.view.strides, strict=False)
+            call |= {key: stride * (extent > 1) for key, extent, stride in steps if name not in ("a", "b", "c", "d")}
+        for name in set(names) - {"c"}:
+            call[name] = self.hold(self.device, self.device.upload(arrays[name].view, name in results))
+        return call
 
     def prepare(self, number: int, call: Call) -> Callable[[], None]:
         kernel, moving = self.kernels[number], tuple(call[name] for name in MOVING)
@@ -90,40 +101,40 @@ class _Track:
         return run
 
     def faults(self) -> dict[int, str]:
-        """Runs each on the whole problem, with values whose sums are exact, into a result with guard bands."""
-        case, found = verify.Case(self.race.problem, self.race.problem.shape, beta=0), {}
-        matrices = case.build()
-        call, d = self.call | self.upload(self.inputs(case, matrices)), matrices["d"]
-        wanted, _ = reference(case, {name: matrix.view for name, matrix in matrices.items()})
-        blank = d.frame.copy()
+        """Runs each on the whole problem, with values whose sums are exact, into results with guard bands."""
+        case, found = self.case(verify.Values.EXACT), {}
+        arrays = verify.build(case)
+        results = {name: arrays[name] for name in written(case, arrays)}
+        call, reference = self.call | self.upload(case, arrays, arrays.keys() - results), Reference(case, arrays)
+        blank = {name: each.frame.copy() for name, each in results.items()}
         for number in self.kernels:
             self.step(number)
-            d.frame[...] = blank
-            with framed(self.device, [d]) as device:
-                address = device.upload(d.view, writable=True)
+            for name, each in results.items():
+                each.frame[...] = blank[name]
+            with framed(self.device, list(results.values())) as device, contextlib.ExitStack() as cleanup:
+                addresses = {name: device.upload(each.view, writable=True) for name, each in results.items()}
+                for address in addresses.values():
+                    cleanup.callback(device.free, address)
                 try:
-                    self.prepare(number, call | {"d": address})()
-                    device.download(address, d.view)
+                    self.prepare(number, call | addresses)()
+                    for name, address in addresses.items():
+                        device.download(address, results[name].view)
                 except CheckFailed as finding:
                     found[number] = str(finding)
                     continue
-                finally:
-                    device.free(address)
-            if wrong := np.count_nonzero(d.view != wanted):
-                found[number] = f"{wrong} of {wanted.size} elements are wrong"
-            elif d.trampled() is not None:
-                found[number] = "it writes outside the result"
+            isolation.step(None)  # the host's comparison has no time limit
+            if fault := _fault(reference, results):
+                found[number] = fault
         isolation.step(None)
         return found
 
     def sets(self) -> list[Call]:
         """Of random values, since a chip's clock depends on what it multiplies."""
-        case = verify.Case(self.race.problem, self.race.problem.shape, values=verify.Values.RANDOM, beta=0)
-        matrices = case.build()
-        arrays = self.inputs(case, matrices)
+        case = self.case(verify.Values.RANDOM)
+        arrays = verify.build(case)
         room = 2 * registry.target(self.device.arch).costs.cache_bytes
-        count = min(max(2, math.ceil(room / (arrays["a"].nbytes + arrays["b"].nbytes))), _MOST_SETS)
-        return [self.call | self.upload(arrays | {"d": matrices["d"].view}) for _ in range(count)]
+        count = min(max(2, math.ceil(room / sum(arrays[name].view.nbytes for name in "abd"))), _MOST_SETS)
+        return [self.call | self.upload(case, arrays, arrays) for _ in range(count)]
 
     def time(self, numbers: Sequence[int], sets: Sequence[Call], seconds: float) -> dict[int, float]:
         """The median seconds of one product."""
@@ -157,6 +168,7 @@ class _Track:
         entry = self.kernels[number].entries[0]
         sizes = zip("mnk", entry.strategy.tile, strict=True)
         corner = call | {name: (call[name] - 1) % tile + 1 for name, tile in sizes}
+        corner |= dict.fromkeys(parts.counts(self.race.problem), 1)
         if not evaluate(entry.condition, corner):
             return 0
         self.step(number)
@@ -177,6 +189,15 @@ class _Track:
         except CheckFailed as failure:
             faults[number] = str(failure)
         return number not in faults
+
+
+def _fault(reference: Reference, results: Arrays) -> str | None:
+    with np.errstate(all="ignore"):
+        for name, allowed, _, _ in reference.expected():
+            got = widened(results[name].read(), np.result_type(allowed.low.real, np.float32))
+            if wrong := np.count_nonzero(~allowed.holds(got)):
+                return f"{wrong} of {got.size} elements are wrong" + f" in {name}" * (name != "d")
+    return "it writes outside the result" if any(each.trampled() is not None for each in results.values()) else None
 
 
 def run(race: Race, numbers: Sequence[int]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from gemmforge import isolation, registry
 from gemmforge.core import planner
@@ -18,7 +19,7 @@ from gemmforge.core.problem import Facts, Problem
 from gemmforge.errors import CheckFailed, DeviceError, Refusal, RequestError, Unavailable
 from gemmforge.jobs import Runner
 from gemmforge.library.family import Build
-from gemmforge.runtime import cache, dispatch, first_use, manifest, winners
+from gemmforge.runtime import cache, dispatch, first_use, manifest, stating, winners
 from gemmforge.tuning import race
 
 
@@ -54,10 +55,13 @@ class _Field:
         self.backend, self.problem = registry.backend(on.arch), problem
         call = winners.timed_call(problem) | {"units": on.units}
         self.facts = Facts.of(problem, call)
-        self.ranking = planner.rank(self.backend, problem, self.facts, None, on.units)
+        self.refusals: list[str] = []
+        try:
+            self.ranking = planner.rank(self.backend, problem, self.facts, None, on.units)
+        except Refusal as refusal:
+            self.ranking, self.refusals = planner.Ranking((), np.empty(0), {}), [str(refusal)]
         self.untried = dispatch.serving(self.backend, problem, self.facts, self.ranking, call)
         self.kernels: dict[str, dict[str, Any]] = {}  # by the key of its build
-        self.refusals: list[str] = []
         self.findings: dict[str, str] = {}
 
     def wanted(self, count: int) -> dict[str, Build]:
@@ -146,14 +150,16 @@ def as_multiplied(on: Chip, problem: Problem, with_c: bool) -> list[Problem]:
     """In the types to which `matmul` converts; and again, if it reads a one-wide matrix the other way."""
     if 0 in problem.shape:
         raise RequestError(f"{problem.shape} has no products to time")
-    a, b = registry.target(on.arch).operand_types(problem) or (problem.a, problem.b)
+    if not winners.tunable(problem):
+        raise RequestError("tune takes no gate, sums of operands or arrays of pointers: the planner chooses for those")
+    a, b = (not any(problem.scaling) and registry.target(on.arch).operand_types(problem)) or (problem.a, problem.b)
     letters, sizes = "", problem.shape._asdict()
     for name, letter, usual in zip("abd", problem.layout, "rcr", strict=True):
         rows, columns = (sizes[each] for each in problem.dimensions(name))
         letters += (
             letter if columns > 1 or problem.dtype(name).packing > 1 else "rc"[letter == "r"] if rows > 1 else usual
         )
-    c = problem.d if with_c else None
+    c = (problem.c or stating.addend_type(problem)) if with_c else None
     return [attrs.evolve(problem, a=a, b=b, c=c, layout=layout) for layout in (problem.layout, letters)]
 
 

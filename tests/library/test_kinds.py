@@ -139,3 +139,9 @@ X = np.array([-30, -2.5, -0.25, 0.5, 3, 40])
 )
 def test_operations(name, numbers, wanted):
     np.testing.assert_allclose(operations.chain([Operation(name, numbers)])(X), wanted, atol=1e-9)
+
+
+def test_a_float_bias_is_not_truncated_into_an_integer_result(cli, tmp_path):
+    (log := tmp_path / "log").write_text("--dt=u8:s8:s32 --bia-dt=f32 8x8:8x8")
+    status, _, errors = cli("generate", "--arch", "gfx950", "--from", log, "-o", tmp_path)
+    assert status == 2 and "line 1" in errors and "is not served: a result of i32 is computed in integers" in errors

@@ -40,7 +40,7 @@ def tile(a, b, **keywords):
 
 def tiles(file):
     found = winners.read(file).items()
-    return {str(problem.shape): chips[256].wishes["tile"] for (arch, problem), chips in found if arch == "gfx950"}
+    return {str(problem.shape): chips[256].wishes["tile"] for (arch, problem, _), chips in found if arch == "gfx950"}
 
 
 def test_version_1_steers_numpy_and_torch(file):
@@ -160,6 +160,24 @@ def test_files_as_editors_save_and_cat_joins_them(encoding, file):
     parts = (EVEN.replace("tile=64x128x64", "tile=32x128x128"), "// mine", SAMPLE.replace('"rcr"', '" RCR "'))
     file.write_bytes(b"".join(f"{part}\n\n".replace("\n", " \r\n").encode(encoding) for part in parts))
     assert tiles(file) == TILES
+
+
+@pytest.mark.parametrize(
+    "stated", [{"scales": "1x128,128x128"}, {"scales": "row"}, {"batch": 3}, {"batch": (2, 3)}, {"epilogue": "relu"}]
+)
+def test_a_winner_serves_its_own_scales_batch_and_epilogue_alone(stated, file):
+    problem, plain = (options.problem("e4m3", shape="48x64x128", **each) for each in (stated, {}))
+    winners.append(file, winners.line(problem, "gfx950", 256, "tile=64x64x128", {}))
+    assert winners.find("gfx950", problem, 256) and not winners.find("gfx950", plain, 256)
+    for other in ({"scales": "tensor"}, {"batch": 4}, {"epilogue": "relu,amax"}, {"triangle": "lower"}):
+        assert not winners.find("gfx950", options.problem("e4m3", shape="48x64x128", **stated | other), 256)
+
+
+def test_matmul_takes_the_winner_for_a_batch_of_scaled_operands(file):
+    problem = options.problem("e4m3", shape="48x64x128", scales="1x128", batch=2, epilogue="gelu")
+    winners.append(file, winners.line(problem, "gfx950", 256, "tile=128x128x128", {}))
+    a, b = (gemmforge.quantize(np.ones((2, rows, 128), np.float32), "e4m3", block=(1, 128)) for rows in (48, 64))
+    assert tile(a, b.T, activation="relu") == (128, 128, 128) != tile(a, b.T)
 
 
 def test_a_named_file_that_is_missing_is_reported(file, monkeypatch):

@@ -106,6 +106,7 @@ def test_a_vector_is_timed_as_matmul_reads_it(shape, rigged, cli):
     [
         ([], "--shape MxNxK or --from FILE"),
         (["--shape", "8x0x8"], "no products"),
+        ([*SHAPE, "--epilogue", "silu,gated"], "no gate"),
         ([*SHAPE, "--dtype", "f64"], "cannot multiply f64"),
         ([*SHAPE, "-o", "shapes.csv"], "not a tuning file"),
     ],
@@ -122,6 +123,18 @@ def test_an_emulator_checks_and_keeps_nothing(cli, file, monkeypatch):
     (problem,) = json.loads(output)["problems"]
     assert [(each["fault"], each["microseconds"]) for each in problem["candidates"]] == [(None, None)] * 2
     assert status == 0 and "winner" not in problem and not file.exists()
+
+
+def test_a_batch_with_scales_and_an_activation_is_checked(cli, file, monkeypatch):
+    monkeypatch.setattr(registry, "is_installed", lambda: False)
+    Path("log").write_text(
+        "hipblaslt-bench -m 24 -n 16 -k 64 --transA T -r f8_r --d_type h --scaleA 2 --scaleB 1 --bias_vector "
+        "--activation_type gelu --batch_count 2 --amaxD\nrocblas-bench -f gemm_batched"
+    )
+    status, output, errors = cli("tune", "--device", "emulator:gfx950", "--from", "log", "--candidates", "1", "--json")
+    (problem,) = json.loads(output)["problems"]
+    assert status == 0 and [each["fault"] for each in problem["candidates"]] == [None]
+    assert problem["shape"] == "2 of 16x24x64" and "line 2: 128x128x128 f32,f32->f32 ccc is not tuned" in errors
 
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):
