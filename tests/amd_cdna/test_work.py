@@ -81,3 +81,11 @@ def test_lanes_read_sums_of_f16(arch):
     np.testing.assert_array_equal(multiply(strategy="tile=32x32x64,split=1", triangle="lower"), np.tril(a @ b))
     with pytest.raises(gemmforge.Refusal, match="cannot change sums of f16"):
         multiply(strategy="tile=32x32x128,teams=2")
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+def test_a_list_of_unaligned_matrices_along_m_and_n_is_one_launch(arch):
+    random, device = np.random.default_rng(0), AmdEmulator(arch, profile=True)
+    a, b = [small(random, 21, 13).T for _ in range(3)], [small(random, 21, 3) for _ in range(3)]
+    np.testing.assert_array_equal(gemmforge.matmul(a, b, device=device), np.matmul(a, b))
+    assert len(device.statistics) == 1

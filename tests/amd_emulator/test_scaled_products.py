@@ -82,6 +82,21 @@ def test_clang_products_are_exact_with_no_finding(clang, arch):
         np.testing.assert_array_equal(d, 2 * product)
 
 
+@pytest.mark.parametrize(("kind", "name", "pairs"), [("e2m1", "fp4", 4), ("e4m3", "fp8", 2), ("e5m2", "bf8", 2)])
+def test_clang_scaled_conversions_pick_each_pair(clang, kind, name, pairs):
+    convert = f"__builtin_amdgcn_cvt_scalef32_pk_bf16_{name}(a[lane], __builtin_bit_cast(float, sa[lane] << 23), {{0}})"
+    stores = "".join(f"d[lane * {pairs} + {pair}] = {convert.format(pair)};" for pair in range(pairs))
+    head = "typedef VECTOR(__bf16, 2) Pair; kernel void k(global uint *a, global uint *sa, global Pair *d)"
+    assembly = clang(f"{head} {{ int lane = __builtin_amdgcn_workitem_id_x(); {stores} }}", "gfx950")
+    values, codes, scales = operand(64, 32, kind, np.random.default_rng(0))
+    memory, d = GlobalMemory(), np.zeros((64, 2 * pairs), ml_dtypes.bfloat16)
+    inputs = codes[:, :4].copy(), scales.astype(np.uint32)
+    pointers = *(memory.map(each, "an operand") for each in inputs), memory.map(d, "D", writable=True)
+    launch(assembly, "gfx950", "k", (1, 1, 1), (64, 1, 1), struct.pack("3Q", *pointers), memory)
+    np.testing.assert_array_equal(d.astype(float), values[:, : 2 * pairs])
+    assert check(assembly, "gfx950") == []
+
+
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 @pytest.mark.parametrize(("arch", "kinds"), list(itertools.product(CALLS, [*PAIRS[:2], ("e5m2", "e4m3")])))
 def test_triton_products_are_exact(arch, kinds):

@@ -102,7 +102,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
     down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
     fitting = (p for p in range(1, down) if down % p == 0 and down // p * words[0] + across * words[1] <= room)
-    parts = next(fitting, down)
+    parts = next(fitting, max(down, 1))
     # A step that is one fragment deep is multiplied in halves, or all its reads would bunch at the loop's end.
     halved = depth == atom.shape[2] * atom.burst * fields.get("teams", 1) and across % 2 == 0 and facts.ordinary
     halved = halved and down * words[0] + across // 2 * words[1] <= room

@@ -8,6 +8,7 @@ from gemmforge.core.adapters import ShiftPointer
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.layout import Layout
 from gemmforge.core.problem import LINE, VECTOR, Facts, Problem
+from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Route, Wishes
 from gemmforge.core.types import BF16, F16, DType
 from gemmforge_amd_common import copies, epilogue, expansion, scales, tiling
@@ -188,5 +189,5 @@ def staged_edge(problem: Problem, facts: Facts, name: str, expanding: bool = Fal
     if not facts.ordinary:
         return Predicate.name
     repaired = name != "d" and problem.dimensions(name)[1] != "k" and facts.alignment(problem, name) < VECTOR
-    repaired = repaired and not expanding
+    repaired = repaired and not (expanding or problem.batching.pointers or promotion(problem))
     return ShiftPointer.name if repaired and not (name == "b" and problem.epilogue.gated) else Bounds.name

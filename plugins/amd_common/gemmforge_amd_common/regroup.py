@@ -64,7 +64,7 @@ def _regrouped(state: State, matrix: ir.Matrix, extents: tuple[Expr, Expr]) -> i
     (rows, k), dtype, depth, block = extents, matrix.dtype, state.strategy.tile[2], matrix.block[1]
     count, steps = depth // block, argument(ceil_div(k, depth))
     size = rows * steps * dtype.bytes(count)
-    state.require(rows * (steps + MAX_STEPS) <= MAX_REGROUPED)
+    state.require(rows * (steps + MAX_STEPS) * dtype.bytes(count) <= MAX_REGROUPED)  # copies run past the end
     stack, stacked = matrices.copy_stack(state, matrix, size)
     address = state.reserve(bounded(maximum(size, WORD) * stacked, 0, MAX_ADDRESS))
     stack = tuple(layer._replace(stride=argument(layer.stride // WORD) * WORD) for layer in stack)

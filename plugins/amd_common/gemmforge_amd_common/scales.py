@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, bounded, ceil_div, minimum, opaque, select, wrap
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, minimum, opaque, select, wrap
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.matrices import HALF, placed
 from gemmforge.core.types import I8, U8, DType
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gemmforge_amd_common.context import Context
 
 WORD = 4
-MAX_REGROUPED = 1 << 24  # rows times steps, of scales that `regroup` has laid out
+MAX_REGROUPED = (1 << 31) - 1  # bytes, of scales that `regroup` has laid out
 
 
 def parts(matrix: ir.Matrix) -> dict[str, ir.Matrix]:
@@ -96,7 +96,7 @@ class Patch:
         column = codes.origin[1] // matrix.block[1] * across
         if regrouped:
             steps = opaque(codes.origin[1] // self.tile[1])  # so that no multiple of the spacing waits in an SGPR
-            column = bounded(steps * matrix.spacing, 0, MAX_REGROUPED) * (self.shape[1] * size)
+            column = bounded(steps * argument(matrix.spacing * self.shape[1] * size), 0, MAX_REGROUPED)
         together = self.shape[1] if regrouped else 1  # blocks that can be read if the first can
         return ir.Window(
             ir.Matrix(matrix.name, U8, matrix.address, codes.matrix.extents, matrix.contiguous, matrix.pitch * size, 1),
