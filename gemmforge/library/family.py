@@ -1,5 +1,6 @@
 """The problems that can share kernels, their candidates' modelled times, and which kernel each size prefers."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -7,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmforge.core import planner
-from gemmforge.core.expr import evaluate
+from gemmforge.core.expr import Expr, evaluate
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.problem import ALIGNED, UNALIGNED, VECTOR, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
+from gemmforge.errors import Refusal
 from gemmforge.library.cover import cover
 from gemmforge.library.kinds import Use
 from gemmforge.runtime import winners
@@ -48,7 +50,9 @@ class Family:
         large = Use(problem.shape), Use(Shape(*(size - 1 for size in problem.shape)))
         self._rows = {use: row for row, use in enumerate(dict.fromkeys((*large, *weights)))}
         self._weights = np.array([weights.get(use, 0) for use in self._rows], float)
+        self._calls = [use.call(problem) | {"units": backend.target.units} for use in self._rows]
         self._reasons: list[str] = []
+        self._vetted: set[int] = set()
         classes = [_class(problem, use) for use in self._rows]
         self._wishes = dict.fromkeys(filter(None, [ALIGNED, UNALIGNED, *classes]), wishes)
         rankings = {facts: self._rank(facts, large[0]) for facts in self._wishes}
@@ -97,12 +101,29 @@ class Family:
     def _rank(self, facts: Facts, use: Use) -> planner.Ranking:
         return planner.rank(self.backend, use.problem(self.problem), facts, self._wishes[facts])
 
+    def _restrict(self, column: int, condition: Expr) -> None:
+        for row in np.flatnonzero(np.isfinite(self._seconds[:, column])):
+            if not evaluate(condition, self._calls[row]):
+                self._seconds[row, column] = np.inf
+
+    def _cover(self, tolerance: float) -> list[int]:
+        """An edge strategy may ask for a least pitch, which is far quicker to ask it than to learn from a kernel."""
+        while True:
+            columns = cover(np.array([*map(self._allowed, self._rows.values())]), self._weights, tolerance)
+            if not (new := set(columns) - self._vetted):
+                return columns
+            self._vetted |= new
+            for column in new:
+                facts, _, strategy = self._candidates[column]
+                with contextlib.suppress(Refusal):  # which its build will report
+                    self._restrict(column, planner.requirement(self.backend, self.problem.shapeless, facts, strategy))
+
     def choose(self, tolerance: float, only_built: bool = False) -> list[Build]:
         """Chooses anew, and returns what has yet to be built."""
         if only_built:
             self._seconds[:, ~np.isin(range(len(self._candidates)), [self._columns[x] for x in self.built])] = np.inf
         self.chosen = []
-        for column in cover(np.array([*map(self._allowed, self._rows.values())]), self._weights, tolerance):
+        for column in self._cover(tolerance):
             facts, _, strategy = self._candidates[column]
             heaviest = list(self._rows)[(np.isfinite(self._seconds[:, column]) * (self._weights + 1)).argmax()]
             sized = {Mode.KNOWN, Mode.IGNORE} & {*strategy.remainders}
@@ -116,19 +137,15 @@ class Family:
 
     def learn(self, build: Build, outcome: Kernel | str) -> None:
         """Takes a kernel, whose fast entry may ask more of a call than its facts, or the reason for its refusal."""
-        column = self._seconds[:, self._columns[build]]
         if isinstance(outcome, str):
-            column[:] = np.inf
+            self._seconds[:, self._columns[build]] = np.inf
             self._reasons.append(outcome)
             for pinned, winner in self._winners.values():
                 if pinned == self._columns[build]:
                     winner.passed_over(outcome)
             return
         self.built[build] = outcome
-        for use, row in self._rows.items():
-            call = use.call(self.problem) | {"units": self.backend.target.units}
-            if np.isfinite(column[row]) and not evaluate(outcome.entries[0].condition, call):
-                column[row] = np.inf
+        self._restrict(self._columns[build], outcome.entries[0].condition)
 
     def serving(self, use: Use) -> tuple[int, float | None, float | None]:
         """For a listed use: which of `chosen`, its modelled time there, and that of its best candidate.

@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import gemmforge
+from gemmforge import registry
+from gemmforge.core import planner
+from gemmforge.core.expr import evaluate
+from gemmforge.core.problem import Shape
 from gemmforge.library.cover import WORST, cover
+from gemmforge.library.family import Family
+from gemmforge.library.kinds import Use
+from gemmforge.runtime import options
 
 HOSTILE = '*/ #error "%s" ${x} <b>.log'
 LOG = """\
@@ -97,3 +104,20 @@ def test_a_cover_keeps_its_bounds(seed, tolerance):
     weights = draw.integers(0, 1000, 60)
     reached, best = seconds[:, cover(seconds, weights, tolerance)].min(axis=1), seconds.min(axis=1)
     assert weights @ reached <= (1.00001 + tolerance) * (weights @ best) and (reached <= 1.00001 * WORST * best).all()
+
+
+def test_no_kernel_is_built_to_learn_that_a_pitch_is_too_small():
+    backend, problem = registry.backend("xe2"), options.problem("f32", layout="crr")
+    use = Use(Shape(400, 24, 56))
+    family = Family(backend, problem, {use: 1}, {})
+    builds = family.choose(0.03)
+    _, _, facts, strategy = builds[family.serving(use)[0]]
+    assert evaluate(planner.requirement(backend, problem, facts, strategy), use.call(problem) | {"units": 20})
+
+
+def test_a_logs_leading_dimensions_choose_the_entry():
+    backend, problem, shape = registry.backend("gfx950"), options.problem("bf16"), Shape(512, 512, 1001)
+    padded = Use(shape, 1, (("lda", 1024), ("ldb", 1024)))
+    family = Family(backend, problem, {padded: 1, Use(shape): 1}, {})
+    builds = family.choose(0)
+    assert [builds[family.serving(use)[0]].facts.a for use in (padded, Use(shape))] == [16, 1]
