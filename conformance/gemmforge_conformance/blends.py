@@ -93,7 +93,7 @@ SHARINGS = {
 
 
 class Blend(NamedTuple):
-    """As a `crossing.Row`. Where two fields cannot go together, `legal` gives up the later one."""
+    """As a `crossing.Row`. Where two fields cannot go together, `legal` gives up one."""
 
     usual: str  # the target's first operand type
     work: str = "single"
@@ -111,6 +111,9 @@ class Blend(NamedTuple):
             scaled = _OPERANDS[self.operands][1] or "mx" in self.operands
             found = found._replace(operands="plain" if scaled else self.operands)
             found = found._replace(output=self.output if self.output == "f32" else "usual")
+        if "atomic" in self.sharing:  # parts are added to an f32 result, and nothing follows
+            found = found._replace(epilogue="addends" if self.epilogue != "none" else "none", output="usual")
+            found = found._replace(work="groups") if self.work == "routed" else found
         if self.output == "sums" and (self.epilogue == "gated" or self.work == "routed"):
             found = found._replace(output="usual")
         if self.work in ("lower", "upper") and found.output in _MEASURED:

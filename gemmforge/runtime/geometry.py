@@ -115,8 +115,8 @@ class Geometry(NamedTuple):
         return (*self.batch, *self.varying("mn"))
 
     def goal(self, name: str) -> tuple[int, ...]:
-        """The shape that an array broadcasts to. Where rows are scattered, only C goes with D's."""
-        return self.result if name in ("c", "d") else self._replace(rows=self.shape.m).result
+        """The shape that an array broadcasts to. Where rows are scattered, C and D's scales go with D's."""
+        return self.result if name in ("c", "d", *_D_SCALES) else self._replace(rows=self.shape.m).result
 
     def varying(self, along: str) -> tuple[int, ...]:
         """The shape of an array that varies along these dimensions of one result."""

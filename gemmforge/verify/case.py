@@ -159,7 +159,10 @@ class Case:
         if case.served(entry):
             return case
         roomy: dict[str, Any] = {name: Placement.ROOMY for name, each in placements.items() if each == Placement.PADDED}
-        return attrs.evolve(case, **roomy)  # an edge strategy asks for a least pitch
+        case = attrs.evolve(case, **roomy)  # an edge strategy asks for a least pitch,
+        (m, n, k), (_, across, depth) = case.shape, strategy.tile  # perhaps of a copy, which has no gaps
+        larger = ((m, n + more * across * steps["n"], k + deeper * depth) for more in (0, 1) for deeper in range(5))
+        return next((each for shape in larger if (each := attrs.evolve(case, shape=shape)).served(entry)), case)
 
     def served(self, entry: Entry) -> bool:
         """Whether the entry's condition holds of its sizes and pitches."""

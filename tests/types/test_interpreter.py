@@ -9,9 +9,8 @@ from gemmforge.core import planner
 from gemmforge.core.interpreter import interpret
 from gemmforge.core.problem import Facts
 from gemmforge.runtime import options
-from gemmforge.runtime.host import Packed
-from gemmforge.verify import Case, Values
-from gemmforge.verify.compare import reference
+from gemmforge.verify import Case, Values, build
+from gemmforge.verify.reference import Reference
 
 REGION = 1 << 16
 
@@ -32,12 +31,11 @@ def test_the_programs_give_the_reference(dtype, layout, conjugate, edges, shape)
     problem = options.problem(dtype, layout=layout, shape=shape, conjugate=conjugate)
     problem = attrs.evolve(problem, c=problem.d)
     case = Case(problem, shape, values=Values.RANDOM if problem.d.integer else Values.EXACT, alpha=2.0, beta=-3.0)
-    views = {name: matrix.view for name, matrix in case.build().items()}
+    arrays = build(case)
     memory = np.full(5 * REGION, 0xFF, np.uint8)
     call = problem.dense_call() | {"alpha": 2.0, "beta": -3.0, "reads_c": 1, "units": 2, "workspace": 4 * REGION}
-    for index, (name, view) in enumerate(views.items()):
-        rows = view if problem.layout[min(index, 2)] == "r" else view.T
-        data = np.ascontiguousarray(Packed.of(rows, -1).codes if problem.dtype(name).packing > 1 else rows)
+    for index, (name, array) in enumerate(arrays.items()):
+        data = np.ascontiguousarray(array.view if problem.layout[min(index, 2)] == "r" else array.view.T)
         call[name] = index * REGION
         memory[call[name] :][: data.nbytes] = data.view(np.uint8).ravel()
 
@@ -45,4 +43,4 @@ def test_the_programs_give_the_reference(dtype, layout, conjugate, edges, shape)
     strategy = next(iter(planner.rank(backend, problem, facts, options.wishes(f"edges={edges}")))).strategy
     interpret(planner.write(backend, problem, facts, strategy)[1], call, memory)
     got = np.ndarray(shape[:2], problem.d.numpy, memory, call["d"], order="C" if layout[2] == "r" else "F")
-    np.testing.assert_array_equal(got, reference(case, views)[0])
+    np.testing.assert_array_equal(got, next(Reference(case, arrays).expected()).allowed.low)

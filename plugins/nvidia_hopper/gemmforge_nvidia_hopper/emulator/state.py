@@ -238,8 +238,8 @@ class Warps:
 
     def _shows_poison(self, rows: Array, element_bytes: int) -> bool:
         """Half a word of it is a NaN among 16-bit floats, but an ordinary value among integers and 8-bit codes."""
-        if rows.itemsize == 2 and self.grid.halves:
-            cells = max(element_bytes // 2, 1)
+        if rows.itemsize == 2 and self.grid.halves and element_bytes > 1:
+            cells = element_bytes // 2
             return bool((rows[:, cells - 1 :: cells] == POISON).any())
         return rows[0].nbytes % 4 == 0 and bool((np.ascontiguousarray(rows).view(np.uint32) == POISON_WORD).any())
 
