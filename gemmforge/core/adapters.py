@@ -34,7 +34,7 @@ class Realign(Adapter):
         return attrs.evolve(access, alignment=VECTOR, scratch=True)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        return _copied(state, matrix, _padded(matrix, matrix.contiguous), wrap(1))
+        return _copied(state, matrix, _padded(state, matrix, matrix.contiguous), wrap(1))
 
 
 class ShiftPointer(Adapter):
@@ -73,8 +73,10 @@ class ShiftPointer(Adapter):
         return attrs.evolve(matrix, alignment=matrix.dtype.size, pull=pull if width > 1 else None)
 
 
-def _padded(matrix: ir.Matrix, axis: int) -> Expr:
-    return argument(round_up(maximum(matrix.extents[axis], 1), matrix.dtype.aligned(LINE)))
+def _padded(state: State, matrix: ir.Matrix, axis: int) -> Expr:
+    if state.problem.plain:  # as in the kernels that were measured
+        return argument(round_up(maximum(matrix.extents[axis], 1), matrix.dtype.aligned(LINE)))
+    return argument(matrices.copy_pitch(matrix.dtype, matrix.extents[axis], VECTOR))
 
 
 def _copied(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr, transposed: bool = False) -> ir.Matrix:
@@ -137,7 +139,7 @@ class Transpose(Realign):
         return attrs.evolve(super().adapt(access), problem=attrs.evolve(access.problem, layout=layout))
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        return _copied(state, matrix, _padded(matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
+        return _copied(state, matrix, _padded(state, matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
 
 
 class Interleave(Adapter):

@@ -1,19 +1,34 @@
 """What a tile reads on the device to find its matrices: arrays of pointers, the table of groups, and gathered rows."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import attrs
 
 from gemmforge.core import ir, lanes
-from gemmforge.core.expr import Expr, Level, argument, bounded, ceil_div, maximum, round_up, variable, wrap
+from gemmforge.core.expr import (
+    Expr,
+    Level,
+    argument,
+    bounded,
+    ceil_div,
+    maximum,
+    minimum,
+    round_up,
+    select,
+    variable,
+    wrap,
+)
 from gemmforge.core.formula import Formula, apply, choose, integer
-from gemmforge.core.matrices import GROUPS, Place, pointed
-from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_SIZE, NARROW_PITCH, READS_C, VECTOR, M
+from gemmforge.core.matrices import GROUPS, Place, copy_pitch, pointed
+from gemmforge.core.problem import MAX_ADDRESS, MAX_SIZE, READS_C, VECTOR, M
 from gemmforge.core.state import State
 from gemmforge.core.types import I32
 
 _IN_FLIGHT = 8  # offsets that the table's pass loads at a time
+_FEW = 32  # groups, all of which each lane goes through
+_PIECES = 4  # of a gathered row, likewise
 
 
 def pointers(state: State, matrices: Iterable[ir.Matrix], place: Place) -> dict[str, Expr]:
@@ -51,24 +66,25 @@ class Bands:
             self._list(body, height)
 
     def _list(self, state: State, height: int) -> None:
-        """Each lane goes through all the groups, and keeps the one that its band falls in."""
+        """Each lane goes through a share of the groups, and keeps the one that its band falls in."""
         own, exists = _lane(self.room)
-        entry = [lanes.let(state, lanes.zero(I32)) for _ in range(4)]
-        total, start = entry[3], lanes.let(state, lanes.zero(I32))
-        offsets = variable("offsets", hi=MAX_ADDRESS, divisor=4)
-        with state.loop("group", 0, GROUPS, _IN_FLIGHT) as (body, first):
-            groups = [first + each for each in range(_IN_FLIGHT)]
-            ends = [lanes.fetch(body, I32, offsets + group * 4, group < GROUPS)[0] for group in groups]
-            for group, offset in zip(groups, ends, strict=True):
-                end = lanes.let(body, apply("min", apply("max", offset, start), integer(M)))
-                rows = lanes.index(body, end - start, 0, MAX_SIZE)
-                before = lanes.let(body, integer(own) - total)
-                body.emit(lanes.Let(total, total + integer(ceil_div(rows, height))))
-                for kept, value in zip(entry, (integer(group), start + before * height, end), strict=False):
-                    mine = choose("lt", integer(own), total, value, kept)
-                    body.emit(lanes.Let(kept, choose("lt", before, 0, kept, mine)))
-                body.emit(lanes.Let(start, end))
-        lanes.put(state, I32, self.address + own * VECTOR, entry, exists)
+        share = argument(select(GROUPS > _FEW, ceil_div(GROUPS, lanes.PASS_THREADS), GROUPS))
+        number, start, total, *entry = (lanes.let(state, lanes.zero(I32)) for _ in range(7))
+        with state.when(GROUPS > _FEW) as many:
+            ends, totals = _survey(many, share, height)
+            for step in (1 << power for power in reversed(range((lanes.PASS_THREADS - 1).bit_length()))):
+                passed = _before(many, totals, _share(many, number) + step)
+                many.emit(lanes.Let(number, choose("lt", integer(own), passed, number, number + step)))
+            for kept, address in ((start, ends), (total, totals)):
+                many.emit(lanes.Let(kept, _before(many, address, _share(many, number))))
+            many.emit(lanes.Let(entry[3], _before(many, totals, wrap(lanes.PASS_THREADS))))
+        for body, group, end in _groups(state, _share(state, number), share, start):
+            before = lanes.let(body, integer(own) - total)
+            body.emit(lanes.Let(total, total + _bands(body, start, end, height)))
+            for kept, value in zip(entry, (integer(group), start + before * height, end), strict=False):
+                mine = choose("lt", integer(own), total, value, kept)
+                body.emit(lanes.Let(kept, choose("lt", before, 0, kept, mine)))
+        lanes.put(state, I32, self.address + own * VECTOR, [*entry[:3], apply("max", entry[3], total)], exists)
 
     def band(self, state: State, number: Expr) -> Band:
         words = lanes.fetch(state, I32, self.address + number * VECTOR, count=4)
@@ -80,6 +96,55 @@ class Bands:
 
     def read_count(self, state: State) -> None:
         state.emit(lanes.Index(self.count(), lanes.fetch(state, I32, self.address + 12)[0]))
+
+
+def _share(state: State, number: Formula) -> Expr:
+    return lanes.index(state, number, 0, lanes.PASS_THREADS - 1)
+
+
+def _bands(state: State, start: Formula, end: Formula, height: int) -> Formula:
+    return integer(ceil_div(lanes.index(state, end - start, 0, MAX_SIZE), height))
+
+
+def _groups(state: State, number: Expr, share: Expr, start: Formula) -> Iterator[tuple[State, Expr, Formula]]:
+    """Writes a loop over that share of the groups. Yields each group and its end, to which `start` then moves on."""
+    offsets = variable("offsets", hi=MAX_ADDRESS, divisor=4)
+    with state.loop(state.unique("group"), 0, share, _IN_FLIGHT) as (body, done):
+        stop = minimum((number + 1) * share, GROUPS)
+        groups = [number * share + done + each for each in range(_IN_FLIGHT)]
+        found = [lanes.fetch(body, I32, offsets + group * 4, group < stop)[0] for group in groups]
+        for group, offset in zip(groups, found, strict=True):
+            yield body, group, (end := lanes.let(body, apply("min", apply("max", offset, start), integer(M))))
+            body.emit(lanes.Let(start, end))
+
+
+def _survey(state: State, share: Expr, height: int) -> tuple[int, int]:
+    """With a share for each lane: where scratch memory has each one's last end, and the bands up to there."""
+    own, (reach, total) = lanes.thread(), (lanes.let(state, lanes.zero(I32)) for _ in range(2))
+    list(_groups(state, own, share, reach))
+    ends = _scan(state, "max", reach)
+    start = lanes.let(state, _before(state, ends, own))
+    for body, _, end in _groups(state, own, share, start):
+        body.emit(lanes.Let(total, total + _bands(body, start, end, height)))
+    return ends, _scan(state, "add", total)
+
+
+def _scan(state: State, op: str, value: Formula) -> int:
+    """Where scratch memory has, for each lane, `op` over its value and those of all earlier lanes. None is negative."""
+    own, reach = lanes.thread(), 1
+    while True:
+        address = state.scratch(4 * lanes.PASS_THREADS)
+        lanes.put(state, I32, address + 4 * own, [value], space="scratch")
+        state.emit(lanes.Meet())
+        if reach >= lanes.PASS_THREADS:
+            return address
+        earlier = [_before(state, address, own + 1 - each * reach) for each in (1, 2, 3)]
+        value, reach = lanes.let(state, functools.reduce(functools.partial(apply, op), earlier, value)), 4 * reach
+
+
+def _before(state: State, address: int, number: Expr) -> Formula:
+    """The word of scratch memory before that one, or 0 if there is none."""
+    return lanes.fetch(state, I32, address + 4 * maximum(number - 1, 0), number > 0, space="scratch")[0]
 
 
 def listed_row(state: State, array: str, row: Expr, wanted: Expr) -> tuple[Expr, Expr]:
@@ -94,17 +159,26 @@ def listed_row(state: State, array: str, row: Expr, wanted: Expr) -> tuple[Expr,
 def gathered(state: State, matrix: ir.Matrix) -> ir.Matrix:
     """A matrix with a row for each of A's, after a pass has copied the rows that `gather` names into the workspace."""
     dtype, width = matrix.dtype, matrix.extents[1]
-    pitch = argument(round_up(maximum(width, 1), dtype.aligned(LINE)))
-    unit = matrix.alignment if matrix.contiguous else dtype.size
-    across = argument(maximum(ceil_div(dtype.bytes(round_up(width, dtype.packing)), unit), 1))
-    state.require((M * across <= ir.MAX_TILES) & (dtype.bytes(pitch) < NARROW_PITCH if state.facts.ordinary else 1))
-    address, count = state.reserve(M * dtype.bytes(pitch)), argument(bounded(M * across, 0, ir.MAX_TILES))
+    pitch, unit = copy_pitch(dtype, width, matrix.alignment), matrix.alignment if matrix.contiguous else dtype.size
+    pitch = argument(bounded(pitch, 0, matrix.pitch.hi) if state.facts.ordinary else pitch)
+    address, pieces = state.reserve(M * dtype.bytes(pitch)), ceil_div(dtype.bytes(round_up(width, dtype.packing)), unit)
+    state.require((M <= ir.MAX_TILES) & (pieces <= ir.MAX_TILES // 8))
+    pieces = argument(bounded(pieces, 0, ir.MAX_TILES // 8))
+    across = argument(maximum(minimum(ceil_div(pieces, _PIECES), ir.MAX_TILES // M), 1))  # lanes that share a row
+    count = argument(bounded(M * across, 0, ir.MAX_TILES))
+
+    def locate(row: Expr, piece: Expr) -> Expr:
+        offset = matrix.locate(row, 0) + piece * unit if matrix.contiguous else matrix.locate(row, piece)
+        return matrix.address + offset
+
     with state.before(f"gather_{matrix.name}", ceil_div(count, lanes.PASS_THREADS)) as body:
         number, exists = _lane(count)
-        row, piece = number // across, number % across
-        source, wanted = listed_row(body, "gather", row, exists & (width > 0))
-        offset = matrix.locate(source, 0) + piece * unit if matrix.contiguous else matrix.locate(source, piece)
-        words = lanes.fetch_words(body, matrix.address + offset, unit, wanted)
-        body.emit(lanes.Put(tuple(words), address + row * dtype.bytes(pitch) + piece * unit, unit, wrap(exists)))
-    pitch = argument(bounded(pitch, 0, matrix.pitch.hi)) if state.facts.ordinary else pitch
+        row, own = number // across, number % across
+        source, wanted = listed_row(body, "gather", row, exists)
+        copy = address + row * dtype.bytes(pitch)
+        with body.loop("piece", 0, pieces, across * _PIECES) as (trip, first):
+            places = [first + own + each * across for each in range(_PIECES)]
+            found = [lanes.fetch_words(trip, locate(source, at), unit, wanted & (at < pieces)) for at in places]
+            for at, words in zip(places, found, strict=True):
+                trip.emit(lanes.Put(tuple(words), copy + at * unit, unit, exists & (at < pieces)))
     return attrs.evolve(matrix, name=f"{matrix.name}_gathered", address=address, contiguous=1, pitch=pitch)

@@ -7,10 +7,12 @@ import numpy as np
 
 from gemmforge.core.edges import Choice
 from gemmforge.core.formula import Formula
-from gemmforge.core.problem import LINE, SECTOR, Problem, Shape
+from gemmforge.core.lanes import PASS_THREADS
+from gemmforge.core.orders import folded
+from gemmforge.core.problem import LINE, SECTOR, VECTOR, Problem, Shape
 from gemmforge.core.spelling import spell
-from gemmforge.core.splitting import filling, pairs, streamed
-from gemmforge.core.strategy import Overlap, Route, Strategy
+from gemmforge.core.splitting import filling, pairs, reduces, streamed
+from gemmforge.core.strategy import Lowering, Overlap, Route, Strategy
 from gemmforge.core.target import Target
 from gemmforge.core.tiling import atom_shape
 
@@ -18,6 +20,11 @@ DEFERRED_SHARE = 0.7  # of a store's time that still shows when it runs beside t
 LATE_SHARE = 0.15  # and of the time of the epilogue's function
 LANES, SPECIAL_LANES = 128, 16  # results a cycle in a compute unit: of arithmetic, and of exp2 and the like
 STREAM_DOUBT = 0.03  # of the loop's time: runs of steps start anywhere in K, and so share less in the cache
+# These three are typical of GPUs, and not measured.
+TRIP = 1000  # cycles from a load that misses the caches to its data
+PASS_WORKGROUP = TRIP / 8  # the least that a pass's workgroup takes of a compute unit, with seven others beside it
+WAVES_PER_UNIT = 4  # that a compute unit keeps for each of its matrix units, if their workgroups are small
+POINTLESS = 100  # factor that ranks last a split which leaves K whole: it would only add a launch and a workspace
 
 
 class CostModel:
@@ -32,7 +39,9 @@ class CostModel:
         self.streams = bool(self.features["stream"].any())
 
     def seconds(self, shape: Shape, units: int, count: int = 1) -> np.ndarray:
-        return np.asarray(self.estimate(shape, units, count)["total"] / self.costs.clock)
+        found = self.estimate(shape, units, count)
+        pointless = (self.features["split"] == 0) & (found["parts"] == 1) & (self.features["summing"] > 0)
+        return np.asarray(found["total"] * np.where(pointless, POINTLESS, 1) / self.costs.clock)
 
     def estimate(self, shape: Shape, units: int, count: int = 1) -> dict[str, np.ndarray]:
         """The `total` cycles for `count` products or groups, and the counts and cycles that lead to it."""
@@ -46,22 +55,24 @@ class CostModel:
             down, count = np.maximum(m / f["span_m"] + used / 2, used), 1
             stacked = {"a": 1, "b": used * (1 + problem.epilogue.gated), "d": 1}
         if problem.triangle:
-            side = min(m, n)
-            skipped = side * side / 2 + side * (max(m, n) - side) * ((m < n) == (problem.triangle == "lower"))
-            down = np.minimum(down * (1 - skipped / (m * n)) + 0.5, down)
+            order = 1 if problem.triangle == "lower" else -1
+            spans = (f[name].astype(int) for name in ("span_m", "span_n")[::order])
+            down, across = folded(*(down, across)[::order], *spans, np.minimum)
         tiles = np.ceil(down * across) * f["tiles_in_span"] * count
         steps = np.ceil((k + f["back_k"]) / f["depth"])
         room = np.maximum(units // f["members"] * f["members"], f["members"])
-        parts = np.where(f["split"] > 0, f["split"], filling(room // tiles, steps, np.minimum, np.maximum))
-        tiles, steps = tiles * parts, np.ceil(steps / parts)
+        places = room * f["resident"]
+        parts = np.where(f["split"] > 0, f["split"], filling(places // tiles, steps, np.minimum, np.maximum))
+        summed, tiles, steps = tiles, tiles * parts, np.ceil(steps / parts)
         rounds = np.ceil(tiles / room)
         busy = np.minimum(tiles / rounds / units, 1)
         sums, later = stacked["d"] * m * n * problem.accumulate.size * parts, f["apart"]
         if self.streams:  # the last round shrinks to a run of steps, which ends in up to two stores of sums
-            rest, run = streamed(tiles, room, steps, np.minimum, np.maximum)
-            shared = (f["stream"] > 0) & (rest > 0)
-            steps, busy = np.where(shared, steps - (steps - run) / rounds, steps), np.where(shared, 1, busy)
-            sums, later = np.where(shared, (room + rest) * f["sums"], sums), np.maximum(later, shared)
+            rest, run = streamed(tiles, places, steps, np.minimum, np.maximum)
+            shared, runs = (f["stream"] > 0) & (rest > 0), np.ceil(rest * steps / run / room)
+            rounds, summed = np.where(shared, (tiles - rest) / room + runs, rounds), np.where(shared, rest, summed)
+            steps, busy = np.where(shared, steps - (steps - run) * runs / rounds, steps), np.where(shared, 1, busy)
+            sums, later = np.where(shared, (places + rest) * f["sums"], sums), np.maximum(later, shared)
 
         def traffic(name: str) -> np.ndarray:
             row = sizes[problem.dimensions(name)[1]] * problem.dtype(name).bits // 8
@@ -69,25 +80,36 @@ class CostModel:
             return np.asarray(f[f"bytes_{name}"] * (f[f"traffic_{name}"] + off))
 
         copies, store = traffic("a") + traffic("b"), traffic("d") / costs.store
-        step = (
-            _overlapped(f["multiply"], f["shared"], f["latency"], copies / costs.cache)
-            + f["step"]
-            + copies * costs.copy_energy
-        )
-        unthrottled = rounds * (steps * step + f["tile"]) + (1 + (rounds - 1) * f["exposed"]) * store
-        loop = unthrottled * (1 - costs.throttle * (1 - busy * f["multiply"] / step))
+        # Workgroups that share a compute unit hide each other's waits, and use the matrix units that one leaves idle.
+        crowd = np.minimum(f["crowd"], rounds)
+        spread = np.minimum(crowd, f["spread"])
+        multiply, latency = f["multiply"] / spread, f["latency"] / crowd
+        step = _overlapped(multiply, f["shared"], latency, copies / costs.cache)
+        step = step + f["step"] / spread + copies * costs.copy_energy
+        item = steps * step + f["tile"] / spread
+        unthrottled = rounds * np.maximum(item, f["waits"] / crowd - store) + (1 + (rounds - 1) * f["exposed"]) * store
+        loop = unthrottled * (1 - costs.throttle * (1 - busy * multiply / step))
         a, b, d = (
             sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8 * stacked[name]
             for name, (rows, columns) in (("a", ("m", "k")), ("b", ("n", "k")), ("d", ("m", "n")))
         )
         passes = f["passes_a"] * a + f["passes_b"] * b
-        before = passes / costs.memory + (passes > 0) * (costs.launch if costs.prepare is None else costs.prepare)
+        prepare, batching = costs.launch if costs.prepare is None else costs.prepare, problem.batching
+        copied = (count - 1) * (np.sign(f["passes_a"]) + np.sign(f["passes_b"]))  # a workgroup or more for each
+        before = np.maximum(passes / costs.memory, copied * PASS_WORKGROUP / units) + (passes > 0) * prepare
+        before = before + batching.groups * (prepare + TRIP) + batching.gather * (prepare + 2 * a / costs.memory)
         launch = costs.launch + costs.cluster * (f["members"] > 1)
-        after = later * (costs.reduce + parts * costs.reduce_part + sums / costs.reduce_bandwidth * f["rereads"])
-        after = after + f["doubt"] * loop
+        adding = np.maximum(sums / costs.reduce_bandwidth * f["rereads"], summed * f["summing"] / units)
+        after = later * (costs.reduce + parts * costs.reduce_part + adding) + f["doubt"] * loop
         total = before + launch + after + _overlapped(loop, (a + b + d) / costs.memory)
         counts = {"tiles": tiles, "parts": parts, "rounds": rounds, "steps": steps}
-        looping = {"step": step, "copies": copies / costs.cache, "unthrottled": unthrottled}
+        looping = {
+            "multiply": multiply,
+            "latency": latency,
+            "step": step,
+            "copies": copies / costs.cache,
+            "unthrottled": unthrottled,
+        }
         return counts | looping | {"before": before, "launch": launch, "loop": loop, "after": after, "total": total}
 
 
@@ -123,16 +145,25 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         # A fragment is read once by each wave that uses it; a tile that the atom reads in place, once for each atom.
         readers = (n // atom_n, m // atom_m)[axis] if route == Route.SHARED else strategy.waves[1 - axis]
         shared += tile_bytes[axis] * readers * overheads[axis].reads * (route != Route.REGISTERS)
+    ring = sum(size for size, route in zip(tile_bytes, strategy.routes, strict=True) if route != Route.REGISTERS)
+    fitting = min(WAVES_PER_UNIT * costs.matrix_units // waves, target.shared_bytes // max(ring * strategy.stages, 1))
+    # An item waits to learn where its matrices are, and for its first tiles unless a producer has run ahead.
+    trips = (problem.batching.groups or problem.batching.pointers) + (strategy.lowering == Lowering.SKEWED)
     features = {
         "span_m": m * steps[0] * cluster[0],
         "span_n": n * steps[1] * cluster[1] // (1 + paired),
         "tiles_in_span": steps[0] * steps[1] * cluster[0] * cluster[1] * (1 + halved),
         "members": cluster[0] * cluster[1],
+        "resident": max(strategy.resident, 1),
+        "crowd": strategy.resident or max(fitting, 1),
+        "spread": max(costs.matrix_units / waves, 1),
+        "waits": trips * TRIP,
         "depth": depth,
         "split": strategy.split,
         "stream": strategy.stream,
         "apart": strategy.split != 1 or halved,
         "sums": sums,
+        "summing": -(-sums // (PASS_THREADS * VECTOR)) * PASS_WORKGROUP * (not reduces(target, problem, strategy)),
         "rereads": 0.5 if strategy.atomic else 1 + halved,
         "doubt": STREAM_DOUBT * strategy.stream,
         "multiply": m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units),

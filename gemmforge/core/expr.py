@@ -240,6 +240,14 @@ def bounded(value: Integer, lo: int, hi: int) -> Expr:
     return _node("bounded", (value,), None, max(lo, value.lo), min(hi, value.hi), value.divisor)
 
 
+def unpromised(value: Expr) -> Expr:
+    """A host's `value`, which `evaluate` holds to none of its promises of range."""
+    if not value.args:
+        return value
+    op = "argument" if value.op == "bounded" else value.op
+    return _node(op, tuple(map(unpromised, value.args)), value.detail, value.lo, value.hi, value.divisor)
+
+
 def argument(value: Integer) -> Expr:
     """`value`, computed once by the host rather than by every wave."""
     value = wrap(value)

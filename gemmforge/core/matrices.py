@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, argument, bounded, select, variable, wrap
-from gemmforge.core.problem import MAX_ADDRESS, MAX_GROUPS, MAX_PITCH, MAX_SIZE, MAX_STRIDE, NARROW_PITCH, K, M, N
+from gemmforge.core.expr import Expr, argument, bounded, maximum, round_up, select, variable, wrap
+from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_GROUPS, MAX_PITCH, MAX_SIZE, MAX_STRIDE, NARROW_PITCH, K, M, N
 from gemmforge.core.state import State
 from gemmforge.core.types import DType
 
@@ -66,6 +66,12 @@ def placed(matrix: ir.Matrix, place: Place) -> ir.Matrix:
 def pointed(state: State, matrix: ir.Matrix) -> bool:
     """Whether its address is that of an array of pointers."""
     return state.problem.batching.pointers and matrix.name in ("a", "b", "c", "d")
+
+
+def copy_pitch(dtype: DType, width: Expr, alignment: int) -> Expr:
+    """For a copy's rows: whole cache lines, unless that would double them or take them past NARROW_PITCH."""
+    tight, lined = (round_up(maximum(width, 1), dtype.aligned(each)) for each in (alignment, LINE))
+    return select((lined < 2 * tight) & (dtype.bytes(lined) < NARROW_PITCH), lined, tight)
 
 
 def copy_stack(state: State, matrix: ir.Matrix, size: Expr) -> tuple[tuple[ir.Layer, ...], Expr]:

@@ -1,5 +1,9 @@
 """Which block of tiles has which number: the orders of a walk, and a triangle folded into a rectangle."""
 
+from typing import Any
+
+import numpy as np
+
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, is_power_of_two, minimum, select, wrap
 from gemmforge.core.strategy import Order, Strategy
@@ -42,6 +46,12 @@ def _hilbert(distance: Expr, side: int) -> tuple[Expr, Expr]:
     return y, x
 
 
+def folded(lines: Any, longest: Any, thickness: Any, length: Any, minimum: Any) -> tuple[Any, Any]:
+    """A Triangle's pairs of lines, and the most blocks that a pair has: on expressions, or on arrays."""
+    slack = length - np.gcd(thickness, length)  # by which a line's last block can pass the diagonal
+    return (lines + 1) // 2, minimum(((lines + 1) * thickness + 2 * slack) // length, 2 * longest)
+
+
 class Triangle:
     """Pairs each short line of blocks with a long one, so that the blocks that meet a triangle fill a rectangle.
 
@@ -51,8 +61,8 @@ class Triangle:
     def __init__(self, side: str, counts: tuple[Expr, Expr], spans: tuple[int, int]) -> None:
         self.order = 1 if side == "lower" else -1
         (self.lines, self.longest), (self.thickness, self.length) = counts[:: self.order], spans[:: self.order]
-        width = minimum(ceil_div((self.lines + 1) * self.thickness, self.length) + 1, 2 * self.longest)
-        self.counts = (argument(ceil_div(self.lines, 2)), argument(width))
+        pairs, width = folded(self.lines, self.longest, self.thickness, self.length, minimum)
+        self.counts = (argument(pairs), argument(width))
 
     def unfold(self, pair: Expr, place: Expr) -> tuple[tuple[Expr, Expr], Expr]:
         """The row and column of a block of that rectangle, and whether there is one."""

@@ -172,12 +172,12 @@ def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) 
     programs = [program(name, grid=gemm.walk.grid, body=state.block, operands=gemm.operands, scratch=ledger.scratch)]
     if ledger.preparations:
         programs.insert(0, program(f"{name}_prepare", **_prepare(state)))
-    if gemm.layers:
+    if layers := gemm.finisher.layers:
         after = state.fork()
-        gemm.with_epilogue(after, gemm.walk.tile(state.fork(), wrap(0)), gemm.layers.reduce)
-        programs.append(program(f"{name}_reduce", grid=gemm.layers.grid, body=after.block))
+        gemm.finisher.with_epilogue(after, gemm.walk.tile(state.fork(), wrap(0)), layers.reduce)
+        programs.append(program(f"{name}_reduce", grid=layers.grid, body=after.block))
     programs = _between_passes(state, name, programs, bindings=bindings)
-    programs = _between_passes(outer, name, programs, scratch=outer.ledger.scratch)
+    programs = _between_passes(outer, name, programs)
 
     condition = facts.condition(problem) & substitute(all_of(dict.fromkeys(ledger.requirements)), bindings)
     workspace = outer.ledger.workspace + substitute(ledger.workspace, bindings)
@@ -191,11 +191,9 @@ def _program(state: State, name: str, **fields: Any) -> ir.Program:
 
 
 def _between_passes(state: State, name: str, programs: list[ir.Program], **fields: Any) -> list[ir.Program]:
+    program = functools.partial(_program, state, threads=lanes.PASS_THREADS, **fields)
     before, after = (
-        [
-            _program(state, f"{name}_{x.name}", grid=x.grid, body=x.body, threads=lanes.PASS_THREADS, **fields)
-            for x in passes
-        ]
+        [program(f"{name}_{x.name}", grid=x.grid, body=x.body, scratch=x.scratch) for x in passes]
         for passes in (state.ledger.before, state.ledger.after)
     )
     return [*before, *programs, *after]
@@ -209,7 +207,7 @@ def write_passes(
     work(state)
     ledger = state.ledger
     entry = Entry(name, facts, state.strategy, all_of(ledger.requirements), ledger.workspace, ())
-    return entry, _between_passes(state, name, [], scratch=ledger.scratch)
+    return entry, _between_passes(state, name, [])
 
 
 def build_passes(

@@ -64,7 +64,7 @@ def _consume(state: State, gemm: Gemm) -> None:
         if deferred:
             deferred.hold(each_tile, tile, gemm.walk.is_last(index))
         else:
-            gemm.finish(each_tile, tile)
+            gemm.finisher.finish(each_tile, tile)
 
 
 class _Deferred:
@@ -78,7 +78,7 @@ class _Deferred:
         if not strategy.resident:
             raise Refusal("only a persistent workgroup has a next tile to defer its stores to")
         self.late = strategy.overlap == Overlap.LATE
-        if gemm.parts or gemm.partial or (gemm.result.matrix.dtype.bits < 16 and not self.late):
+        if gemm.finisher.parts or gemm.partial or (gemm.result.matrix.dtype.bits < 16 and not self.late):
             raise Refusal("only finished sums, or results of 16 or 32 bits, can be held for the next tile to store")
         self.gemm = gemm
         dtype = state.problem.scale if self.late else gemm.result.matrix.dtype
@@ -97,7 +97,7 @@ class _Deferred:
 
     def store_part(self, state: State, step: Expr) -> None:
         with state.when(step < self.pending) as storing:
-            storing.known |= {self.gemm.is_clean(state, self.tile)}
+            storing.known |= {self.gemm.finisher.is_clean(state, self.tile)}
             storing.emit(ir.Note("store part of the previous tile"))
             last = len(self.parts) - 1
             storing.branch(
@@ -108,23 +108,27 @@ class _Deferred:
             )
 
     def hold(self, state: State, tile: Tile, last: Expr) -> None:
-        self.gemm.hold(state, tile, self.held, self.late)
+        self.gemm.finisher.hold(state, tile, self.held, self.late)
         for kept, own in zip(*((*each.origin, *each.place.values()) for each in (self.tile, tile)), strict=True):
             state.assign(kept, own)
         # A next tile whose origin of k differs may take one step less than this one.
         # Edge tiles go at once too, which keeps their code and its registers out of the loop.
-        now = last | negate(self.gemm.is_clean(state, tile)) | (tile.steps - int(tile.lead.hi > 0) < len(self.parts))
+        now = (
+            last
+            | negate(self.gemm.finisher.is_clean(state, tile))
+            | (tile.steps - int(tile.lead.hi > 0) < len(self.parts))
+        )
         state.assign(self.pending, select(now, 0, len(self.parts)))
         with state.when(now) as at_once:
             self._store(None, at_once)
-            self.gemm.discard(at_once)
+            self.gemm.finisher.discard(at_once)
 
     def _store(self, part: tuple[range, range] | None, state: State) -> None:
         formula, result = ACCUMULATOR, self.gemm.result
         if self.late:
             values = [Formula("element", (), (each, 0, 0), each.dtype) for each in self.held]
             formula = result.coded(result.function(self.tile, values))
-        self.gemm.store(state, self.tile, formula, self.held[0], part)
+        self.gemm.finisher.store(state, self.tile, formula, self.held[0], part)
 
 
 def _first_slot(state: State) -> ir.Slot:

@@ -53,7 +53,7 @@ def lower(state: State, gemm: Gemm) -> None:
         if early:
             each_tile.branch([(negate(walk.is_last(index)), request_next), (1, pipeline.request_nothing)])
         each_tile.emit(*[ir.Note("drain")] * bool(carried), *carried)
-        gemm.finish(each_tile, tile)
+        gemm.finisher.finish(each_tile, tile)
 
 
 class _Step(NamedTuple):

@@ -13,7 +13,7 @@ from gemmforge.core import ir
 from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, select, wrap
 from gemmforge.core.layout import COLUMN
-from gemmforge.core.problem import Batching, Facts, Problem
+from gemmforge.core.problem import NOTHING, Batching, Facts, Problem
 from gemmforge.core.scaling import promotion
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode, Overlap, Route, Strategy, Wishes
@@ -98,11 +98,11 @@ def variants(target: Target, problem: Problem, facts: Facts, offered: list[Strat
     own = any(each.split != 1 or each.stream for each in offered) or "reduce" in target.operations
 
     def others(strategy: Strategy) -> Iterator[Strategy]:
-        if facts.ordinary and not own and strategy.overlap == Overlap.NONE and not wishes.keys() & {"split", "stream"}:
-            yield from (
-                attrs.evolve(strategy, split=0),
-                attrs.evolve(strategy, stream=True, resident=strategy.resident or 1),
-            )
+        if own or facts == NOTHING or strategy.overlap != Overlap.NONE or wishes.keys() & {"split", "stream"}:
+            return
+        yield attrs.evolve(strategy, split=0)  # the longest K has rows too far apart to be ordinary
+        if facts.ordinary:
+            yield attrs.evolve(strategy, stream=True, resident=strategy.resident or 1)
 
     def serves(strategy: Strategy) -> bool:
         try:

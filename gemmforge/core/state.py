@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, Level, argument, negate, round_up, variable, wrap
+from gemmforge.core.expr import Expr, Integer, Level, argument, negate, round_up, unpromised, variable, wrap
 from gemmforge.core.formula import Formula
 from gemmforge.core.problem import VECTOR, WORKSPACE, Facts, Problem
 from gemmforge.core.spelling import spell
@@ -25,6 +25,7 @@ class Pass(NamedTuple):
     name: str
     grid: Expr
     body: ir.Block
+    scratch: int  # bytes
 
 
 @attrs.define
@@ -37,7 +38,7 @@ class Ledger:
     preparations: list[tuple[Expr, Callable[[State, Expr], None]]] = attrs.Factory(list)  # workgroups, and their work
     before: list[Pass] = attrs.Factory(list)  # in order, ahead of the preparations
     after: list[Pass] = attrs.Factory(list)
-    scratch: int = 0  # bytes of shared memory for lane operations
+    scratch: int = 0  # bytes of shared memory for the lane operations of the program being written
     names: Iterator[int] = attrs.Factory(itertools.count)
 
 
@@ -84,8 +85,10 @@ class State:
     def _pass(self, passes: list[Pass], name: str, grid: Integer) -> Iterator[State]:
         if "lanes" not in self.target.operations:
             raise Refusal(f"{self.target.name} has no lane operations, which the pass {name!r} needs")
+        kept, self.ledger.scratch = self.ledger.scratch, 0
         yield (body := attrs.evolve(self, ops=[], known=frozenset()))
-        passes.append(Pass(name, wrap(grid), body.block))
+        passes.append(Pass(name, wrap(grid), body.block, self.ledger.scratch))
+        self.ledger.scratch = kept
 
     def scratch(self, size: int) -> int:
         """The address of `size` bytes of scratch memory. Ask before an Elements is selected, not in its `write`."""
@@ -109,8 +112,8 @@ class State:
             self.ledger.decisions.append(decision)
 
     def require(self, condition: Expr) -> None:
-        """Leaves calls of which this does not hold to a later entry."""
-        self.ledger.requirements.append(condition)
+        """Leaves calls of which this does not hold to a later entry. It is asked of those that fail others too."""
+        self.ledger.requirements.append(unpromised(condition))
 
     def reserve(self, size: Expr) -> Expr:
         """The address of `size` bytes of workspace."""

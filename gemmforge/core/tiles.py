@@ -71,7 +71,7 @@ class Walk:
         self.counts = self.triangle.counts if self.triangle else (self.bands.room if self.bands else down, across)
         self.batch, self.halves = matrices.batch(state), 1 + halved
         tiles = math.prod(self.batch.values(), start=self.counts[0] * self.counts[1] * self.halves)
-        if not problem.plain:
+        if state.facts.ordinary or not problem.plain:  # in the last entry's tiles, one such D would fit no memory
             state.require(tiles <= MAX_ITEMS)
         self.blocks = argument(bounded(self.counts[0] * self.counts[1], 1, MAX_ITEMS))
         self.members = cluster[0] * cluster[1]

@@ -14,6 +14,7 @@ from gemmforge.core.kernel import Kernel
 from gemmforge.core.launch import BoundLaunch, Entry
 from gemmforge.core.problem import MAX_DIMENSIONS, MAX_PITCH, MAX_SIZE, MAX_STRIDE, Problem, Shape
 from gemmforge.core.scaling import WHOLE
+from gemmforge.core.splitting import MAX_ITEMS
 from gemmforge.device import Device
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.runtime import dispatch, parts
@@ -21,6 +22,7 @@ from gemmforge.runtime.reading import Dimension, Reading, Views, merge
 from gemmforge.runtime.request import inputs, shown
 
 _ABSENT = {"c": 0, "bias": 0, "workspace": 0}
+_TILE = 32  # every target has a tile with sides of this or more, for any strides
 
 
 @attrs.frozen
@@ -115,6 +117,9 @@ class Order:
         except Refusal:
             if not launched or self.wishes:
                 raise
+        count, (m, n) = math.prod(each.extent for each in launched), self.views["d"].shape[-2:]
+        if count * -(-m // _TILE) * -(-n // _TILE) > MAX_ITEMS:
+            raise RequestError(f"{count} products are more than the {MAX_ITEMS} tiles of one launch: split the batch")
         return self.launching(device, [], dimensions)  # these types have no kernel for stacks
 
     def described(

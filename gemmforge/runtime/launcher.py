@@ -29,6 +29,7 @@ _FORMS = {
     "max": "{0} < {1} ? {1} : {0}",
     "select": "{} ? {} : {}",
 }
+_MOST_ELEMENTS = "0x1p52"  # of a stack, with what is broadcast: the plan's products then fit 64 bits
 _USUAL = ("a", "b", "c", "d", "bias")
 _COUNTS = {
     "groups": "m is the most rows that they can have",
@@ -195,6 +196,9 @@ def _read_further(problem: Problem, body: _Body) -> list[str]:
         number(name, MAX_GROUPS if name == "groups" else MAX_SIZE)
     for each in range(problem.batching.dimensions * (not problem.batching.pointers)):
         faults.append(f"v->batch{each} > 1 && v->m && v->n && !v->d_stride{each}")
+    if stack := [f"v->{each}" for each in parts.counts(problem) if each.startswith(("batch", "groups"))]:
+        for rows, columns in ("nk",) if problem.batching.groups else ("mn", "mk", "nk"):
+            faults.append(f"(double)v->{rows} * v->{columns} * {' * '.join(stack)} > {_MOST_ELEMENTS}")
     if problem.batching.groups:
         body.lines += [f"v->{name} = v->m;" for name in ("a_rows", "d_rows") if name not in parts.counts(problem)]
     if problem.batching.pointers:

@@ -6,8 +6,8 @@ import attrs
 import numpy as np
 import pytest
 
-from gemmforge import math
-from gemmforge.core import ir, orders, planner
+from gemmforge import math, registry
+from gemmforge.core import batching, ir, orders, planner
 from gemmforge.core.adapters import Interleave, Realign, ShiftPointer
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.epilogue import Epilogue, Input, compose
@@ -15,8 +15,9 @@ from gemmforge.core.expr import evaluate, variable, wrap
 from gemmforge.core.interpreter import interpret
 from gemmforge.core.kernel import Backend
 from gemmforge.core.layout import COLUMN, ROW, Layout
-from gemmforge.core.problem import ALIGNED, Batching, Facts, Problem, Shape
+from gemmforge.core.problem import ALIGNED, MAX_SIZE, Batching, Facts, Problem, Shape
 from gemmforge.core.spelling import BASIC
+from gemmforge.core.splitting import MAX_ITEMS
 from gemmforge.core.strategy import Order, Strategy, parse_wishes
 from gemmforge.core.target import Atom, Costs, Target
 from gemmforge.core.types import BF16, F32, I32
@@ -136,6 +137,46 @@ def test_the_planner_splits_k_only_where_tiles_leave_the_chip_idle():
     assert chosen(16, 8, 4096, batching=Batching(1), count=8) == (1, False)
 
 
+def best(backend, wanted, wishes=""):
+    """The entry for a dense call, its programs, and that call."""
+    call = wanted.dense_call() | {"units": backend.target.units}
+    facts = Facts.of(wanted, call)
+    strategy = next(iter(planner.rank(backend, wanted, facts, parse_wishes(wishes)))).strategy
+    return *planner.write(backend, wanted, facts, strategy), call
+
+
+def test_k_is_split_when_its_rows_are_too_far_apart_to_be_ordinary():
+    entry, programs, call = best(BACKEND, problem(1, 1, MAX_SIZE))
+    assert evaluate(entry.condition, call) and evaluate(programs[0].grid, call) == TARGET.units
+
+
+@pytest.mark.parametrize("arch", ["gfx1201", "sm90"])
+def test_a_batch_of_tiny_matrices_needs_no_workspace(arch):
+    entry, _, call = best(registry.backend(arch), Problem(shape=Shape(3, 3, 3), batching=Batching(1), count=10**7))
+    assert evaluate(entry.workspace, call) == 0
+
+
+def test_small_workgroups_share_a_unit_to_hide_their_waits():
+    def seconds(resident):
+        tiny = problem(8, 4, 4, batching=Batching(1, pointers=True), count=3000)
+        return planner.rank(BACKEND, tiny, ALIGNED, {"resident": resident, "tile": (8, 4, 4)}).seconds.min()
+
+    assert seconds(1) > 1.9 * seconds(2)
+
+
+@pytest.mark.parametrize("wishes", ["split=1", "split=0", "split=2", "stream=yes"])
+def test_too_many_tiles_fail_the_condition_and_no_promise(wishes):
+    entry, _, call = best(BACKEND, problem(2, 2, 2, batching=Batching(1)), wishes)
+    assert [evaluate(entry.condition, call | {"batch0": x}) for x in (MAX_ITEMS // 2, MAX_ITEMS + 1)] == [1, 0]
+
+
+@pytest.mark.parametrize(("m", "k"), [(1 << 20, 7167), (1 << 21, 7168), (4, (1 << 20) - 8), (1 << 24, 8)])
+def test_gathered_rows_have_an_entry_and_a_workspace_of_their_own_size(m, k):
+    routed = problem(m, 8, k, batching=Batching(groups=True, gather=True), count=8)
+    entry, _, call = best(BACKEND, routed, "split=1")
+    assert evaluate(entry.condition, call) and evaluate(entry.workspace, call) < 1.1 * BF16.bytes(m * k)
+
+
 @pytest.mark.parametrize("order", Order)
 @pytest.mark.parametrize(("down", "across"), [(8, 8), (9, 11), (3, 20), (1, 1)])
 def test_every_order_visits_each_tile_once(order, down, across):
@@ -153,6 +194,17 @@ def test_every_order_visits_each_tile_once(order, down, across):
 def test_triangles(side, wishes):
     for shape in ((50, 50, 20), (17, 40, 5), (70, 9, 16)):
         single(wishes, shape, triangle=side)
+
+
+@pytest.mark.parametrize("spans", [(16, 16), (8, 32), (48, 32), (40, 24)])
+def test_a_folded_triangle_has_each_block_once_and_no_spare_column(spans):
+    for m, n in ((480, 480), (481, 481), (100, 300), (300, 100)):
+        counts = (-(-m // spans[0]), -(-n // spans[1]))
+        triangle = orders.Triangle("lower", tuple(map(wrap, counts)), spans)
+        items = {x: triangle.unfold(*map(wrap, x)) for x in itertools.product(*(range(x.lo) for x in triangle.counts))}
+        met = [(row, column) for row, column in np.ndindex(counts) if column * spans[1] < (row + 1) * spans[0]]
+        assert sorted((row.lo, column.lo) for (row, column), exists in items.values() if exists) == met
+        assert m != n or m % spans[0] or any(items[pair, place][1] for pair, place in items if place == max(items)[1])
 
 
 @pytest.mark.parametrize("side", ["lower", "upper"])
@@ -195,8 +247,8 @@ def test_arrays_of_pointers(wishes):
 def test_groups(wishes, routed):
     """Some are empty; one end is before the last, and rows are left over."""
     ends, m = [0, 3, 3, 40, 20, 41, 41, 41, 58, 58], 61
-    batching = Batching(groups=True, gather=routed, scatter=routed, row_scale=F32 if routed else None)
-    call = Call(problem(m, 11, 37, c=F32, bias=BF16, batching=batching), groups=len(ends), a_rows=9, d_rows=70)
+    routing = Batching(groups=True, gather=routed, scatter=routed, row_scale=F32 if routed else None)
+    call = Call(problem(m, 11, 37, c=F32, bias=BF16, batching=routing), groups=len(ends), a_rows=9, d_rows=70)
     call.array("offsets", I32, (len(ends),), ends)
     d, c = (call.matrix(name, m=70 if routed else m) for name in "dc")
     a, b = wide(call.matrix("a", m=9 if routed else m), call.matrix("b", len(ends)))
@@ -209,6 +261,23 @@ def test_groups(wishes, routed):
             product = a[gather[row]] @ b[group] if 0 <= gather[row] < len(a) else 0
             expected[scatter[row]] = (2 * product + c[scatter[row]] / 2 + bias[group]) * scales[row]
     call.check(wishes, d, expected)
+
+
+@pytest.mark.parametrize("groups", [32, 33, 256, 700, 3000])
+def test_the_list_of_bands(groups):
+    """Ends fall back, and pass m. However many groups there are, a lane reads few of them."""
+    call, m = Call(problem(9000, 1, 1, batching=Batching(groups=True)), groups=groups), 9000
+    ends = np.sort(call.random.integers(-9, m + 99, groups)) - call.random.choice([0, 0, 0, 500], groups)
+    call.array("offsets", I32, (groups,), ends)
+    entry, programs = planner.write_passes(TARGET, call.problem, lambda state: batching.Bands(state, 16, 2))
+    call["workspace"] = call.end
+    interpret(programs, call, call.memory)
+    table = call.memory[call.end :][: evaluate(entry.workspace, call)].view(np.int32).reshape(-1, 4)
+    spans = itertools.pairwise(np.maximum.accumulate([0, *ends]).clip(0, m))
+    bands = [[group, row, end] for group, (start, end) in enumerate(spans) for row in range(start, end, 16)]
+    assert table[: len(bands), :3].tolist() == bands and table[0, 3] == len(bands)
+    assert (table[len(bands) :, 1] >= table[len(bands) :, 2]).all()
+    assert max(evaluate(op.stop, call) for op in ir.walk(programs[0].body) if isinstance(op, ir.Loop)) <= 32
 
 
 def mixture(value, scalar, column, row, full):

@@ -155,3 +155,9 @@ def test_a_target_that_has_been_run_is_not_checked(toy):
     registry.register(toy, "toy")
     multiply(8)
     assert len(toy.chip.calls) == 1
+
+
+def test_a_batch_past_one_launch_is_refused_and_not_launched_matrix_by_matrix():
+    a = np.ones((1 << 14, 1, 2, 2), np.float16)
+    with pytest.raises(gemmforge.RequestError, match="split the batch"):
+        gemmforge.kernel_for(a, a.swapaxes(0, 1), device="emulator:gfx1201")

@@ -131,6 +131,8 @@ def test_kernels_with_further_arrays(arch, options, tmp_path, request):
     assert launcher(call)[2] and launcher(call | {count: 0}) == (0, 0, [])
     for change in ({count: -1}, {last: 0}, {"b_stride0": -16}, {"b_stride0": 1 << 41}):
         assert launcher(call | change)[::2] == (INVALID, []), change
+    wrapping = dict.fromkeys(("n", "k", "lda", "ldb", "ldd", "batch0", "batch1", "batch2"), 1 << 30) | {"groups": 64}
+    assert launcher(call | wrapping) == (INVALID, 0, [])
 
 
 def test_pointers_are_only_as_aligned_as_the_call_says(toy, tmp_path):

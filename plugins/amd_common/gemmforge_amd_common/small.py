@@ -1,11 +1,11 @@
-"""Tiles for products that memory bounds: those with few rows or columns, and batches of small ones."""
+"""Tiles for products that memory bounds: those with few rows or columns, and batches or groups of small ones."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gemmforge.core.problem import LINE, VECTOR, Facts, Problem
+from gemmforge.core.problem import LINE, VECTOR, Batching, Facts, Problem
 from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Wishes
 from gemmforge.core.target import Atom, Target
@@ -55,7 +55,7 @@ def _shared_out(problem: Problem, atom: Atom, tile: tuple[int, int, int]) -> dic
 
 def _batched(target: Target, problem: Problem, bits: int) -> Iterator[dict[str, Any]]:
     """Small workgroups, many to a unit, which hide each other's first loads and last stores."""
-    for m, n, size, side in _BATCHED * bool(problem.batching.dimensions):
+    for m, n, size, side in _BATCHED * (problem.batching != Batching()):
         resident = min(_RESIDENT_WAVES // side**2, target.shared_bytes // (2 * (m + n) * size))
         yield {"tile": (m, n, size * 8 // bits), "waves": (side, side), "stages": 2, "resident": resident}
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import attrs
 
-from gemmforge.core.problem import LINE, Facts, Problem
+from gemmforge.core.problem import LINE, Batching, Facts, Problem
 from gemmforge.core.splitting import pairs
 from gemmforge.core.strategy import Mode, Overlap, Strategy, Wishes
 from gemmforge_nvidia_hopper import strategies
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, SM90, WARPGROUP
 
-CROWD = 4  # workgroups on an SM, if each has a small tile of a batch: one's latencies then hide behind the others' work
+CROWD = 4  # workgroups on an SM, if each has a small tile of a stack: one's latencies then hide behind the others' work
 SMALL_WIDTHS = (8, 16, 24, 32, 48, 64)
 UNSTAGED_WIDTH = 32  # up to which unaligned results leave straight from the registers
 LATE_CHUNK = 32
@@ -25,6 +25,9 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
     if problem.epilogue.gated and facts.ordinary and not wishes.keys() & {"tile", "waves"} and wishes.get("swap", True):
         offered += _skinny_pairs(problem, facts, wishes)
+    if wishes.get("teams", 1) > 1 and not wishes.keys() & {"tile", "waves"}:  # a team is one warpgroup
+        alone = {"tile": (ATOM_ROWS, ATOM_ROWS, min(problem.b.elements(LINE), 128)), "waves": (1, 1)}
+        offered += strategies.candidates(problem, facts, {**alone, **wishes})
     if problem.d.bits < 16 and "overlap" not in wishes:  # only their sums can be held
         offered = [each for each in offered if each.overlap == Overlap.NONE]
     if (problem.epilogue.steps or problem.d.bits < 16) and facts.ordinary:
@@ -78,7 +81,7 @@ def _is_small(strategy: Strategy) -> bool:
 
 
 def _small(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
-    if not (problem.batching.dimensions and facts.ordinary) or wishes.keys() & {"tile", "resident"}:
+    if problem.batching == Batching() or not facts.ordinary or wishes.keys() & {"tile", "resident"}:
         return
     if problem.a.bits != problem.b.bits or problem.a.bits < 8 or any(problem.scaling):
         return
