@@ -14,10 +14,23 @@ from xe_peers import Peer
 
 from gemmforge import registry
 from gemmforge.core import planner
-from gemmforge.core.problem import ALIGNED, UNALIGNED, Problem
-from gemmforge.core.strategy import Route, Strategy
+from gemmforge.core.epilogue import Epilogue, compose
+from gemmforge.core.problem import ALIGNED, UNALIGNED, Batching, Facts, Problem
+from gemmforge.core.strategy import Route, Strategy, Wishes, parse_wishes
+from gemmforge.core.types import F32
 from gemmforge_intel_xe.checks.banks import conflicts
 from gemmforge_intel_xe.reader.zebin import Kernel, read
+
+_TILE = "tile=256x256x32"
+FEATURES = {  # fields of the problem, and of the strategy
+    "plain": ({}, _TILE),
+    "batch": ({"batching": Batching(2)}, _TILE),
+    "pointers": ({"batching": Batching(1, pointers=True)}, _TILE),
+    "groups": ({"batching": Batching(groups=True)}, _TILE),
+    "split": ({}, f"{_TILE},split=2"),
+    "stream": ({}, f"{_TILE},stream=yes"),
+    "gated": ({"epilogue": Epilogue.record(compose("silu", gated=True), F32, gated=True)}, _TILE),
+}
 
 
 class Loop(NamedTuple):
@@ -49,16 +62,24 @@ def main_loop(kernel: Kernel) -> Loop:
     return Loop(dpas, len(body) - dpas, moves, clashes, Counter(each.opcode for each in body))
 
 
-def ours(arch: str, layout: str, aligned: bool, edges: str = "auto") -> tuple[Strategy, Loop]:
-    backend, problem, facts = registry.backend(arch), Problem(layout=layout), ALIGNED if aligned else UNALIGNED
-    wishes = {"edges": (edges, edges, "auto")}
-    built = planner.first_built(
+def built(arch: str, problem: Problem, facts: Facts, wishes: Wishes) -> tuple[Strategy, Loop]:
+    backend = registry.backend(arch)
+    kernel = planner.first_built(
         backend, problem, facts, wishes, lambda s: planner.build_entry(backend, problem, facts, s)
     )
-    (entry,) = built.entries
-    return entry.strategy, main_loop(
-        read(built.module.binary)[next(x.function for x in entry.launches if x.function.endswith(entry.name))]
-    )
+    (entry,) = kernel.entries
+    (name,) = (each.function for each in entry.launches if each.function.endswith(entry.name))
+    return entry.strategy, main_loop(read(kernel.module.binary)[name])
+
+
+def ours(arch: str, layout: str, aligned: bool, edges: str = "auto") -> tuple[Strategy, Loop]:
+    return built(arch, Problem(layout=layout), ALIGNED if aligned else UNALIGNED, {"edges": (edges, edges, "auto")})
+
+
+def features(arch: str) -> list[str]:
+    """DPAS and other instructions, with each of FEATURES."""
+    found = (built(arch, Problem(**fields), ALIGNED, parse_wishes(wishes)) for fields, wishes in FEATURES.values())
+    return [" + ".join(loop.counts(strategy)[:2]) for strategy, loop in found]
 
 
 def peer(arch: str, layout: str, aligned: bool, strategy: Strategy) -> Peer:
@@ -101,7 +122,10 @@ def main() -> None:
                     counts = list(map("{} / {}".format, loop.counts(strategy), other.counts(strategy)))
                 tile, time = "x".join(map(str, strategy.tile)), 1 if aligned else modelled(arch, layout, strategy)
                 table.add_row(arch, layout, what, tile, "/".join(strategy.edges[:2]), *counts, f"{time:.2f}")
-    Console(width=130).print(table)
+    others = Table("arch", *FEATURES, box=None, caption="DPAS + other instructions in one step, for aligned rcr.")
+    for arch in ("xe-hpc", "xe2", "xe-hpg"):
+        others.add_row(arch, *features(arch))
+    Console(width=130).print(table, others)
 
 
 if __name__ == "__main__":

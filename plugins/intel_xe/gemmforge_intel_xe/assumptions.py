@@ -5,8 +5,11 @@ from collections.abc import Iterator
 import attrs
 
 from gemmforge.assumption import SMALL, Assumption
+from gemmforge.core.epilogue import Epilogue, compose
 from gemmforge.core.problem import Problem
+from gemmforge.core.scaling import Scaling
 from gemmforge.core.target import Target
+from gemmforge.core.types import BF16, F32, U4, U8
 
 _BLOCKS = "routes=registers,edges=block2d"
 
@@ -29,6 +32,20 @@ def assumptions(target: Target) -> Iterator[Assumption]:
         "large-file", "a thread with 256 registers ends from the last one", r"r255\b.*EOT", problem=Problem()
     )
     yield Assumption("warming", "a load without a destination does not fault", strategy="warm=yes")
+    yield Assumption(
+        "math",
+        "exp and inv are as accurate as the built-in epilogues need",
+        r"math\.exp",
+        problem=attrs.evolve(SMALL, d=F32, epilogue=Epilogue.record(compose("silu"), F32)),
+    )
+    yield Assumption(
+        "mixed-mode",
+        "a mul rounds to nearest even as it writes either half of a dword of bf",
+        r"mul .*\.1<2>:bf",
+        "scales=plain/operand/plain",
+        attrs.evolve(SMALL, b=U4, scaling=(None, Scaling((1, 32), BF16, U8))),
+        values="random",
+    )
     if target.details.wide:
         yield Assumption(
             "surfaces", "a 2D surface's pitch is less one, needs only 16 bytes, and clips its blocks", strategy=_BLOCKS

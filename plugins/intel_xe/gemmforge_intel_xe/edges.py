@@ -13,6 +13,7 @@ from gemmforge_intel_xe.chips import DEPTH
 from gemmforge_intel_xe.selector import Selector
 
 _LINE_CYCLES = 0.5  # for which one cache line of a scattered message occupies the L1 cache: an estimate
+_THREADS = 3  # that an EU needs to issue in every cycle while some wait for loads and results: another
 
 
 def _first(access: Access) -> bool:
@@ -46,8 +47,10 @@ def _expanding(access: Access) -> float:
     """The cycles that the vector units take for it in each step, beside the products."""
     if not access.expanding:
         return 0
-    chip, readers = access.target.details, access.strategy.waves[1 - "ab".index(access.name)]
-    return float(math.prod(access.shape) * readers / chip.lanes * expansion.instructions(access) / chip.eus)
+    chip, strategy = access.target.details, access.strategy
+    vectors = math.prod(access.shape) * strategy.waves[1 - "ab".index(access.name)] / chip.lanes
+    issuing = min(chip.eus, math.prod(strategy.waves) * strategy.teams / _THREADS)
+    return float(vectors * expansion.instructions(access) / issuing)
 
 
 class Block2d(EdgeStrategy):

@@ -18,7 +18,7 @@ from gemmforge.core import ir
 from gemmforge.core.codes import FORMATS, SIGN, limits, shr, times
 from gemmforge.core.edges import Access
 from gemmforge.core.expr import maximum, minimum
-from gemmforge.core.formula import Formula, apply, choose, constant, widen
+from gemmforge.core.formula import Formula, apply, constant, widen
 from gemmforge.core.lanes import pack
 from gemmforge.core.problem import K
 from gemmforge.core.spelling import spell
@@ -61,8 +61,8 @@ def instructions(access: Access) -> float:
     scale, zero = (access.scaling.scale, access.scaling.zero) if access.scaling else (None, None)
     if _in_pairs(access.dtype, access.fed, zero):
         return 2 + bool(scale) / 2
-    decoding = 2 + bool(zero and not zero.integer) if access.dtype.integer else 4 if access.dtype == E2M1 else 7
-    return decoding + bool(scale) + (access.fed == F16) + 0.75
+    decoding = 2 + bool(zero and not zero.integer) if access.dtype.integer else 4 if access.dtype == E2M1 else 6
+    return decoding + bool(scale) + 1.5 * (access.fed == F16) + 0.25
 
 
 def _in_pairs(dtype: DType, fed: DType, zero: DType | None) -> bool:
@@ -135,7 +135,10 @@ def _decoded(dtype: DType, place: int, zero: DType | None) -> Formula:
     fields = (1 << dtype.bits - 1) - 1 << form.dropped
     moved = _WORD << 32 - dtype.bits - place >> 9 + form.mantissa - dtype.bits
     value = times((moved & (SIGN | fields)).bits, 2.0 ** (127 - form.bias))
-    return choose("eq", moved & fields, fields, math.nan, value) if form.nan else value
+    if not form.nan:
+        return value
+    # Only NaN's code lies above the largest value. It alone overflows here, and infinity × 0 is NaN.
+    return apply("fma", times(value, 2.0**128 / (form.largest + 1)), 0.0, value)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from gemmforge.core.formula import Formula, apply, choose, widen
 from gemmforge.core.lanes import number_type
 from gemmforge.core.spelling import spell
 from gemmforge.core.types import F64, I32, DType
+from gemmforge.errors import Refusal
 from gemmforge_intel_xe.code import immediate
 from gemmforge_intel_xe.context import Context
 from gemmforge_intel_xe.integers import ZERO, halves, typed
@@ -69,12 +70,12 @@ class Formulas:
     def deliver(self, value: Source, target: Region) -> None:
         """Of the result that was taken last."""
         code = self.code
-        if target.type in ("bf", "hf"):
-            # Only bf may change its place in the register as it is converted, and only to be packed.
-            if target.offset % 4 if target.stride > 1 else target.type == "hf":
-                self.deliver(value, rounded := code.vector().view(target.type))
-                code.emit("mov", target.view("uw"), rounded.view("uw"))
-            elif not (target.type == "bf" and target.stride > 1 and self._retarget(value, target, ("add", "mul"))):
+        if target.type == "hf" and (target.stride == 1 or target.offset % 4):
+            # Only bf may change its place in the register as it is converted.
+            self.deliver(value, rounded := code.vector().view("hf"))
+            code.emit("mov", target.view("uw"), rounded.view("uw"))
+        elif target.type in ("bf", "hf"):
+            if not (target.type == "bf" and target.stride > 1 and self._retarget(value, target, ("add", "mul"))):
                 code.emit("mov", target, self.register(value))
         elif target.size == 1:
             code.emit("mov", target, self.register(value).view("ub"))
@@ -94,9 +95,11 @@ class Formulas:
 
     def number(self, words: Region, dtype: DType) -> Region:
         """The elements of this type at the bottom of each lane's word, in their `number_type`."""
+        target = self.context.program.target
+        if dtype == F64 and not self.context.chip.wide:
+            raise Refusal(f"{target.name} has no f64")
         if dtype.bits >= 32:
             return words.view(ELEMENTS[number_type(dtype).name])
-        target = self.context.program.target
         formula = spell(widen(Formula("lane", (), "word", I32), dtype), target.operations, target.name)
         return self.register(Formulas(self.context).value(formula, lambda _: words.view("d")))
 
@@ -191,9 +194,9 @@ class Formulas:
                 product = integers.multiply(left, right, high=False)
             return integers.combine("add", product, args[2]) if args[2:] else product
         if len(args) == 3:
-            result = code.like(args)
-            code.group([code.op("bfn", result, *map(self.register, args))._replace(function=_MASKED[name])])
-            return result
+            result, sources = code.like(args, "ud"), (self.register(each).view("ud") for each in args)
+            code.group([code.op("bfn", result, *sources)._replace(function=_MASKED[name])])
+            return result.view("d")
         opcode = "sel" if name in _TESTS else "asr" if name == "sar" else name
         return integers.combine(opcode, args[0], args[1], _TESTS.get(name, ""))
 

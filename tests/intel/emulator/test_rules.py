@@ -100,6 +100,8 @@ STATIC = [
     (XE2, "[and||add] (8) r2:f r4:f r5:f", "does not take these types"),
     (XE2, "add3 (8) r2:d r4:d r5:d r6:[b||w]", "operands of this size"),
     (XE2, "mov (1) r2:q r4.0<0;1,0>:[b||w]", "between 64 bits and bytes"),
+    (XE2, "mul (16) r2.[2||1]<2>:bf r4:f r5:f", "one offset"),
+    (HPG, "mov (8) r2.1<2>:[hf||bf] r4:f", "4 bytes apart"),
     (XE2, "mov (8) r2:[bf r4:bf||uw r4:uw]", "only beside f"),
     (HPG, "mov ([16||8]) r2:bf r4:f", "8 lanes at most"),
     (XE2, "mul (8) r2:f [r4:f r5:bf||r5:bf r4:f]", "never bf"),

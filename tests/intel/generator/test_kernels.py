@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import xe_few_rows
 import xe_main_loop
 
 import gemmforge
@@ -84,6 +85,20 @@ def test_main_loops_are_lean(arch, layout):
     assert (loop.dpas, loop.moves, loop.conflicts) == (32, 0, 0)
     assert strategy.routes == (Route.REGISTERS,) * 2
     assert loop.others <= 26
+
+
+@pytest.mark.parametrize("feature", ["pointers", "groups", "stream"])
+def test_windows_that_vary_by_tile_add_nothing_to_the_main_loop(feature):
+    fields, wishes = xe_main_loop.FEATURES[feature]
+    _, loop = xe_main_loop.built("xe2", Problem(**fields), ALIGNED, parse_wishes(wishes))
+    assert (loop.dpas, loop.moves, loop.conflicts) == (32, 0, 0)
+    assert loop.others <= 21
+
+
+@pytest.mark.parametrize(("weights", "most"), [("bf16", 24), ("u4 as f16, 128", 400)])
+def test_few_rows_take_teams_and_few_instructions(weights, most):
+    *_, teams, instructions, bound, _ = xe_few_rows.row("xe-hpc", weights, Shape(1, 8192, 8192))
+    assert int(teams) > 1 and int(instructions) <= most and float(bound) > 1
 
 
 @pytest.mark.parametrize("layout", ["rcr", "rrr"])

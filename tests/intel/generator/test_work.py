@@ -205,6 +205,15 @@ def test_weights_are_expanded_in_registers(chip, name, fed, zero, group, wishes)
     assert not any("copy" in each.function for each in chip.entry.launches)
 
 
+@on_chips("name", ("e4m3",), ("e5m2",))
+def test_expanded_weights_keep_their_nan_and_infinities(chip, name):
+    codes = numbers(256, 1, dtype="B")
+    codes[:, 0] = range(256)
+    w, wishes = Quantized(name, codes, np.ones((256, 1), BF16), block=(1, 32)), "waves=1x2,scales=plain/operand/plain"
+    result = chip(np.ones((1, 1), BF16), w.T, strategy=wishes, out_dtype="f32")
+    np.testing.assert_array_equal(result, w.dequantize().astype("f").T)
+
+
 @on_chips("wishes", ("routes=staged",), ("routes=registers",))
 def test_each_half_of_a_gate_has_its_own_scales(chip, wishes):
     w, a = weights("i4", BF16, None, 40, 64, 32), np.eye(64, dtype=BF16)[::9]

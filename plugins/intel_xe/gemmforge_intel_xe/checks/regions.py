@@ -6,6 +6,8 @@ They are the ones that Intel's compiler repairs code for (visa/HWConformity.cpp)
 from collections.abc import Iterator
 from functools import lru_cache
 
+import attrs
+
 from gemmforge_intel_xe.reader.chips import Chip
 from gemmforge_intel_xe.reader.instruction import FLOATS, Instruction, Operand
 
@@ -82,6 +84,9 @@ def _places(instruction: Instruction, destination: Operand, chip: Chip) -> Itera
     execution = max(2, *(source.size for source in sources))
     narrow = [each for each in (destination, *vectors) if each.type in ("hf", "bf") and each.stride == 1]
     packed = narrow if any(each.type == "f" for each in instruction.operands) else []
+    if destination.type == "bf" and step == 4 and destination.start % chip.grf == 2:
+        # fixBFMixedMode lets an unpacked result take either half of each lane's dword.
+        destination = attrs.evolve(destination, start=destination.start - 2)
     copy = instruction.opcode == "mov" and destination.size == sources[0].size == 1 and not instruction.saturate
     crowded = step < execution or destination.start % execution > (destination.size == 1)
     if execution > destination.size and crowded and not copy and destination not in packed:
