@@ -89,6 +89,6 @@ def spell(formula: Formula, operations: frozenset[str], target: str) -> Formula:
             return (codes.widened if node.op == "widen" else codes.narrowed)(node.args[0], node.detail).rewrite(change)
         if definition := _DEFINITIONS.get(node.name) or _DEFINITIONS.get(node.op):
             return definition(*node.args).rewrite(change)
-        raise Refusal(f"{target} cannot compute {node.op} in {node.dtype}")
+        raise Refusal(f"{target} cannot compute {node.op} in {node.dtype}: its operations lack {node.name!r}")
 
     return formula.rewrite(change)

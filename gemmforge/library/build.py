@@ -86,11 +86,11 @@ def build(arch: str, workload: Workload, settings: Settings, runner: Runner) -> 
     """Every call is served, or has a remark, which also goes to the workload's `tell`."""
     backend, kinds, causes = registry.backend(arch), dict[Call, Kind](), dict[Call, Exception]()
     weights: dict[Problem, Counter[Use]] = defaultdict(Counter)
-    completed = {call: settings.completed(call) for call in workload.calls}
+    completed = {call: settings.completed(call, backend.target) for call in workload.calls}
     for call, tally in workload.calls.items():
         try:
             kind = settings.kind(completed[call])
-            weights[kind.problem][kind.use(completed[call])] += tally.calls
+            weights[kind.problem][kind.use(completed[call])] += tally.calls * call.batch // completed[call].batch
             kinds[call] = kind
         except RequestError as error:
             causes[call] = error

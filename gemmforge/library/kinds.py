@@ -10,6 +10,7 @@ from gemmforge.core.epilogue import ACTIVATIONS, Epilogue, Input
 from gemmforge.core.problem import Batching, Problem, Shape
 from gemmforge.core.scaling import Scaling, implied
 from gemmforge.core.strategy import Wishes
+from gemmforge.core.target import Target
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.quantized.options import scalings
 from gemmforge.runtime import dense, options, stating
@@ -103,8 +104,8 @@ class Settings:
     def _words(self) -> set[str]:
         return {word.strip() for word in (self.epilogue or "").lower().split(",")} - {""}
 
-    def completed(self, call: Call) -> Call:
-        """With what the options add, and with operands of under 8 bits packed along k."""
+    def completed(self, call: Call, target: Target) -> Call:
+        """With what the options add, and without what no kernel of this target takes."""
         a, b = types.dtype(call.a), types.dtype(call.b)
         if not any(call.scaling) and min(a.bits, b.bits) <= 8:
             call = call._replace(scaling=scalings("e4m3", self.scales))
@@ -116,6 +117,8 @@ class Settings:
         if layout != call.layout:
             without = f"its layout: codes of under 8 bits are packed along k, as in {layout}"
             call = call._replace(layout=layout, strides=(), without=(*call.without, without))
+        if call.batching and "stacks" not in target.operations:
+            call = call._replace(batch=1, batching=None, without=(*call.without, "its batch: launch for each matrix"))
         if implied(call.d) and not call.output.scaling:
             call = call._replace(output=attrs.evolve(call.output, scaling=implied(call.d), computed=True))
         return call._replace(

@@ -59,9 +59,9 @@ def parts(problem: Problem) -> dict[str, Part]:
 
 
 def _scales(name: str, size: str, scaling: Scaling, written: bool) -> dict[str, Part]:
-    holds = (
-        f"one for each {' by '.join(str(side or 'all') for side in scaling.block)} of {size}, {_order(scaling.layout)}"
-    )
+    (rows, columns), (down, _, across) = scaling.block, size.split()
+    blocks = [f"{side} of {axis}" for side, axis in ((rows, down), (columns, across)) if side]
+    holds = f"one for every {' by '.join(blocks)}, {_order(scaling.layout)}" if blocks else "one element"
     return {f"{name}_{end}": Part(dtype, holds, True, written) for end, dtype in scaling.parts.items()}
 
 

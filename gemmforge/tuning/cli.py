@@ -97,20 +97,21 @@ def tune(
 
 def _problems(workload: "Workload", settings: "Settings") -> list["Problem"]:
     """Those of a library for this workload, the most work first."""
+    from gemmforge import registry
     from gemmforge.runtime import winners
     from gemmforge.workloads import Remark
 
     found = []
     for call, tally in workload.calls.items():
         try:
-            kind = settings.kind(settings.completed(call))
+            kind = settings.kind(served := settings.completed(call, registry.target(workload.defaults.arch)))
             if not winners.tunable(kind.problem):
                 raise RequestError("it has arrays of pointers, for which the planner chooses")
         except RequestError as error:
             workload.tell(Remark(*tally.first, f"{call} is not tuned: {error}"))
         else:
             work = tally.calls * call.batch * call.m * call.n * call.k
-            found.append((work, kind.use(call).problem(kind.problem)))
+            found.append((work, kind.use(served).problem(kind.problem)))
     return [problem for _, problem in sorted(found, key=lambda each: -each[0])]
 
 

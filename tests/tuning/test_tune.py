@@ -94,6 +94,13 @@ def test_a_log_is_tuned_but_for_what_is_named(rigged, cli, file):
     assert json.loads(output)["file"] == str(Path("mine.jsonl").absolute()) and not file.exists()
 
 
+def test_a_batch_is_its_matrices_on_a_target_without_stacks(rigged, cli, file):
+    Path("log.csv").write_text("m,n,k,batch\n96,96,40,3\n")
+    assert cli(*TUNE, "--from", "log.csv")[0] == 0 and chosen() == "64x64x16"
+    status, _, errors = cli("generate", "--arch", "tunechip", "--from", "log.csv")
+    assert status == 0 and "is served without its batch" in errors
+
+
 @pytest.mark.parametrize("shape", [(1, 70, 41), (70, 1, 41)])
 def test_a_vector_is_timed_as_matmul_reads_it(shape, rigged, cli):
     assert cli(*TUNE, "--shape", "x".join(map(str, shape)))[0] == 0
