@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.problem import VECTOR, Batching, Facts, Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import AUTO, Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
@@ -46,6 +46,8 @@ _COMPACT = _tilings(((1, 1), (4, 2)))
 _SKINNY = _tilings(
     ((1, 1), (1, 4), 8), ((2, 1), (1, 4), 8), ((1, 1), (1, 8), 4), ((2, 1), (1, 8), 4), ((4, 1), (1, 8), 4)
 )
+# For batches and groups of small matrices: many such workgroups share an Xe-core.
+_SMALL = _tilings(((1, 1), (1, 1)), ((2, 1), (1, 1)), ((2, 1), (2, 2)))
 _MOST_PROMOTED = 8  # atoms of a wave that has two fragments of sums
 _DEEPEST = 8  # atoms in a step of such a wave
 _UNROLL = 4  # steps
@@ -85,14 +87,20 @@ def _candidates(
         and not carried(problem)[swap]
         and (not expands or each.shape[2] * each.burst * second.bits == 8 * DEPTH)
     ]
+    free = facts.ordinary and not wishes.keys() & {"tile", "waves"}
+
+    def across(tilings: Sequence[_Tiling]) -> tuple[_Tiling, ...]:
+        """With as many columns on a chip that has half the lanes, and whole pairs of its fused threads."""
+        return tuple(x if wide else x._replace(waves=(x.waves[0], 2 * x.waves[1])) for x in tilings)
+
     for atom in atoms[:1]:
         usual = _PLAIN if atom.vector else _EXPANDING if expands else _WIDE if wide else _NARROW
-        tilings: Sequence[_Tiling] = usual if facts.ordinary else _COMPACT
+        tilings = (usual if facts.ordinary else _COMPACT) + across(_SMALL) * (free and problem.batching != Batching())
         yield from ((atom, x) for x in tilings if not promotion(problem) or x.atoms[0] * x.atoms[1] <= _MOST_PROMOTED)
-        if facts.ordinary and not promotion(problem) and not wishes.keys() & {"tile", "waves"}:
+        if free and not promotion(problem):
             # In a burst, a team takes whole cache lines of each row.
             own = next((each for each in atoms if each.burst == BURSTS[0]), atom)
-            yield from ((own, x if wide else x._replace(waves=(1, 2 * x.waves[1]))) for x in _SKINNY)
+            yield from ((own, x) for x in across(_SKINNY))
 
 
 def _unrolls(chip: Chip, problem: Problem, atom: Atom, strategy: Strategy) -> bool:

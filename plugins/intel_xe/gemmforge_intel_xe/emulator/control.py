@@ -182,10 +182,10 @@ def run(dispatch: Dispatch, memory: GlobalMemory, executed: Counter[int] | None 
     if found := findings(kernel):
         raise CheckFailed(found[0])
     dispatch.validate()
-    owners, groups = Owners(), range(math.prod(dispatch.grid))
-    batch = max(_THREADS // dispatch.threads, 1)
+    owners = Owners(memory)
+    groups, batch = owners.order(math.prod(dispatch.grid)), max(_THREADS // dispatch.threads, 1)
     with np.errstate(all="ignore"):
-        for first in groups[::batch]:
+        for first in range(0, len(groups), batch):
             _Scheduler(_program(kernel), dispatch.start(groups[first : first + batch], memory, owners), executed).run()
     if clash := owners.clash():
         raise kernel.finding(*clash)

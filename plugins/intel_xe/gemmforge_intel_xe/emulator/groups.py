@@ -18,8 +18,8 @@ READS, WRITES = 0, 1
 
 
 class Groups:
-    def __init__(self, first: int, count: int, threads: int, size: int) -> None:
-        self.first, self.threads = first, threads
+    def __init__(self, numbers: Array, threads: int, size: int) -> None:
+        self.numbers, self.threads, count = numbers, threads, len(numbers)
         self._count, self._size, self._clock = count, size, 0
         self.signals, self.waits = np.zeros((2, count * threads), np.int32)
         self._barrier = np.zeros(count * threads, np.int32)

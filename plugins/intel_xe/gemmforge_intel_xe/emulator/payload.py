@@ -78,7 +78,7 @@ class Dispatch:
             ids[:, axis, :simd] = items // math.prod(self.group[:axis]) % self.group[axis]
         return ids.view(np.uint8).reshape(self.threads, -1)[:, :size]
 
-    def start(self, groups: range, memory: GlobalMemory, owners: Owners) -> dict[int, Bunch]:
+    def start(self, groups: Array, memory: GlobalMemory, owners: Owners) -> dict[int, Bunch]:
         """The threads of these workgroups, by their entry point.
 
         A driver lets the hardware make the local ids, and skips their load, for some launches only. Here workgroups
@@ -87,7 +87,7 @@ class Dispatch:
         kernel, threads, grf = self.kernel, self.threads, self.kernel.chip.grf
         cross, local, inline = self.cross_thread(), self.local_ids(), kernel.stated("inline_data_payload_size")
         ids = np.arange(len(groups) * threads)
-        group, thread = ids // threads + groups.start, ids % threads
+        group, thread = groups[ids // threads], ids % threads
         # Rows an odd number of cache lines apart keep one register of all threads out of a single cache set.
         registers = _poisoned(len(ids), FILES["r"] + kernel.stated("grf_count") * grf + 64)
         registers[:, FILES["cr"] :][:, :16] = 0
@@ -104,7 +104,7 @@ class Dispatch:
         simd, channels = kernel.stated("simd_size"), np.arange(32)
         present = (channels < simd) & (thread[:, None] * simd + channels < math.prod(self.group))
         block = np.concatenate([cross[inline:], local.ravel(), _poisoned(64)])
-        shared = Groups(groups.start, len(groups), threads, kernel.stated("slm_size"))
+        shared = Groups(groups, threads, kernel.stated("slm_size"))
         world = World(memory, owners, shared, block, _BASE, header.copy())
         everyone = Bunch(world, ids, registers, np.where(present, RUNNING, ABSENT).astype(np.int32))
         if generated.all() or not generated.any():

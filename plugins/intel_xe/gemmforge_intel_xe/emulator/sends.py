@@ -7,7 +7,7 @@ import numpy as np
 from gemmforge.errors import CheckFailed
 from gemmforge_intel_xe.emulator import surfaces
 from gemmforge_intel_xe.emulator.groups import READS, WRITES
-from gemmforge_intel_xe.emulator.threads import POISON, Array, Bunch, Step, store
+from gemmforge_intel_xe.emulator.threads import POISON, Array, Bunch, Step, store, workgroups
 from gemmforge_intel_xe.reader.chips import Chip
 from gemmforge_intel_xe.reader.instruction import Instruction
 from gemmforge_intel_xe.reader.messages import Message
@@ -62,7 +62,9 @@ def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
         used = addresses if enabled is None else addresses[enabled]
         if alignment > 1 and np.bitwise_or.reduce(used, axis=None) % alignment:
             raise CheckFailed(f"an address is not a multiple of {alignment}")
+        senders = workgroups(bunch, addresses.shape)[... if enabled is None else enabled]
         if message.is_atomic:
+            world.owners.atomic(used.ravel(), senders.ravel(), bunch.at)
             data = places(bunch)[..., 0]
             _update(bunch, message, used.ravel(), (data if enabled is None else data[enabled]).ravel())
             return
@@ -76,8 +78,10 @@ def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
         if message.target == "slm":
             data = world.groups.memory.read(world.groups.access(bunch.ids, READS, token), addresses, width, enabled)
             data = data if enabled is None else data[enabled]
+        elif message.target == "arguments":
+            data = _arguments(bunch, used, width)
         else:
-            data = _arguments(bunch, used, width) if message.target == "arguments" else world.memory.gather(used, width)
+            data = world.owners.load(used, width, senders, bunch.at)
         if message.transposed and width < registers * chip.grf:
             rest = bunch.bytes(start + width, registers * chip.grf - width).view(np.uint16)
             rest[slice(None) if enabled is None else enabled[:, 0]] = POISON

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from gemmforge.errors import CheckFailed
-from gemmforge_intel_xe.emulator.threads import Array, Bunch, Step, store
+from gemmforge_intel_xe.emulator.threads import Array, Bunch, Step, store, workgroups
 from gemmforge_intel_xe.reader.chips import Chip
 from gemmforge_intel_xe.reader.instruction import Instruction
 from gemmforge_intel_xe.reader.messages import Message
@@ -92,7 +92,8 @@ def prepare(instruction: Instruction, message: Message, chip: Chip) -> Step:
             data.view(kind)[:, order] = bunch.bytes(source.start, len(order) * message.element)[rows].view(kind)
             store(bunch if enabled is None else bunch.part(enabled[:, 0]), addresses, pieces, inside)
         else:
-            pieces[inside] = bunch.world.memory.gather(addresses[inside], piece)
+            senders = workgroups(bunch, inside.shape, rows)[inside]
+            pieces[inside] = bunch.world.owners.load(addresses[inside], piece, senders, bunch.at)
             bunch.bytes(destination.start, len(order) * message.element).view(kind)[rows] = data.view(kind).take(
                 order, 1
             )

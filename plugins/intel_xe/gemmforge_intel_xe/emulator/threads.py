@@ -95,6 +95,14 @@ class Bunch:
 Step = Callable[[Bunch], None]
 
 
+def workgroups(bunch: Bunch, shape: tuple[int, ...], rows: Array | slice = slice(None)) -> Array:
+    """For each element of an array with a row for each of these threads."""
+    groups = bunch.world.groups
+    return np.broadcast_to(
+        groups.numbers[bunch.ids[rows] // groups.threads].reshape(-1, *[1] * (len(shape) - 1)), shape
+    )
+
+
 def store(bunch: Bunch, addresses: Array, data: Array, enabled: Array | None) -> None:
     """Writes global memory, and logs who did. `addresses` has a row for each thread, and `data` one more axis."""
     ids, groups = (
@@ -107,4 +115,4 @@ def store(bunch: Bunch, addresses: Array, data: Array, enabled: Array | None) ->
         group, thread = np.divmod(ids.ravel(), groups.threads)
         bunch.world.memory.scatter(addresses, data)
         width, barriers = data.nbytes // addresses.size, int(groups.waits[bunch.ids[0]])
-        bunch.world.owners.record(addresses.ravel(), width, group + groups.first, thread, barriers, bunch.at)
+        bunch.world.owners.record(addresses.ravel(), width, groups.numbers[group], thread, barriers, bunch.at)
