@@ -7,7 +7,7 @@ from collections.abc import Callable
 import attrs
 
 from gemmforge.core import batching, codes, ir, matrices, piles, rounding
-from gemmforge.core.expr import Expr, Integer, bounded, equal, minimum, wrap
+from gemmforge.core.expr import Expr, Integer, bounded, equal, minimum, opaque, wrap
 from gemmforge.core.formula import Formula, apply, integer, widen
 from gemmforge.core.lanes import number_type
 from gemmforge.core.problem import K, M, N
@@ -48,6 +48,8 @@ def travelling(state: State, name: str) -> ir.Scales | None:
 def _spread(matrix: ir.Matrix, axis: int, k: Integer) -> ir.Matrix:
     """Its column for `k`, with D's extents and its rows along one of D's axes."""
     side = matrix.block[0]
+    if not matrix.contiguous:  # or each block of a step would keep its own multiple of the pitch, outside the loop
+        k = opaque(wrap(k) // max(matrix.block[1], 1)) * matrix.block[1]
     return attrs.evolve(
         matrix,
         address=matrix.address + matrix.locate(0, k),

@@ -9,6 +9,7 @@ from gemmforge.core.types import E5M2, F16, DType
 from gemmforge.errors import Refusal
 
 MAX_TILE = 1024
+MAX_PROMOTIONS = 4  # in one step: each has code of its own, which keeps its scales' addresses in registers
 
 
 def takes(atom: Atom, problem: Problem, swap: bool) -> bool:
@@ -81,6 +82,8 @@ def check_promotion(target: Target, problem: Problem, strategy: Strategy) -> Non
         return
     if max(period, depth) % min(period, depth) or period % granule:
         raise Refusal(f"steps of {depth} and atoms of {granule} do not fit blocks of {period} along k")
+    if depth > MAX_PROMOTIONS * period:
+        raise Refusal(f"a step of {depth} along k has more than {MAX_PROMOTIONS} blocks of {period}")
     if strategy.teams > 1 or (problem.accumulate.integer and (strategy.split != 1 or strategy.stream)):
         raise Refusal("sums that are scaled block by block stay in one team, and integer ones in one workgroup")
 
