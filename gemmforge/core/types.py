@@ -102,11 +102,11 @@ TYPES = (F64, F32, TF32, F16, BF16, *FP8, E2M3, E3M2, E2M1, E8M0, I32, I8, U8, I
 MX = {"mxfp4": E2M1, "mxfp6": E2M3, "mxfp8": E4M3} | {
     f"mxfp{each.bits}_{each}": each for each in (E2M3, E3M2, E4M3, E5M2)
 }
-# The subnormals of e5m2 are subnormal in f16 too, and some matrix units flush those.
+# The subnormals of e5m2 are subnormal in f16 too, which `Atom.flushes` is for.
 _NEXT_WIDER = {
     **dict.fromkeys((I8, U8), (I32, BF16, F16)),
-    **dict.fromkeys((E4M3, E4M3FNUZ), (BF16, F16)),
-    **dict.fromkeys((E5M2, E5M2FNUZ), (BF16,)),
+    **dict.fromkeys((E4M3, E4M3FNUZ, E5M2), (BF16, F16)),
+    E5M2FNUZ: (BF16,),
     **dict.fromkeys((BF16, F16, TF32), (F32,)),
     **dict.fromkeys((F64, C64), (C128,)),
     **dict.fromkeys((E2M3, E3M2), (E4M3, E4M3FNUZ)),
