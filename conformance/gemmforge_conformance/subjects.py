@@ -92,9 +92,10 @@ def build(subject: Subject, backend: Backend, units: int) -> Kernel:
                 sizes = (size + -size % step for size, step in zip(problem.shape, usual.tile, strict=True))
                 problem = attrs.evolve(problem, shape=Shape(*sizes))
         ranking = planner.rank(backend, problem, facts, filled, units)
-        for candidate in itertools.islice(ranking, _BUILDS if wishes else planner.MAX_ATTEMPTS):
+        others = wishes and len(subject.rows) * len(subject.wishes) > 1
+        for strategy in itertools.islice(planner.attempts(x for x, _ in ranking), _BUILDS if others else None):
             try:
-                return dispatch.entry_kernel(backend, problem, facts, candidate.strategy)
+                return dispatch.entry_kernel(backend, problem, facts, strategy)
             except Refusal as refusal:
                 reasons.append(str(refusal))
         unranked += ranking.refusals.values()
@@ -155,11 +156,19 @@ def _peers(target: Target) -> list[Target]:
 
 
 def _sample(target: Target, seed: int) -> list[Atom]:
-    """The rows that no later target has, and of matrix ones that differ only in their width, one."""
+    """The rows that no later target has, and of matrix ones that differ only in their width, one.
+
+    Of scaled ones, which take any pair of types, one for each type that comes first.
+    """
     known = {(atom.name, atom.types) for each in _peers(target) for atom in each.atoms}
     atoms = [atom for atom in target.atoms if (atom.name, atom.types) not in known] or [*target.atoms[:1]]
     shuffled = random.Random(seed).sample(atoms, len(atoms))
-    return list({a.name if a.vector else (a.types, a.shape[0], a.shape[2], a.burst): a for a in shuffled}.values())
+
+    def likeness(atom: Atom) -> Any:
+        types = atom.types[0] if atom.scale_block else atom.types
+        return atom.name if atom.vector else (types, atom.shape[0], atom.shape[2], atom.burst)
+
+    return list({likeness(atom): atom for atom in shuffled}.values())
 
 
 def _blended(blend: Blend, long: bool, turn: int = 0) -> Subject:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from gemmforge import registry, verify
 from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.types import BF16, F32
 from gemmforge_amd_common import assembler
+from gemmforge_conformance.blends import Blend
 
 SMALL = Problem(c=F32, bias=BF16, shape=Shape(37, 21, 75))
 
@@ -65,6 +67,18 @@ def radeon(library):
     runtime = start(library, "gfx1201")
     assert registry.devices()[0].count("hip:0") == 1  # though two plugins list the family
     verify.check(verify.Case(SMALL, SMALL.shape, beta=0.25), registry.device("hip:0"), gemmforge.matmul)
+    finish(runtime)
+
+
+def experts(library):
+    """Both the pass that quantizes and the kernel of many launches are checked before their first use."""
+    runtime = start(library, "gfx950")
+    device, x = registry.device("hip:0"), np.arange(96, dtype=np.float32).reshape(3, 32)
+    assert np.array_equal(gemmforge.quantize(x, "mxfp4", device=device).data, gemmforge.quantize(x, "mxfp4").data)
+    assert len(runtime.launches) > 1
+    case = verify.Case(Blend("bf16", "routed", "mxfp8.mxfp4", "gated", "mxfp4").problem, (19, 32, 64)).tempered()
+    verify.check(case, device, gemmforge.matmul)
+    assert Counter(runtime.launches)[runtime.launches[-1]] >= 9
     finish(runtime)
 
 

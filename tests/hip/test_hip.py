@@ -30,7 +30,7 @@ def library(tmp_path_factory):
     return build(HERE / "standin.c", tmp_path_factory.mktemp("site") / "torch" / "lib" / "libamdhip64.so")
 
 
-@pytest.mark.parametrize("scenario", ["session", "radeon", "failing_chip", "no_gpu"])
+@pytest.mark.parametrize("scenario", ["session", "radeon", "experts", "failing_chip", "no_gpu"])
 def test_scenario(scenario, library, tmp_path):
     (tmp_path / "rocm" / "lib").mkdir(parents=True)
     shutil.copy(library, tmp_path / "rocm" / "lib")  # a second runtime, whose null handler ends whoever calls it
