@@ -86,8 +86,8 @@ class CostModel:
         multiply, latency = f["multiply"] / spread, f["latency"] / crowd
         step = _overlapped(multiply, f["shared"], latency, copies / costs.cache)
         step = step + f["step"] / spread + copies * costs.copy_energy
-        item = steps * step + f["tile"] / spread
-        unthrottled = rounds * np.maximum(item, f["waits"] / crowd - store) + (1 + (rounds - 1) * f["exposed"]) * store
+        item = np.maximum(steps * step + f["tile"] / spread, (f["waits"] + (steps - 1) * f["stalls"] + step) / crowd)
+        unthrottled = rounds * item + (1 + (rounds - 1) * f["exposed"]) * store
         loop = unthrottled * (1 - costs.throttle * (1 - busy * multiply / step))
         a, b, d = (
             sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8 * stacked[name]
@@ -148,7 +148,10 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
     ring = sum(size for size, route in zip(tile_bytes, strategy.routes, strict=True) if route != Route.REGISTERS)
     fitting = min(WAVES_PER_UNIT * costs.matrix_units // waves, target.shared_bytes // max(ring * strategy.stages, 1))
     # An item waits to learn where its matrices are, and for its first tiles unless a producer has run ahead.
-    trips = (problem.batching.groups or problem.batching.pointers) + (strategy.lowering == Lowering.SKEWED)
+    # Too few waves for the matrix units have too little work to cover their later loads either.
+    skewed = strategy.lowering == Lowering.SKEWED
+    trips = (problem.batching.groups or problem.batching.pointers) + skewed
+    stalls = (skewed and waves < costs.matrix_units) / max(strategy.prefetch, *strategy.lookahead, 1)
     features = {
         "span_m": m * steps[0] * cluster[0],
         "span_n": n * steps[1] * cluster[1] // (1 + paired),
@@ -158,6 +161,7 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "crowd": strategy.resident or max(fitting, 1),
         "spread": max(costs.matrix_units / waves, 1),
         "waits": trips * TRIP,
+        "stalls": stalls * TRIP,
         "depth": depth,
         "split": strategy.split,
         "stream": strategy.stream,

@@ -150,7 +150,7 @@ def test_k_is_split_when_its_rows_are_too_far_apart_to_be_ordinary():
     assert evaluate(entry.condition, call) and evaluate(programs[0].grid, call) == TARGET.units
 
 
-@pytest.mark.parametrize("arch", ["gfx1201", "sm90"])
+@pytest.mark.parametrize("arch", ["gfx1201", "xe-hpg", "sm90"])
 def test_a_batch_of_tiny_matrices_needs_no_workspace(arch):
     entry, _, call = best(registry.backend(arch), Problem(shape=Shape(3, 3, 3), batching=Batching(1), count=10**7))
     assert evaluate(entry.workspace, call) == 0
