@@ -114,7 +114,7 @@ class Blend(NamedTuple):
         if "atomic" in self.sharing:  # parts are added to an f32 result, and nothing follows
             found = found._replace(epilogue="addends" if self.epilogue != "none" else "none", output="usual")
             found = found._replace(work="groups") if self.work == "routed" else found
-        if self.output == "sums" and (self.epilogue == "gated" or self.work == "routed"):
+        if self.output == "sums" and self.epilogue == "gated":
             found = found._replace(output="usual")
         if self.work in ("lower", "upper") and found.output in _MEASURED:
             found = found._replace(output="i8")

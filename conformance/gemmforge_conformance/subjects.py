@@ -30,7 +30,7 @@ _OFFERED_IN_FULL = ("tile", "stages", "subtile", "waves")
 _LEAST_CODE: Wishes = {"remainders": (Mode.GENERAL,) * 3, "unroll": 0, "resident": 0}
 _IN_TURN = ("edges", "k-tail", "nan-leak", "rounding", "alignment", "replays", "beta-zero")
 _ROWS = 16  # that are tried for a choice which a target need not serve
-_EARLY = 6  # rows that an edge strategy is offered before scaled ones, which may be all that it serves
+_EARLY = 3  # rows that an edge strategy is offered before scaled ones, which may be all that it serves
 _BUILDS = 3  # candidates that are built for one wish and row, and refused, before the next is tried
 
 

@@ -84,7 +84,7 @@ class Geometry(NamedTuple):
             needs = f"{(*self.groups, n)}: one element for each column of b"
             raise RequestError(f"bias has shape {views['bias'].shape}, and needs {needs}")
         batch_b = self.groups or self.batch
-        exact = {"a_total": (*self.batch, *self.varying("m")[: not self.vector_a]), "b_total": (*batch_b, n)}
+        exact = {"a_total": (*self.batch, *views["a"].shape[-2:-1]), "b_total": (*batch_b, n)}
         for name, view in views.items():
             if name in exact and view.shape != exact[name]:
                 raise RequestError(f"{shown(name)} has shape {view.shape}, and needs {exact[name]}")

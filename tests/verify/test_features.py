@@ -2,6 +2,7 @@
 
 import math
 
+import attrs
 import numpy as np
 import pytest
 
@@ -122,6 +123,8 @@ def test_a_right_call_passes_and_a_slightly_wrong_one_does_not(fault):
         check(case, DEVICE, multiply)
 
 
-def test_the_scales_of_a_scattered_result_go_with_its_own_rows():
-    problem = Blend("bf16", work="routed", output="i8").problem
+@pytest.mark.parametrize("output", ["i8", "sums"])
+def test_routed_results_have_scales_by_their_own_rows_and_sums_by_those_of_a(output):
+    problem = Blend("bf16", work="routed", output=output).problem
+    problem = attrs.evolve(problem, batching=attrs.evolve(problem.batching, scatter=output == "i8"))
     check(Case(problem, (9, 5, 24)).tempered(), DEVICE, gemmforge.matmul)
