@@ -4,8 +4,8 @@ import attrs
 
 from gemmforge.core import batching, ir, matrices
 from gemmforge.core.edges import Access, Adapter, Overhead
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, round_up, select, wrap
-from gemmforge.core.problem import LINE, MAX_ADDRESS, VECTOR
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, select, wrap
+from gemmforge.core.problem import MAX_ADDRESS, VECTOR
 from gemmforge.core.scaling import promotion
 from gemmforge.core.splitting import reduces
 from gemmforge.core.state import State
@@ -34,7 +34,7 @@ class Realign(Adapter):
         return attrs.evolve(access, alignment=VECTOR, scratch=True)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        return _copied(state, matrix, _padded(state, matrix, matrix.contiguous), wrap(1))
+        return _copied(state, matrix, _padded(matrix, matrix.contiguous), wrap(1))
 
 
 class ShiftPointer(Adapter):
@@ -73,9 +73,7 @@ class ShiftPointer(Adapter):
         return attrs.evolve(matrix, alignment=matrix.dtype.size, pull=pull if width > 1 else None)
 
 
-def _padded(state: State, matrix: ir.Matrix, axis: int) -> Expr:
-    if state.problem.plain:  # as in the kernels that were measured
-        return argument(round_up(maximum(matrix.extents[axis], 1), matrix.dtype.aligned(LINE)))
+def _padded(matrix: ir.Matrix, axis: int) -> Expr:
     return argument(matrices.copy_pitch(matrix.dtype, matrix.extents[axis], VECTOR))
 
 
@@ -139,7 +137,7 @@ class Transpose(Realign):
         return attrs.evolve(super().adapt(access), problem=attrs.evolve(access.problem, layout=layout))
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        return _copied(state, matrix, _padded(state, matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
+        return _copied(state, matrix, _padded(matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
 
 
 class Interleave(Adapter):
