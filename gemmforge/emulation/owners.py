@@ -25,8 +25,8 @@ class Owners:
     even if both store one value. No workgroup may read or update what another stores, or read what atomics update.
     """
 
-    def __init__(self, memory: GlobalMemory | None = None) -> None:
-        self._memory = memory or GlobalMemory()
+    def __init__(self, memory: GlobalMemory) -> None:
+        self._memory = memory
         self._stores: list[Integers] = []
         self._loads: list[Integers] = []
         self._atomics: list[Integers] = []

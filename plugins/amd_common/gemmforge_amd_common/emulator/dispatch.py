@@ -220,7 +220,9 @@ def first_workgroup(
     waves = -(-prod(block) // chip.lanes)
     agents = waves * len(queues_into_lds(chip))
     arrivals, published = np.zeros((1, waves), np.int32), np.zeros((2, 1, agents), np.int32)
-    residents = Residents(chip, memory, Owners(), SharedMemory(1, 0, agents), np.arange(1), arrivals, published, None)
+    residents = Residents(
+        chip, memory, Owners(memory), SharedMemory(1, 0, agents), np.arange(1), arrivals, published, None
+    )
     return _start(program, descriptor, residents, (1, 1, 1), block, arguments)
 
 
