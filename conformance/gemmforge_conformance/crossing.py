@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from gemmforge.core.problem import NOTHING, VECTOR, Facts, Problem, Shape
-from gemmforge.core.scaling import MX_SCALING
+from gemmforge.core.scaling import Scaling
 from gemmforge.core.target import Target
 from gemmforge.core.types import BF16, F16, F32, I32, DType
 
@@ -47,7 +47,7 @@ class Row(NamedTuple):
     alignment: str
     addends: str
     shape: str
-    scaled: bool = False  # as the MX formats are
+    scaling: tuple[Scaling | None, Scaling | None] = (None, None)
 
     @property
     def problem(self) -> Problem:
@@ -60,7 +60,7 @@ class Row(NamedTuple):
         )
         conjugate = ("", "a", "ab")[self.result] if self.layout[2] == "r" else ("b", "ab", "")[self.result]
         problem = Problem(a, b, d, c, bias, sums, layout, SHAPES[self.shape], conjugate * sums.complex)
-        return attrs.evolve(problem, scaling=(MX_SCALING, MX_SCALING)) if self.scaled else problem
+        return attrs.evolve(problem, scaling=self.scaling)
 
     @property
     def facts(self) -> Facts:

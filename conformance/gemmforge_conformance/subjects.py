@@ -13,6 +13,7 @@ from gemmforge import registry
 from gemmforge.core import planner
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.problem import Shape
+from gemmforge.core.scaling import MX_SCALING, Scaling
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.device import Device
@@ -144,7 +145,9 @@ def probe(backend: Backend, atom: Atom, rows: Sequence[Row], scaled: bool = Fals
     wishes: list[Wishes] = [{"atom": atom.name, **more} for more in (_LEAST_CODE, {})]
     wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
     wishes = [{**each, "scales": ("operand", "operand", "plain")} for each in wishes] if scaled else wishes
-    tried = [row._replace(inputs=atom.types, result=0, scaled=scaled) for row in (usual, *rows[:8])]
+    blocks = Scaling((1, atom.scale_block)), Scaling((128, atom.scale_block))  # a float one wants a side to share
+    scaling = (None, None) if not scaled else blocks if atom.float_scales else (MX_SCALING, MX_SCALING)
+    tried = [row._replace(inputs=atom.types, result=0, scaling=scaling) for row in (usual, *rows[:8])]
     kinds = ("lanes", "extremes", "codes", "checkers")
     return Subject(f"atom={atom.name}" + "-scaled" * scaled, tried, wishes, True, only=kinds)
 

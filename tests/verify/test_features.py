@@ -128,3 +128,12 @@ def test_routed_results_have_scales_by_their_own_rows_and_sums_by_those_of_a(out
     problem = Blend("bf16", work="routed", output=output).problem
     problem = attrs.evolve(problem, batching=attrs.evolve(problem.batching, scatter=output == "i8"))
     check(Case(problem, (9, 5, 24)).tempered(), DEVICE, gemmforge.matmul)
+
+
+def test_a_guard_of_many_conditions_keeps_its_first_so_a_stray_row_writes_no_scale():
+    """AMD's selector keeps few masks, and has to hold one while it works out the next."""
+    check(
+        Case(Blend("bf16", "routed", "mxfp8.mxfp4", "gated", "u4.blocks").problem, (35, 128, 24)),
+        DEVICE,
+        gemmforge.matmul,
+    )

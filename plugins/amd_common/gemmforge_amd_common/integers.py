@@ -55,6 +55,7 @@ class Integers:
         self.kernargs = Kernargs(self.code)
         self.variables: dict[str, Register] = {}
         self._masks: dict[Any, Register] = {}  # the most recently used last
+        self._waiting: list[list[Register]] = []  # masks that an instruction will read once it has its other sources
         self._masks_in: list[Any] | None = None
 
     def assign(self, variable: Expr, value: Integer) -> None:
@@ -132,10 +133,17 @@ class Integers:
             self._masks_in, self._masks = self.values.code, {}
         masks = self._masks
         if key not in masks:
-            operands = sources()
-            masks[key] = self.code.mask() if len(masks) < _MASKS else masks.pop(next(iter(masks)))
+            self._waiting.append([])
+            try:
+                operands = sources()
+            finally:
+                self._waiting.pop()
+            spare = [each for each in masks if not any(masks[each] is held for x in self._waiting for held in x)]
+            masks[key] = masks.pop(spare[0]) if spare and len(masks) >= _MASKS else self.code.mask()
             self.code.emit(name, masks[key], *operands)
         masks[key] = masks.pop(key)
+        if self._waiting:
+            self._waiting[-1].append(masks[key])
         return masks[key]
 
     def _comparison(self, condition: Expr) -> tuple[str, Source, Source]:
