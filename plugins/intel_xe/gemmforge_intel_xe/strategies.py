@@ -12,7 +12,7 @@ from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import AUTO, Mode, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.tiling import takes
-from gemmforge_intel_xe.chips import BURSTS, DEPTH, ROWS, Chip
+from gemmforge_intel_xe.chips import BURSTS, DEPTH, ROWS, Chip, opcode
 
 
 class _Tiling(NamedTuple):
@@ -84,6 +84,7 @@ def _candidates(
         for each in target.atoms
         if each.types[:2] == (first, first if expands else second)
         and takes(each, problem, swap)
+        and not (opcode(each) == "dpasw" and wishes.get("waves", (0, 0))[not swap] % 2)
         and not carried(problem)[swap]
         and (not expands or each.shape[2] * each.burst * second.bits == 8 * DEPTH)
     ]

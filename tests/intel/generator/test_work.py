@@ -152,7 +152,9 @@ def test_triangles(chip, side):
     np.testing.assert_array_equal(result, (np.tril if side == "lower" else np.triu)(wide(a) @ wide(a).T))
 
 
-@on_chips("wishes gate", (f"{SMALL},routes=staged", "halves"), (BLOCKS, "halves"), (BLOCKS, "interleaved"))
+@on_chips(
+    "wishes gate", ("tile=16x64x32,waves=2x2,routes=staged", "halves"), (BLOCKS, "halves"), (BLOCKS, "interleaved")
+)
 def test_gated_pairs_take_one_launch(chip, wishes, gate):
     a, b, bias = numbers(19, 70), numbers(80, 70).T, numbers(80)
     result = chip(a, b, bias=bias, activation="silu", gate=gate, strategy=wishes, out_dtype="f32")
