@@ -145,7 +145,7 @@ def probe(backend: Backend, atom: Atom, rows: Sequence[Row], scaled: bool = Fals
     wishes: list[Wishes] = [{"atom": atom.name, **more} for more in (_LEAST_CODE, {})]
     wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
     wishes = [{**each, "scales": ("operand", "operand", "plain")} for each in wishes] if scaled else wishes
-    blocks = Scaling((1, atom.scale_block)), Scaling((128, atom.scale_block))  # a float one wants a side to share
+    blocks = Scaling((128, atom.scale_block)), Scaling((1, atom.scale_block))  # the first factor shares f32 scales
     scaling = (None, None) if not scaled else blocks if atom.float_scales else (MX_SCALING, MX_SCALING)
     tried = [row._replace(inputs=atom.types, result=0, scaling=scaling) for row in (usual, *rows[:8])]
     kinds = ("lanes", "extremes", "codes", "checkers")

@@ -133,7 +133,7 @@ def test_routed_results_have_scales_by_their_own_rows_and_sums_by_those_of_a(out
 def test_a_guard_of_many_conditions_keeps_its_first_so_a_stray_row_writes_no_scale():
     """AMD's selector keeps few masks, and has to hold one while it works out the next."""
     check(
-        Case(Blend("bf16", "routed", "mxfp8.mxfp4", "gated", "u4.blocks").problem, (35, 128, 24)),
+        Case(Blend("bf16", "routed", "mxfp8.mxfp4", "gated", "u4.blocks").problem, (35, 128, 139)),
         DEVICE,
         gemmforge.matmul,
     )

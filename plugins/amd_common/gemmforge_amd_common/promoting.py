@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import attrs
+
 from gemmforge.machine.program import Instruction, Pipe, Register
 from gemmforge_amd_common.code import Source
 from gemmforge_amd_common.context import Context
@@ -29,7 +31,7 @@ class Term(NamedTuple):
 def add_scaled(context: Context, terms: Iterable[Term], burst: Sequence[Step], pipe: Pipe) -> None:
     code, scales = context.code, dict[tuple[Register, ...], Source]()
     waiting: deque[tuple[Register, Register, Source]] = deque()
-    size = len(burst[0].total)
+    size, pipe = len(burst[0].total), attrs.evolve(pipe, early_write=True)  # a new sum may not lie on a spent factor
     passing = context.remembered("passing sums", lambda: deque(code.vgpr(size) for _ in range(_LAG + 2)))
 
     def add(total: Register, partial: Register, scale: Source) -> None:
