@@ -82,7 +82,10 @@ def _results(
 ) -> Iterator[tuple[Run, Sequence[Number]]]:
     """Each run, and its results ready to be packed."""
     context, window = numbers.context, op.window
-    inputs = {matrix: _Input(context, matrix, window, reach_of, widest) for matrix in op.formula.leaves("load")}
+    inputs: dict[ir.Matrix, _Input] = {}
+    for matrix in op.formula.leaves("load"):  # each name has one descriptor, and a gate reads two halves of an array
+        name = matrix.name + "'" * sum(each.name == matrix.name for each in inputs)
+        inputs[matrix] = _Input(context, attrs.evolve(matrix, name=name), window, reach_of, widest)
 
     def leaves(run: Run, node: Formula) -> list[Number]:
         if node.op in ("accumulator", "element"):
