@@ -36,7 +36,7 @@ def _of_floats(op: str, on_arrays: Callable[[Any], Any]) -> Callable[[Any], Any]
     def function(x: Any) -> Any:
         if _torch(x):
             return x.round() if op == "rint" else getattr(x, op)()
-        return formula.apply(op, x.real) if _recording(x) else on_arrays(x)
+        return formula.apply(op, x.real) if _recording(x) else np.asanyarray(on_arrays(x))[()]
 
     return function
 
@@ -75,7 +75,7 @@ def where(condition: Any, then: Any, otherwise: Any) -> Any:
     if torch := _torch(condition):
         return torch.where(condition.bool(), then, otherwise)
     chosen = _recording(then, otherwise) or _torch(then, otherwise)
-    return (then if condition else otherwise) if chosen else np.where(condition, then, otherwise)
+    return (then if condition else otherwise) if chosen else np.where(condition, then, otherwise)[()]
 
 
 def clip(x: Any, lowest: Any = None, highest: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """What follows the product: a function over `gemmforge.math`, recorded as data that keys caches and fills manifests."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Literal
 
 import attrs
@@ -62,11 +63,12 @@ class Epilogue:
         if len(inputs) > MAX_INPUTS:
             raise RequestError(f"an epilogue takes at most {MAX_INPUTS} inputs, not {len(inputs)}")
         arguments = [Formula("argument", (), number, scale) for number in range(1 + gated + len(inputs))]
-        recording = RECORDING.set(True)
+        recording = RECORDING.set(scale)
         try:
             result = function(*arguments)
-            if not isinstance(result, Formula | int | float):
+            if not isinstance(result, Formula | Real):
                 raise TypeError(f"it returns a {type(result).__name__}, not one value")
+            result = alike(result, arguments[0])[0]
         except (TypeError, AttributeError) as error:
             raise RequestError(
                 f"the epilogue cannot be recorded: {error}. It is called with {len(arguments)} value(s), and may use "
@@ -74,7 +76,6 @@ class Epilogue:
             ) from error
         finally:
             RECORDING.reset(recording)
-        result = alike(result, arguments[0])[0]
         if result.dtype.integer < scale.integer:
             raise RequestError(
                 "the epilogue computes with floats, and the result is i32: set out_dtype to a float type"

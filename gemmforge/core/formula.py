@@ -16,7 +16,7 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 | operation | does |
 |---|---|
 | add, mul, fma | fma is x × y + z, rounded once or twice |
-| select | of (x, y, p, q): p if x `detail` y, which is lt, le or eq, and else q, so q for a NaN. x may have another type |
+| select | of (x, y, p, q): p if x `detail` y, which is lt, le or eq, and else q, so q for a NaN. x may be of any type |
 | rcp, exp2, log2, sqrt | within 2 units in the last place (log2 near 1: within 2⁻²²); subnormals may count as zero |
 | and, or, xor, shl, shr, sar | shifts are by 0 to 31; shr brings in zeros, sar the sign |
 | convert | from its argument's type; to i32 it rounds to nearest even, saturates, and gives 0 for NaN |
@@ -30,6 +30,7 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -44,7 +45,9 @@ from gemmforge.core.types import F32, I32, DType
 
 Value = TypeVar("Value")
 _NODES: WeakValueDictionary[tuple[Any, ...], Formula] = WeakValueDictionary()
-RECORDING = ContextVar("recording", default=False)  # a user's function is running, whose == compares values
+# While a user's function runs, the type that it computes in. Operators then follow numpy's rules, or refuse.
+RECORDING: ContextVar[DType | None] = ContextVar("recording", default=None)
+_BITWISE = ("and", "or", "xor", "shl", "shr", "sar")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Number], Formula]:
@@ -52,7 +55,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Formula, Number], F
 
 
 class Formula:
-    """Python's operators build these, and convert as C does. A comparison is an i32, 0 or 1, but see RECORDING for ==."""
+    """Python's operators build these, and convert as C does. A comparison is an i32, 0 or 1, but see RECORDING."""
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "op")
     __array_ufunc__ = None
@@ -78,7 +81,9 @@ class Formula:
         return np.frombuffer(self.detail.to_bytes(self.dtype.size, "little"), self.dtype.numpy_name)[0]
 
     def __add__(self, other: Number) -> Formula:
-        left, right = alike(self, other)
+        if RECORDING.get() and _truth(self) and _truth(other):
+            return self | other
+        left, right = _computing(self, other)
         for product, addend in ((right, left), (left, right)):
             if product.op == "mul":
                 return apply("fma", *product.args, addend)
@@ -88,7 +93,9 @@ class Formula:
         return apply("sub", self, other) if isinstance(other, Formula) else self + -other
 
     def __truediv__(self, other: Number) -> Formula:
-        return self * (apply("rcp", other.real) if isinstance(other, Formula) else 1 / other)
+        if isinstance(other, Formula):
+            return self * apply("rcp", other.real)
+        return self * (1 / other if other else math.copysign(math.inf, other))
 
     def __rtruediv__(self, other: float) -> Formula:
         return apply("rcp", self.real) if other == 1 else apply("rcp", self.real) * other
@@ -96,16 +103,23 @@ class Formula:
     def __neg__(self) -> Formula:
         return self * -1
 
+    def __pos__(self) -> Formula:
+        return self
+
     def __invert__(self) -> Formula:
         """Of a comparison, as in numpy."""
-        return where(self, 0, 1)
+        if RECORDING.get() and not _truth(self):
+            raise TypeError("~ takes a comparison; for a mask, write mask == 0")
+        return _select(self, 0, 1)
 
     def __abs__(self) -> Formula:
         return apply("abs", self)
 
     def __pow__(self, power: int) -> Formula:
-        if not isinstance(power, int) or not 0 < power <= 64:
-            raise TypeError(f"an exponent is a whole number from 1 to 64, not {power!r}")
+        if not isinstance(power, Real) or power not in range(-64, 65):
+            raise TypeError(f"an exponent is a whole number from -64 to 64, not {power!r}")
+        if (power := int(power)) <= 0:
+            return (1 / self) ** -power if power else constant(1, self.dtype)
         return self if power == 1 else self ** (power // 2) * self ** (power - power // 2)
 
     def __lt__(self, other: Number) -> Formula:
@@ -125,7 +139,7 @@ class Formula:
 
     def __ne__(self, other: Any) -> Any:
         same = self == other
-        return where(same, 0, 1) if isinstance(same, Formula) else not same
+        return ~same if isinstance(same, Formula) else not same
 
     __hash__ = object.__hash__
     __radd__, __rsub__ = __add__, _operator("sub", True)
@@ -187,9 +201,9 @@ Number = Formula | float
 
 
 def constant(value: complex, dtype: DType) -> Formula:
-    """An i32 may be given as unsigned."""
+    """An i32 may be given as unsigned, but not by a user's function."""
     if dtype.integer:
-        if not -(1 << 31) <= value.real < 1 << 32:
+        if not -(1 << 31) <= value.real < 1 << (31 if RECORDING.get() else 32):
             raise TypeError(f"{value} does not fit an i32")
         return Formula("constant", (), int(value.real) % (1 << 32), dtype)
     with np.errstate(over="ignore"):
@@ -210,11 +224,28 @@ def alike(*numbers: Number) -> tuple[Formula, ...]:
     return tuple(x.to(dtype) if isinstance(x, Formula) else constant(x, dtype) for x in numbers)
 
 
+def _computing(*numbers: Number) -> tuple[Formula, ...]:
+    """`alike`; and in a user's function, no narrower than the type that it computes in."""
+    least = RECORDING.get()
+    return alike(*numbers, constant(0, least))[:-1] if least else alike(*numbers)
+
+
+def _truth(x: Number) -> bool:
+    """Whether it is a comparison, or several combined."""
+    if not isinstance(x, Formula):
+        return False
+    if x.op == "select":
+        return {*x.args[2:]} == {*alike(0, 1)}
+    return x.op in _BITWISE[:3] and all(map(_truth, x.args))
+
+
 def apply(op: str, *numbers: Number) -> Formula:
     """An operation whose arguments and result have one type."""
-    args = alike(*numbers)
-    if op in ("and", "or", "xor", "shl", "shr", "sar") and not args[0].dtype.integer:
-        raise TypeError(f"{op} takes integers and comparisons")
+    args = alike(*numbers) if op in _BITWISE else _computing(*numbers)
+    if op in _BITWISE and not args[0].dtype.integer:
+        raise TypeError(f"{op} takes integers and comparisons; for a mask, write mask != 0")
+    if op in _BITWISE[3:] and RECORDING.get() and not (args[1].op == "constant" and args[1].detail < 32):
+        raise TypeError("a shift is by a number from 0 to 31")
     return Formula(op, args, None, args[0].dtype)
 
 
@@ -229,6 +260,10 @@ def equal(x: Number, y: Number) -> Formula:
 
 
 def where(condition: Formula, then: Number, otherwise: Number) -> Formula:
+    return _select(condition, *_computing(then, otherwise))
+
+
+def _select(condition: Formula, then: Number, otherwise: Number) -> Formula:
     if condition.op == "select" and all(map(operator.is_, condition.args[2:], alike(1, 0))):
         return choose(condition.detail, condition.args[0], condition.args[1], then, otherwise)
     return choose("eq", condition, 0, otherwise, then)

@@ -68,6 +68,8 @@ def rounded(
 ) -> Formula:
     """The number that narrowing to `dtype` makes the value's code."""
     value = value if factor is None else times(value, factor)
+    if zero is not None and not (dtype.integer and zero.dtype.integer):  # only whole numbers can follow the rounding
+        value, zero = apply("add", value, zero), None
     if random is not None and not value.dtype.integer and (dtype.integer or dtype in codes.FORMATS):
         value = codes.dithered(value, dtype, random)
     if zero is None:

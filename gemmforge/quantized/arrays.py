@@ -27,6 +27,12 @@ def viewed(array: Any, dtype: DType) -> Any:
     return array.view(getattr(sys.modules["torch"], dtype.numpy_name) if is_tensor(array) else dtype.numpy)
 
 
+def broadcast(array: Any, shape: tuple[int, ...]) -> Any:
+    if tuple(array.shape) == shape:
+        return array
+    return np.broadcast_to(array, shape) if isinstance(array, np.ndarray) else array.expand(shape)
+
+
 def on_host(array: Any) -> np.ndarray:
     if not is_tensor(array):
         return np.asarray(array)

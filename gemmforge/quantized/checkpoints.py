@@ -85,6 +85,8 @@ def _fields(words: np.ndarray, bits: int, places: tuple[int, ...] | None = None)
 
 def _group(size: int | None, k: int, groups: int) -> int | None:
     """Checkpoints' groups divide k, or are a power of two."""
+    if not (size is None or hasattr(size, "__index__")):
+        raise RequestError(f"group_size is a whole number, or -1 for one group, not {size!r}")
     if size is None and groups > 1:
         sizes = {
             each for each in (k // groups, 1 << (-(-k // groups) - 1).bit_length()) if each and -(-k // each) == groups

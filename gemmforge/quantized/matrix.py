@@ -13,7 +13,7 @@ from gemmforge.core.scaling import MX_BLOCK, WHOLE, Scaling, implied
 from gemmforge.core.types import E8M0, F32, I8, I32, U8, DType
 from gemmforge.errors import RequestError
 from gemmforge.quantized import checkpoints
-from gemmforge.quantized.arrays import beside, checked, is_tensor, on_host, viewed
+from gemmforge.quantized.arrays import beside, broadcast, checked, is_tensor, on_host, viewed
 
 Block = Sequence[int | None]
 _GROUPS = (1, 16, 32, 64, 128)  # sides of a block that stay what they are, even where one covers the matrix
@@ -147,7 +147,10 @@ class Quantized:
         """As torch tensors on a device."""
         import torch
 
-        like = torch.empty(0, device=device)
+        try:
+            like = torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, TypeError) as error:  # the second from a torch without CUDA
+            raise RequestError(f"torch cannot put tensors on {device!r}: {error}") from None
         return self.map(lambda each: each.to(like.device) if is_tensor(each) else beside(each, like))
 
     def __getitem__(self, index: int | slice) -> Self:
@@ -171,6 +174,8 @@ class Quantized:
         if self.order is not None:
             values = np.take_along_axis(values, np.argsort(on_host(self.order))[..., None, :], -1)
         return beside(values.swapaxes(-1, -2) if self.transposed else values, self.data)
+
+    __array_ufunc__ = None  # so `array @ self` is refused, as `tensor @ self` is
 
     def __repr__(self) -> str:
         return f"<Quantized {'×'.join(map(str, self.shape))} {self.dtype}, {self.scaling or 'unscaled'}>"
@@ -213,25 +218,30 @@ def _codes(kind: DType, data: Any, shape: Sequence[int] | None) -> tuple[Any, in
         raise RequestError(f"data is a matrix of {kind} or of bytes, not {held} of shape {tuple(data.shape)}")
     loose = held.packing > 1 and not is_tensor(data)  # ml_dtypes has one element to a byte
     room = data.shape[-1] if loose else kind.elements(data.shape[-1])
-    given = (*data.shape[:-1], room) if shape is None else tuple(shape)
+    try:
+        given = (*data.shape[:-1], room) if shape is None else tuple(map(operator.index, shape))
+    except TypeError:
+        raise RequestError(f"shape is (rows, k) in whole numbers, not {shape!r}") from None
     fits = len(given) in (2, data.ndim) and given[:-1] == tuple(data.shape[-len(given) : -1]) and given[-1] >= 0
     if not fits or data.shape[-1] != (given[-1] if loose else packed_width(given[-1], kind)):
         raise RequestError(f"data of shape {tuple(data.shape)} does not hold {kind} codes of shape {given}")
-    return viewed(pack(data, kind) if loose else data, U8 if kind.packing > 1 else kind), operator.index(given[-1])
+    return viewed(pack(data, kind) if loose else data, U8 if kind.packing > 1 else kind), given[-1]
 
 
 def _array(name: str, given: Any, data: Any, codes: DType | None = None) -> Any:
     """An array beside the data. A number gets the narrowest type that suits the `codes` whose zero point it is."""
     if isinstance(given, int | float | np.generic):
         kind = types.dtype(given.dtype) if isinstance(given, np.generic) and given.itemsize < 8 else F32
-        if codes and isinstance(given, int | np.integer):
+        if codes and isinstance(given, int | np.integer) and abs(given) < 1 << 31:
             byte = I8 if codes.name[0] == "i" else U8
             kind = byte if np.iinfo(byte.numpy).min <= given <= np.iinfo(byte.numpy).max else I32
         return beside(np.array(given, kind.numpy), data)
     if given is not None and (is_tensor(checked(name, given)), given.device) != (is_tensor(data), data.device):
         raise RequestError(f"{name} and data are both numpy arrays, or both tensors on one device")
     if codes and given is not None and str(given.dtype).endswith(("int64", "int16")):
-        return beside(on_host(given).astype(np.int32), data)
+        if ((narrower := on_host(given).astype(np.int32)) != on_host(given)).any():
+            raise RequestError(f"{name} has a number that does not fit an i32")
+        return beside(narrower, data)
     return given
 
 
@@ -268,7 +278,7 @@ def _spread(name: str, array: Any, extents: tuple[int, ...], what: str, one_will
     if array.shape[-2:] == (1, 1) and min(extents[-2:]) > 1:  # kernels read along one unit stride
         row = array[..., [0] * extents[-1]]
         return _spread(name, row, extents, what, True)
-    return array.expand(extents) if is_tensor(array) else np.broadcast_to(array, extents)
+    return broadcast(array, extents)
 
 
 def _indices(name: str, array: Any, data: Any, shape: tuple[int, ...]) -> Any:
@@ -279,6 +289,4 @@ def _indices(name: str, array: Any, data: Any, shape: tuple[int, ...]) -> Any:
         shape[-1:],
     ):
         raise RequestError(f"{name} is integers of shape {shape}, not {array.dtype} of shape {tuple(array.shape)}")
-    if is_tensor(array):
-        return array.int().contiguous().expand(shape)
-    return np.broadcast_to(np.ascontiguousarray(array, np.int32), shape)
+    return broadcast(array.int().contiguous() if is_tensor(array) else np.ascontiguousarray(array, np.int32), shape)

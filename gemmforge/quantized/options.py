@@ -44,6 +44,8 @@ def scalings(dtype: Any, scales: Any) -> tuple[Scaling | None, Scaling | None]:
     for name, scaling in zip(names, (a, b), strict=True):
         if scaling and (implied(name) and (scaling.block, scaling.parts) != (MX_SCALING.block, MX_SCALING.parts)):
             raise RequestError(f"{name} has E8M0 scales on blocks of 1x32; for others, name its codes")
+        if scaling and types.dtype(name).bits > 8:
+            raise RequestError(f"only codes of 8 bits or fewer have scales: say none for {name}, as in none,1x128:f16")
         if scaling:
             code_type(name)
     return a, b

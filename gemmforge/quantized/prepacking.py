@@ -26,10 +26,14 @@ def prepack(x: Any, operand: str = "b", *, arch: str | None = None, sums: bool =
     """
     if operand not in ("a", "b"):
         raise RequestError(f"operand is a or b, not {operand!r}")
+    if arch is not None:
+        registry.target(arch)
     if not isinstance(x, Quantized):
         if checked("x", x).ndim < 2:
             raise RequestError(f"prepack takes a matrix, or a stack of them, and x has shape {tuple(x.shape)}")
         rows, kind = x.swapaxes(-1, -2) if operand == "b" else x, types.dtype(x.dtype)
+        if sums and not kind.integer:
+            raise RequestError(f"sums are of integer codes, and x is {kind}")
         if not (sums or kind.packing > 1 or (kind == E4M3 and _only_fnuz(arch, x))):
             return _lined(rows).swapaxes(-1, -2) if operand == "b" else _lined(rows)
         x = Quantized(kind, rows).replace(transposed=operand == "b")

@@ -10,7 +10,7 @@ from gemmforge.core import codes, rounding, types
 from gemmforge.core.arrays import compute
 from gemmforge.core.formula import Formula
 from gemmforge.core.packed import pack
-from gemmforge.core.scaling import Scaling
+from gemmforge.core.scaling import Scaling, implied
 from gemmforge.core.sweeps import code
 from gemmforge.core.types import BF16, E8M0, F16, F32, I32, U8, DType
 from gemmforge.errors import RequestError
@@ -49,6 +49,8 @@ def quantize(
     assert scaling
     scale = held if kind.integer and scaling.block[1] else scaling.scale
     if (scale := scale if scale_dtype is None else types.dtype(scale_dtype)) != scaling.scale:
+        if implied(dtype):
+            raise RequestError(f"{dtype} has E8M0 scales; for scales of {scale}, name its codes: {kind}")
         scaling = options.computed(kind, scaling.block, scale or F32)
         assert scaling
     listed = isinstance(seed, np.ndarray) or is_tensor(seed)

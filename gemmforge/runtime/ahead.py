@@ -54,7 +54,7 @@ def prepare(arrays: Arrays, b: Any, max_m: int, keywords: Mapping[str, Any]) -> 
     """For dense activations: the best entry for each power of two of rows, and one for any address."""
     phantoms = Phantoms(arrays)
     given, options = work.opened(phantoms, b, b, **keywords)
-    given = {name: each for name, each in given.items() if not name.startswith("a_")}
+    given = {name: each for name, each in given.items() if name == "a_total" or not name.startswith("a_")}
     options = options._replace(codes=(None, options.codes[1], None))
     weights = oriented("b", phantoms.view(given["b"]), options)
     if len(weights.shape) != 2 + ("offsets" in given):
@@ -64,7 +64,7 @@ def prepare(arrays: Arrays, b: Any, max_m: int, keywords: Mapping[str, Any]) -> 
 
     def orders(address: int, m: int, bias: Any) -> Iterator[Order]:
         a = View.dense((m, k), own, "r")._replace(address=address)
-        rows = {name: View.dense((m,), phantoms.view(given[name]).dtype, "r") for name in ROUTING[1:] if name in given}
+        rows = {name: _with_rows(name, phantoms.view(each), m) for name, each in given.items() if _has_rows(name)}
         order, _ = work.arrange(phantoms, given | rows | {"a": a, "bias": bias}, 1.0, None, options)
         return iter([order] if order else [])
 
@@ -84,10 +84,21 @@ def prepare(arrays: Arrays, b: Any, max_m: int, keywords: Mapping[str, Any]) -> 
             dispatch.prepare(arrays.device, *order.described(arrays.device, [])[::2])
 
 
+def _has_rows(name: str) -> bool:
+    return name in (*ROUTING[1:], "a_total", "d_scale", "d_zero") or name[0] == "x"
+
+
+def _with_rows(name: str, view: View, m: int) -> View:
+    """As a call with m rows would have it."""
+    if name in (*ROUTING, "a_total"):
+        return View.dense((m,), view.dtype, "r")
+    return view._replace(shape=(m, view.shape[1])) if len(view.shape) == 2 and view.shape[0] != 1 else view
+
+
 def _activations(weights: DType, given: Mapping[str, Any], options: Options, arrays: Arrays) -> DType:
-    """The first of a pair as `dtype`; or else b's own; or beside quantized weights bf16, or f16 if their scales are."""
+    """See `api.prepare`."""
     named = options.dtype and operand_types(options.dtype)
-    if named and named[0] != named[1]:
+    if named and (named[0] != named[1] or options.codes[1]):
         return named[0].stored
     if not options.codes[1]:
         return weights

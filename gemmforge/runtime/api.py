@@ -113,7 +113,8 @@ def prepare(b: Any, max_m: int = 8192, **keywords: Any) -> None:
 
     That covers every other matrix with b's shape, strides and alignment; and, if no bias is given, calls with a bias
     of the result's type, of the sums' or of a 16-bit a's. `a` has b's type, as autocast leaves it, or the first of a
-    pair given as `dtype`. Beside `Quantized` weights it is bf16, or f16 if their scales are.
+    pair given as `dtype`. Beside `Quantized` weights it is `dtype`'s, or else bf16, or f16 if their scales are.
+    Arrays with an element or a row for each of a's may have any number of those from 2.
     """
     if not hasattr(max_m, "__index__") or max_m < 1:
         raise RequestError(f"max_m is a whole number from 1, not {max_m!r}")
@@ -224,4 +225,6 @@ def generate(
 
 def load(path: str | os.PathLike[str]) -> Kernel:
     """The kernel that a manifest describes. Loading runs no code and needs no assembler."""
+    if not isinstance(path, str | os.PathLike):
+        raise RequestError(f"load takes the path that Kernel.save returned, not a {type(path).__name__}")
     return Kernel(manifest.load(path))

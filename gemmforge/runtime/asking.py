@@ -30,6 +30,8 @@ def typed(held: Mapping[str, DType], options: Options) -> Problem:
     """With the types of the operands, the sums and the result, given those of the `oriented` arrays."""
     for name, dtype in held.items():
         index = name in _INDICES
+        if name == "seed" and dtype != I32:  # wider ones would saturate, so that most seeds were the same
+            raise RequestError(f"seed is an integer, or an array of one i32, not of {dtype.numpy_name}")
         if index and dtype not in (I32, *WIDE_INTEGERS):
             raise RequestError(f"{name} holds whole numbers, as int32 or int64, and not {dtype}")
         if not index and dtype not in types.TYPES and (name[0], dtype) != ("x", BOOL):
@@ -67,7 +69,7 @@ def _named_types(held: Mapping[str, DType], options: Options) -> tuple[DType, DT
 def ask(device: Device, geometry: Geometry, views: Views) -> tuple[Problem, Reading]:
     """For `oriented` views. The layouts and the batch's dimensions are still open."""
     options, held = geometry.options, {name: view.dtype for name, view in views.items()}
-    for name in ("deterministic", "batch_invariant"):
+    for name in ("deterministic", "batch_invariant", "packed"):
         if getattr(options, name) not in (True, False):
             raise RequestError(f"{name} is True or False, not {getattr(options, name)!r}")
     problem = attrs.evolve(

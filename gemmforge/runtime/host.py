@@ -30,7 +30,7 @@ class HostArrays:
             shape[array.axis] = array.k
             return View(array.codes.ctypes.data, tuple(shape), array.codes.strides, array.dtype)
         if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array):
-            raise RequestError(f"operands are all plain numpy arrays or all on a GPU; one is a {type(array).__name__}")
+            raise RequestError(f"operands are all plain numpy arrays or none is; one is a {type(array).__name__}")
         address = array.ctypes.data if array.dtype.isnative else _SWAPPED
         return View(address, array.shape, array.strides, element_type(array.dtype))
 

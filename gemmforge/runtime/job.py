@@ -115,7 +115,7 @@ class Order:
         try:
             return self.launching(device, launched, [each for each in dimensions if each not in largest])
         except Refusal:
-            if not launched or self.wishes:
+            if not launched or self.wishes or "amax" in self.views:
                 raise
         count, (m, n) = math.prod(each.extent for each in launched), self.views["d"].shape[-2:]
         if count * -(-m // _TILE) * -(-n // _TILE) > MAX_ITEMS:

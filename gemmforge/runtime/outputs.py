@@ -5,10 +5,11 @@ from typing import Any
 
 from gemmforge.core.packed import packed_width
 from gemmforge.core.problem import LINE
-from gemmforge.core.scaling import Scaling
+from gemmforge.core.scaling import WHOLE, Scaling
 from gemmforge.core.types import E8M0, U8, DType, dtype
 from gemmforge.quantized import Quantized
 from gemmforge.quantized import options as scale_options
+from gemmforge.quantized.arrays import broadcast
 from gemmforge.runtime.request import Codes, Options
 from gemmforge.runtime.views import View
 
@@ -42,7 +43,13 @@ def fresh(shape: tuple[Any, ...], d: DType, scaling: Scaling | None, packed: boo
 
 
 def quantized(codes: Codes, data: Any, scale: Any = None, zero: Any = None) -> Quantized:
-    fields = {"dtype": dtype(codes.dtype), "block": codes.block, "k": codes.k, "transposed": codes.transposed}
+    block = codes.block
+    if block == (WHOLE, WHOLE):  # they may be `out_scale` and `out_zero_point`, which broadcast to the result
+        shapes = [(1, 1, *each.shape)[-2:] for each in (scale, zero) if each is not None]
+        rows, columns = (any(shape[axis] != 1 for shape in shapes) for axis in (0, 1))
+        block, extents = (int(rows), int(columns)), (data.shape[-2] if rows else 1, codes.k if columns else 1)
+        scale, zero = (None if x is None else broadcast(x, (*data.shape[:-2], *extents)) for x in (scale, zero))
+    fields = {"dtype": dtype(codes.dtype), "block": block, "k": codes.k, "transposed": codes.transposed}
     return _BLANK.replace(data=data, scale=scale, zero_point=zero, order=None, sums=None, **fields)
 
 

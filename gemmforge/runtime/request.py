@@ -72,6 +72,7 @@ def read(
         if name in _KEYWORDS:
             settings[name] = tuple(value) if isinstance(value, list) else value
         elif name == "inputs":
+            value = () if value is None else value
             if not isinstance(value, (tuple, list)) or len(value) > MAX_INPUTS or any(each is None for each in value):
                 raise RequestError(f"inputs is a tuple of up to {MAX_INPUTS} arrays and numbers, such as (residual,)")
             for number, each in enumerate(value):
@@ -83,6 +84,13 @@ def read(
                 raise RequestError(f"a Quantized out has its own scales, which are computed: drop out or {name}")
             further[_ARRAYS[name]] = _array(name, value, constant)
     return a, b, out, further, Options(codes=(a_codes, b_codes, d_codes), **settings)
+
+
+def require_arrays(given: dict[str, Any]) -> None:
+    """Names an argument that is an array of no library."""
+    for name, each in given.items():
+        if type(each) in (list, tuple) or isinstance(each, (str, complex, *_NUMBERS, np.generic, Quantized)):
+            raise RequestError(f"{shown(name)} has to be an array, not a {type(each).__name__}")
 
 
 def _array(name: str, value: Any, constant: Callable[[Any, str], Any]) -> Any:

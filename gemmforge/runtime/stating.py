@@ -25,7 +25,7 @@ def stated(
     epilogue: Any,
     out_dtype: Any,
     *,
-    inputs: Sequence[Any] = (),
+    inputs: Any = (),
     clamp: Any = None,
     triangle: Any = None,
     out_block: Any = None,
@@ -34,8 +34,15 @@ def stated(
     groups: int | None = None,
     deterministic: bool = True,
     batch_invariant: bool = False,
+    **unknown: Any,
 ) -> Problem:
     """The problem, which has its types and scales, with all else. See `generate`."""
+    for name in unknown:
+        worded = name in (*_WORDS, "activation", "gate")
+        advice = "name it in epilogue, as in 'bias,gelu,gated'" if worded else "help(gemmforge.generate) lists them"
+        raise RequestError(f"generate has no keyword {name!r}; {advice}")
+    if not {deterministic, batch_invariant, pointers} <= {True, False}:
+        raise RequestError("deterministic, batch_invariant and pointers are True or False")
     words, function = _words(epilogue)
     activations, out_scales = ([word for word in words if word in known] for known in (ACTIVATIONS, _OUT_SCALES))
     if len(activations) > 1 or len(out_scales) > 1:
@@ -53,7 +60,7 @@ def stated(
     )
 
     gate = "halves" if "gated" in words else None
-    read = tuple(map(_input, [inputs] if isinstance(inputs, str) else inputs))
+    read = tuple(map(_input, inputs if isinstance(inputs, tuple | list) else [inputs]))
     options = Options(activation=next(iter(activations), None), gate=gate, clamp=clamp, epilogue=function)
     batching, count = _batching(words, batch, pointers, groups)
     return attrs.evolve(

@@ -92,7 +92,8 @@ class View(NamedTuple):
 
     def _phantom(self) -> np.ndarray:
         """A numpy array at these addresses, which may be a device's: never read it."""
-        where = {"data": (self.address, True), "shape": self.shape, "strides": self.strides, "version": 3}
+        start = self.address + VECTOR  # numpy refuses 0, at which `prepare` has its stand-ins
+        where = {"data": (start, True), "shape": self.shape, "strides": self.strides, "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__=where | {"typestr": f"|V{self.dtype.size}"}))
 
     def readings(self) -> dict[str, int]:

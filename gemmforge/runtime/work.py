@@ -1,14 +1,15 @@
 """Plans one product of arrays, of any library: checks it, makes its result and copies, and finds its job."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gemmforge.core.scaling import WHOLE
+from gemmforge.core.scaling import WHOLE, Scaling
 from gemmforge.core.types import F32
 from gemmforge.errors import RequestError
 from gemmforge.runtime import asking, outputs, request
 from gemmforge.runtime import options as readers
-from gemmforge.runtime.geometry import Geometry, oriented
+from gemmforge.runtime.geometry import Geometry, given_block, oriented
 from gemmforge.runtime.job import Job, Order
 from gemmforge.runtime.placing import Arrays, Filling, Placer
 from gemmforge.runtime.reading import Views, fold
@@ -44,9 +45,11 @@ def arrange(
     """All but the job. `given` has the arrays by their names in a call, with None for those that are absent."""
     wishes = readers.wishes(options.strategy)
     operands = {name: array for name, array in given.items() if array is not None}
-    for name, codes in zip("ab", options.codes, strict=False):
-        if codes and (codes.transposed != (name == "b") or (name == "b" and options.gate)):  # sums of other rows
-            operands.pop(f"{name}_sums", None)
+    for name in "ab":
+        if f"{name}_sums" in operands and _other_sums(name, arrays, operands, options):
+            del operands[f"{name}_sums"]
+    if options.packed and "d" in operands:
+        raise RequestError("packed=True lays out a new result, and out has its own strides: prepack it, or drop one")
     for name in outputs.written(operands, options):
         if (view := arrays.view(operands[name])).repeats():
             raise RequestError(f"{request.shown(name)} has elements that share memory (strides {view.strides})")
@@ -78,6 +81,18 @@ def arrange(
     return order, Work(None, operands, made, returned, codes, given.get("d"), alpha, beta)
 
 
+def _other_sums(name: str, arrays: Arrays, operands: Mapping[str, Any], options: Options) -> bool:
+    """Whether a `Quantized` has sums of other rows, or over its own groups where the other operand's cut those."""
+    codes = options.codes[name == "b"]
+    assert codes
+    if codes.transposed != (name == "b") or (name == "b" and options.gate):
+        return True
+    scaled = (each for each in "ab" if operands.keys() & {f"{each}_scale", f"{each}_zero"})
+    depth = math.gcd(*(given_block(each, options)[1] for each in scaled))
+    own, needed = (Scaling((1, each)).extents(1, codes.k)[1] for each in (codes.block[1], depth))
+    return bool(arrays.view(operands[f"{name}_sums"]).shape[-1] == own != needed)
+
+
 def _unwritten(arrays: Arrays, operands: dict[str, Any], views: Views, fresh: Views) -> dict[str, Filling]:
     """Makes the results of a call that launches nothing."""
     for name in views.keys() & {"a_total", "b_total"}:
@@ -97,7 +112,8 @@ def opened(
     arrays: Arrays, a: Any, b: Any, *, c: Any = None, bias: Any = None, out: Any = None, **keywords: Any
 ) -> tuple[dict[str, Any], Options]:
     a, b, out, further, options = request.read(a, b, out, keywords, arrays.constant)
-    return {"a": a, "b": b, "c": c, "d": out, "bias": bias} | further, options
+    request.require_arrays(given := {"a": a, "b": b, "c": c, "d": out, "bias": bias} | further)
+    return given, options
 
 
 def plan(arrays: Arrays, a: Any, b: Any, *, alpha: Any = 1.0, beta: Any = None, **keywords: Any) -> Work:

@@ -8,6 +8,7 @@ from torch import Tensor
 from gemmforge.core.epilogue import compose
 from gemmforge.core.types import F32
 from gemmforge.errors import RequestError
+from gemmforge.quantized.matrix import block_sides
 from gemmforge.runtime import recording
 from gemmforge.runtime.geometry import Geometry
 from gemmforge.runtime.request import Options, inputs
@@ -25,6 +26,8 @@ def product(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
         return fused.run(given, alpha, beta, options)
     if options.kernel is not None:
         raise RequestError("a saved kernel's epilogue, groups and scales have no derivative: use torch.no_grad()")
+    if not op.watched(*given.values()):
+        _check(given, options)
     floats = fused.result_types(given, options).floats
     if floats is not None and "d" not in given:
         return _in_steps(given, alpha, beta, options, *floats)
@@ -37,8 +40,6 @@ def product(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
 def _in_steps(
     given: Tensors, alpha: float, beta: float, options: Options, result: torch.dtype, scale: torch.dtype
 ) -> Tensor:
-    if not op.watched(*given.values()):
-        _check(given, options)
     grouped, quantized = "offsets" in given, any(options.codes)
     addends = ("c" in given and beta != 0) or "bias" in given
     inside = not (grouped or quantized)  # whether the plain operator adds them
@@ -87,6 +88,8 @@ def _check(given: Tensors, options: Options) -> None:
     Geometry.of(fused.views(given, options), options)
     if options.triangle not in (None, "lower", "upper") or (options.triangle and "offsets" in given):
         raise RequestError(f"triangle is lower or upper, in a product without groups; not {options.triangle!r}")
+    if options.out_block is not None:
+        block_sides(options.out_block, 1, 1)
     recording.recorded(options, F32, len(inputs(given)))
 
 

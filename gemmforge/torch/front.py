@@ -52,6 +52,7 @@ def _exported(tensor: Tensor, like: Any) -> Any:
 
 
 def _foreign(given: dict[str, Any], alpha: float, beta: float, options: Options) -> Any:
+    request.require_arrays(given)
     tensors, written = {name: _imported(each) for name, each in given.items()}, outputs.written(given, options)
     foreign = [name for name in written if given[name] is not tensors[name]]
     for name in foreign:

@@ -93,7 +93,8 @@ def _compute(arrays: list[Tensor], names: str, alpha: float, beta: float, *spell
     written = outputs.written(given, options)
     given |= {name: given[name].clone() for name in written}
     result = _eagerly(given, alpha, beta, options)
-    return [given[name] for name in written if name in given] + ([] if "d" in given else outputs.arrays(result))
+    new = [] if "d" in given else outputs.arrays(result)
+    return [given[name] for name in written] + (new[:1] if given.keys() & outputs.RESULT else new)
 
 
 def _describe(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
@@ -179,4 +180,6 @@ def run(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
     b, codes = given["b"], options.codes[1]
     n = (b.shape[-2] if codes.transposed else codes.k) if codes else b.shape[-1]
     block = block if options.out_block is None else tuple(side or 0 for side in options.out_block)
-    return outputs.quantized(Codes(coded, block, n // 2 if options.gate else n, False), *found[len(written) :])
+    data, *scales = found[len(written) :]
+    scales = scales or [given.get(name) for name in outputs.RESULT[1:]]
+    return outputs.quantized(Codes(coded, block, n // 2 if options.gate else n, False), data, *scales)

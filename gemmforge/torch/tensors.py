@@ -29,6 +29,8 @@ def torch_type(dtype: types.DType) -> torch.dtype:
 def constant(place: torch.device, number: float, dtype: str) -> Tensor:
     """Filled by a launch, so the host does not wait, and a graph can capture it."""
     plain = number.item() if isinstance(number, np.generic) else number
+    if dtype == "float32" and abs(plain) > torch.finfo(torch.float32).max:  # torch would raise, where numpy rounds
+        plain = torch.inf if plain > 0 else -torch.inf
     return torch.full((), plain, dtype=getattr(torch, dtype), device=place)
 
 

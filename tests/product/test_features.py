@@ -333,7 +333,7 @@ FOUR = Quantized("u4", np.zeros((4, 2), np.uint8), shape=(4, 3))
         ({"offsets": ROWS}, "experts is E × k × n"),
         ({"offsets": ROWS, "b": numbers(3, 3, 4)}, r"needs \(3,\)"),
         ({"offsets": ROWS * 1.0, "b": numbers(2, 3, 4)}, "whole numbers"),
-        ({"offsets": [0, 1], "b": numbers(2, 3, 4)}, "one is a list"),
+        ({"offsets": [0, 1], "b": numbers(2, 3, 4)}, "offsets has to be an array"),
         ({"offsets": ROWS, "b": numbers(2, 3, 4), "scatter": ROWS[:1]}, r"needs \(2,\)"),
         ({"a": [numbers(2, 3)], "b": [numbers(3, 4)] * 2}, "differ in length"),
         ({"a": [numbers(2, 3)], "out": numbers(2, 4)}, "out is a list too"),
@@ -352,3 +352,86 @@ def test_bad_calls_name_their_cause(interpreter, change, message):
     with pytest.raises(gemmforge.RequestError, match=message):
         matmul(**{"a": numbers(2, 3), "b": numbers(3, 4)} | change)
     assert not interpreter.calls
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda v: ((v > 0) + (v > 1)) * v,
+        lambda v: (v > 0) * 65536 * 65536,
+        lambda v: math.where(v > 0, 3 << 30, 0),
+        lambda v: math.where(~((v > 0) | (v != -1)), +v, math.where(True, 1, 2) + math.erf(0.0)),
+        lambda v: (v * 0 + 2) ** -2 * v ** np.int64(2) * v**0,
+        lambda v: (abs(v) + 1) / 0,
+    ],
+)
+def test_an_epilogue_computes_as_on_numpy_arrays(function):
+    a, b = numbers(3, 4), numbers(4, 5)
+    with np.errstate(divide="ignore"):
+        same(matmul(a, b, epilogue=function, out_dtype="f32"), function(a.astype(float) @ b))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"clamp": (0, 1 << 31)}, "does not fit an i32"),
+        ({"epilogue": lambda v: ~v}, "takes a comparison"),
+        ({"epilogue": lambda v: v >> 33}, "from 0 to 31"),
+        ({"seed": np.array([1 << 40])}, "one i32"),
+        ({"bias": [1] * 5}, "bias has to be an array"),
+        ({"packed": True, "out": np.zeros((3, 5), np.int32)}, "new result"),
+    ],
+)
+def test_what_would_mean_something_else_is_refused(keywords, message):
+    with pytest.raises(gemmforge.RequestError, match=message):
+        matmul(numbers(3, 4, dtype=np.int8), numbers(4, 5, dtype=np.int8), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: gemmforge.generate("toy", activation="gelu"), "name it in epilogue"),
+        (lambda: gemmforge.generate("toy", dtype="bf16,u4", scales="1x128"), "say none for bf16"),
+        (lambda: gemmforge.load(None), "path"),
+        (lambda: gemmforge.quantize(numbers(2, 32), "mxfp4", scale_dtype="f32"), "name its codes"),
+        (lambda: gemmforge.prepack(numbers(2, 32), arch="gfx1"), "gfx1"),
+        (lambda: Quantized("u4", np.zeros((2, 4), np.uint8), shape=8), "whole numbers"),
+        (lambda: Quantized("u4", np.zeros((2, 4), np.uint8), 1.0, np.full(2, 1 << 40)), "does not fit"),
+    ],
+)
+def test_mistakes_beside_matmul_are_named(mistake, message):
+    with pytest.raises(gemmforge.Error, match=message):
+        mistake()
+
+
+@pytest.mark.parametrize(("kind", "zero"), [("f32", 1), ("e4m3", 0.5), ("i8", 0.5)])
+def test_a_zero_point_is_added_before_the_one_rounding(kind, zero):
+    a, b = numbers(3, 4), numbers(4, 5)
+    wanted = a.astype(float) @ b / 4 + zero
+    wanted = (wanted.round() if kind == "i8" else wanted).astype(dtype(kind).numpy)
+    same(matmul(a, b, out_dtype=kind, out_scale=4, out_zero_point=zero), wanted)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 1)])
+def test_a_4_bit_result_holds_the_scales_that_it_was_given(shape):
+    a, b = np.sign(numbers(2, 3, 3)), np.sign(numbers(3, 5))
+    scale = np.resize(np.float32([0.5, 1]), shape)
+    same(matmul(a, b, out_dtype="u4", out_scale=scale, out_zero_point=8).dequantize(), a @ b)
+
+
+def test_prepacked_sums_do_not_hinder_an_operand_with_shorter_groups():
+    a = Quantized("u8", numbers(3, 64, dtype=np.uint8, low=0), 1.0, 2, block=(1, 32))
+    b = numbers(64, 5, dtype=np.int8)
+    same(matmul(a, gemmforge.prepack(b, sums=True), out_dtype="f32"), a.dequantize() @ b)
+
+
+def test_prepare_covers_arrays_with_rows_and_activations_of_the_codes_type(monkeypatch):
+    def keywords(m):
+        rows = {"inputs": (numbers(m, 5),), "out_scale": np.ones((m, 1), np.float32), "a_sums": np.zeros(m, np.int32)}
+        return {"epilogue": lambda v, x: v + x, "dtype": "i8", "out_dtype": "f16", "device": "toy:0", **rows}
+
+    w = Quantized("i8", numbers(5, 16, dtype=np.int8), 0.5)
+    gemmforge.prepare(w.T, max_m=3, bias=(bias := numbers(5)), **keywords(2))
+    monkeypatch.setattr("gemmforge.runtime.dispatch.entry_kernel", None)
+    for m in (1, 2, 3):
+        assert gemmforge.kernel_for(numbers(m, 16, dtype=np.int8), w.T, bias=bias, **keywords(m))

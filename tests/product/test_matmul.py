@@ -154,7 +154,7 @@ def test_the_result_type(toy):
         ({"a": ones(2, 2, 3), "b": ones(3, 3, 4)}, "do not broadcast"),
         ({"a": ones()}, "at least one dimension"),
         ({"a": [[1.0]]}, "not list"),
-        ({"b": [[1.0]]}, "one is a list"),
+        ({"b": [[1.0]]}, "b has to be an array"),
         ({"b": np.ma.array(ones(3, 4))}, "one is a MaskedArray"),
         ({"c": ones(3, 4)}, "does not broadcast"),
         ({"c": ones(2, 4, dtype=np.float64)}, "c is f64, which does not convert exactly"),

@@ -126,7 +126,7 @@ def test_bad_input_names_its_cause(chip):
         (x.to_sparse(), {}, "dense"),
         (x.to("meta"), {}, "on meta"),
         (np.ones((2, 2)), {}, "all numpy"),
-        ([[1]], {}, "not list"),
+        ([[1]], {}, "b has to be an array"),
         (None, {}, "None"),
         (integers(3, 2), {}, "do not multiply"),
         (x.bool(), {}, "unknown type"),

@@ -211,3 +211,20 @@ def test_gradients_without_tokens():
     a, experts, rows = numbers(0, 2).requires_grad_(), numbers(2, 2, 3).requires_grad_(), torch.zeros(0).long()
     grouped(a, experts, torch.zeros(2).long(), gather=rows, scatter=rows, activation="relu").sum().backward()
     assert a.grad.shape == (0, 2) and not experts.grad.any()
+
+
+@pytest.mark.parametrize("mistake", [{"activation": torch.relu}, {"out_block": 5}, {"inputs": ([1],)}])
+def test_mistakes_are_named_beside_a_gradient_too(mistake):
+    with pytest.raises(gemmforge.RequestError):
+        matmul(torch.ones(1, 1, requires_grad=True), torch.ones(1, 1), **mistake)
+
+
+def test_a_number_beyond_f32_is_infinite():
+    assert matmul(torch.ones(1, 1), torch.ones(1, 1), epilogue=math.maximum, inputs=(1e50,)) == torch.inf
+
+
+@pytest.mark.filterwarnings("error:gemmforge")
+def test_a_compiled_4_bit_result_holds_the_scales_that_it_was_given():
+    compiled = torch.compile(matmul, backend="aot_eager", fullgraph=True)
+    d = compiled(torch.ones(1, 1), torch.full((1, 2), 4.0), out_dtype="i4", out_scale=torch.tensor([1.0, 2.0]))
+    assert d.dequantize().tolist() == [[4, 4]]

@@ -1,0 +1,18 @@
+"""Calls that need a real target's selector, where `test_features` has the tile IR's interpreter."""
+
+import numpy as np
+import pytest
+
+from gemmforge import Quantized, math, matmul
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
+def test_each_half_of_a_gate_has_its_own_row_scales(arch):
+    a, w = np.ones((3, 32), np.float16), Quantized("i8", np.ones((4, 32), np.int8), np.float32([1, 2, 3, 5]) / 32)
+    assert matmul(a, w.T, gate="halves", out_dtype="f32", device=f"emulator:{arch}").tolist() == [[3, 10]] * 3
+
+
+def test_an_f64_epilogue_chooses_between_whole_f64_constants():
+    a, b = np.ones((1, 1)), np.array([[1.0, -1.0]])
+    d = matmul(a, b, epilogue=lambda v: math.where(v > 0, 0.1, 0.3), device="emulator:gfx950")
+    assert d.tolist() == [[0.1, 0.3]]
