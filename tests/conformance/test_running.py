@@ -63,8 +63,9 @@ def test_shards_are_a_partition():
 
 
 def test_every_atom_and_edge_strategy_is_forced():
-    backend, forced = registry.backend("gfx950"), {name.split("/")[1] for name in names()}
+    backend, forced = registry.backend("gfx950"), {name.split("/")[1] for name in names(full=True)}
     assert forced >= {f"atom={atom.name}" for atom in backend.target.atoms}
+    assert forced >= {f"atom={atom.name}-scaled" for atom in backend.target.atoms if atom.scale_block}
     assert forced >= {f"edge={edge.name}" for edge in backend.edges}
 
 

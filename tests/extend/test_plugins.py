@@ -132,7 +132,7 @@ def test_the_examples_replace_an_allocator_and_add_an_edge_strategy(user):
         tuples = re.findall(r"\bv\[?(\d+)(?::(\d+))?", assembly)
         return {number for first, last in tuples for number in range(int(first), int(last or first) + 1)}
 
-    options = "--shape 67x35x129 --strategy routes=staged,edges=clamp/clamp/auto"
+    options = "--shape 67x35x129 --strategy routes=staged,edges=clamp/clamp/auto,split=1,stream=no,teams=1"
     user.install(ROOT / "examples/plugins/clamp")
     explained = user.json(f"gemmforge explain --arch gfx950 {options}")
     assert "global_load_ushort" in explained["main_loop"]["instructions"] and "exec" not in explained["assembly"]
