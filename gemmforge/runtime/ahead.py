@@ -8,6 +8,7 @@ import attrs
 
 from gemmforge.core.packed import Packed
 from gemmforge.core.problem import MAX_SIZE
+from gemmforge.core.scaling import Scaling
 from gemmforge.core.types import BF16, F16, F32, DType
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
@@ -18,6 +19,8 @@ from gemmforge.runtime.options import operand_types
 from gemmforge.runtime.placing import Arrays
 from gemmforge.runtime.request import ROUTING, Options
 from gemmforge.runtime.views import View
+
+_STAND_IN = object()  # for an A of which there is no example
 
 
 @attrs.frozen
@@ -50,22 +53,25 @@ class Phantoms:
         raise NotImplementedError
 
 
-def prepare(arrays: Arrays, b: Any, max_m: int, keywords: Mapping[str, Any]) -> None:
+def prepare(arrays: Arrays, a: Any, b: Any, max_m: int, keywords: Mapping[str, Any]) -> None:
     """For dense activations: the best entry for each power of two of rows, and one for any address."""
     phantoms = Phantoms(arrays)
-    given, options = work.opened(phantoms, b, b, **keywords)
-    given = {name: each for name, each in given.items() if name == "a_total" or not name.startswith("a_")}
-    options = options._replace(codes=(None, options.codes[1], None))
+    given, options = work.opened(phantoms, _STAND_IN if a is None else a, b, **keywords)
     weights = oriented("b", phantoms.view(given["b"]), options)
     if len(weights.shape) != 2 + ("offsets" in given):
         raise RequestError(f"prepare takes a matrix, or experts with their offsets, and b has shape {weights.shape}")
     k, n = weights.shape[-2:]
-    own = _activations(weights.dtype, given, options, phantoms)
+    if a is None:
+        given["a"] = View.dense((1, k), _activations(weights.dtype, given, options, phantoms), "r")
+    example = phantoms.view(given["a"])
+    if len(example.shape) != 2 or (options.codes[0] and options.codes[0].transposed):
+        raise RequestError("prepare takes an example of a that is a matrix, and not transposed if it is Quantized")
+    own = example.dtype
 
     def orders(address: int, m: int, bias: Any) -> Iterator[Order]:
-        a = View.dense((m, k), own, "r")._replace(address=address)
-        rows = {name: _with_rows(name, phantoms.view(each), m) for name, each in given.items() if _has_rows(name)}
-        order, _ = work.arrange(phantoms, given | rows | {"a": a, "bias": bias}, 1.0, None, options)
+        rows = {name: _with_rows(name, phantoms.view(x), m, options) for name, x in given.items() if _has_rows(name)}
+        rows["a"] = View.dense((m, example.shape[1]), own, "r")._replace(address=address)
+        order, _ = work.arrange(phantoms, given | rows | {"bias": bias}, 1.0, None, options)
         return iter([order] if order else [])
 
     biases = [given["bias"]]
@@ -85,13 +91,16 @@ def prepare(arrays: Arrays, b: Any, max_m: int, keywords: Mapping[str, Any]) -> 
 
 
 def _has_rows(name: str) -> bool:
-    return name in (*ROUTING[1:], "a_total", "d_scale", "d_zero") or name[0] == "x"
+    return name in (*ROUTING[1:], "a_scale", "a_zero", "a_sums", "a_total", "d_scale", "d_zero") or name[0] == "x"
 
 
-def _with_rows(name: str, view: View, m: int) -> View:
+def _with_rows(name: str, view: View, m: int, options: Options) -> View:
     """As a call with m rows would have it."""
     if name in (*ROUTING, "a_total"):
         return View.dense((m,), view.dtype, "r")
+    if name.startswith("a_") and (codes := options.codes[0]):
+        rows = m if name == "a_sums" else Scaling(codes.block).extents(m, codes.k)[0]
+        return View.dense((rows, view.shape[1]), view.dtype, "r" if "r" in view.readings() else "c")
     return view._replace(shape=(m, view.shape[1])) if len(view.shape) == 2 and view.shape[0] != 1 else view
 
 

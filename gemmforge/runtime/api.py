@@ -108,20 +108,22 @@ def kernel_for(a: Any, b: Any, **keywords: Any) -> "Kernel | None":
     return Kernel(job.kernel) if job else None
 
 
-def prepare(b: Any, max_m: int = 8192, **keywords: Any) -> None:
+def prepare(b: Any, max_m: int = 8192, *, a: Any = None, **keywords: Any) -> None:
     """Builds and loads all that `matmul(a, b, **keywords)` needs for a contiguous `a` of up to `max_m` rows.
 
     That covers every other matrix with b's shape, strides and alignment; and, if no bias is given, calls with a bias
     of the result's type, of the sums' or of a 16-bit a's. `a` has b's type, as autocast leaves it, or the first of a
     pair given as `dtype`. Beside `Quantized` weights it is `dtype`'s, or else bf16, or f16 if their scales are.
-    Arrays with an element or a row for each of a's may have any number of those from 2.
+    Or it is like the example `a`, which may be `Quantized`. That, like any array with a row for each of its own, may
+    have any number of rows from 2.
     """
     if not hasattr(max_m, "__index__") or max_m < 1:
         raise RequestError(f"max_m is a whole number from 1, not {max_m!r}")
     if keywords.keys() & {"c", "out", "strategy"}:
         raise RequestError("prepare takes no c, out or strategy: make one such call to build its kernel")
     front, keywords = front_of(b), {name: each for name, each in keywords.items() if name not in ("alpha", "beta")}
-    ahead.prepare(front.arrays(b, keywords.get("device")), front.operand(b), operator.index(max_m), keywords)
+    arrays = front.arrays(b, keywords.get("device"))
+    ahead.prepare(arrays, front.operand(a), front.operand(b), operator.index(max_m), keywords)
 
 
 @attrs.frozen(repr=False)

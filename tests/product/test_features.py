@@ -435,3 +435,13 @@ def test_prepare_covers_arrays_with_rows_and_activations_of_the_codes_type(monke
     monkeypatch.setattr("gemmforge.runtime.dispatch.entry_kernel", None)
     for m in (1, 2, 3):
         assert gemmforge.kernel_for(numbers(m, 16, dtype=np.int8), w.T, bias=bias, **keywords(m))
+
+
+def test_prepare_covers_activations_like_its_example(monkeypatch):
+    def x(m):
+        return gemmforge.quantize(numbers(m, 256), "e4m3", (1, 128))
+
+    w, keywords = gemmforge.quantize(numbers(5, 256), "e4m3", (128, 128)), {"bias": numbers(5), "device": "toy:0"}
+    gemmforge.prepare(w.T, max_m=3, a=x(2), **keywords)
+    monkeypatch.setattr("gemmforge.runtime.dispatch.entry_kernel", None)
+    assert all(gemmforge.kernel_for(x(m), w.T, **keywords) for m in (1, 2, 3))
