@@ -34,6 +34,7 @@ _OPERANDS = {  # types, and scales
     "e5m2.e4m3fnuz": ("e5m2,e4m3fnuz", None),
     "e4m3.rows": ("e4m3", "row,tensor"),
     "e4m3.blocks": ("e4m3", "1x128:c,128x128"),
+    "i8.rows": ("i8", "row:f32:i8"),
     "i8.blocks": ("i8", "1x128,128x128"),
     "mxfp4": ("mxfp4", None),
     "mxfp8.mxfp4": ("mxfp8,mxfp4", None),

@@ -148,7 +148,8 @@ def probe(backend: Backend, atom: Atom, rows: Sequence[Row], scaled: bool = Fals
     blocks = Scaling((128, atom.scale_block)), Scaling((1, atom.scale_block))  # the first factor shares f32 scales
     scaling = (None, None) if not scaled else blocks if atom.float_scales else (MX_SCALING, MX_SCALING)
     tried = [row._replace(inputs=atom.types, result=0, scaling=scaling) for row in (usual, *rows[:8])]
-    kinds = ("lanes", "extremes", "codes", "checkers")
+    narrow = any(each.bits <= 8 and not each.integer for each in atom.types)
+    kinds = ("lanes", "extremes", *["codes"] * narrow, "checkers")
     return Subject(f"atom={atom.name}" + "-scaled" * scaled, tried, wishes, True, only=kinds)
 
 
@@ -200,6 +201,8 @@ def _features(target: Target, long: bool, full: bool, seed: int) -> Iterator[Sub
         crossing, count = Crossing(planned, seed), max(map(len, values[1:sharing]))
         found = [Blend(*crossing.deal())._replace(shape="small") for _ in range(count)]
     found += [plain._replace(sharing=each) for each in values[sharing][1:]]
+    if "i8.rows" in values[2] and "gated" in values[3]:  # each half of B has scales of its own in the epilogue
+        found.append(plain._replace(operands="i8.rows", epilogue="gated"))
     if full:
         found += [Blend(*row) for row in Crossing([*values[:sharing], values[sharing][1:]], seed).rest()]
     for turn, blend in enumerate(dict.fromkeys(each.legal() for each in found)):

@@ -160,8 +160,9 @@ class Case:
             return case
         roomy: dict[str, Any] = {name: Placement.ROOMY for name, each in placements.items() if each == Placement.PADDED}
         case = attrs.evolve(case, **roomy)  # an edge strategy asks for a least pitch,
-        (m, n, k), (_, across, depth) = case.shape, strategy.tile  # perhaps of a copy, which has no gaps
-        larger = ((m, n + more * across * steps["n"], k + deeper * depth) for more in (0, 1) for deeper in range(5))
+        (m, n, k), (down, across, depth) = case.shape, strategy.tile  # perhaps of a copy, which has no gaps
+        more = itertools.product((0, down * steps["m"]), (0, across * steps["n"]), range(0, 5 * depth, depth))
+        larger = ((m + rows, n + columns, k + deeper) for rows, columns, deeper in more)
         return next((each for shape in larger if (each := attrs.evolve(case, shape=shape)).served(entry)), case)
 
     def served(self, entry: Entry) -> bool:
