@@ -116,7 +116,8 @@ class DeepSeekV3(Experts):
         def linear(x: Tensor, weights: Quantized) -> Tensor:
             blocks = x.unflatten(1, (-1, 128))
             scales = blocks.abs().amax(-1, keepdim=True) / 448
-            x = ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
+            codes = blocks * (1 / scales)  # as `quantize` does: bf16 values often tie, and a division may tip them
+            x = (codes.to(torch.float8_e4m3fn).float() * scales).flatten(1)
             spread = weights.scale[expert].repeat_interleave(128, 0).repeat_interleave(128, 1)
             return x @ (weights.data[expert].float() * spread).T
 

@@ -23,4 +23,4 @@ def test_expert_layers_match_torch(arch, request):
     if arch != "sm90" and not request.config.getoption("gemmforge_full"):
         pytest.skip("needs the full run")
     main = runpy.run_path(str(ROOT / "examples" / "experts.py"))["main"]
-    assert main(["--small", "--tokens", "9", "--device", f"emulator:{arch}"]) == 0
+    assert main(["--small", "--device", f"emulator:{arch}"]) == 0
