@@ -82,7 +82,7 @@ def _tabulate(state: State, stack: Stack, sweep: Sweep, copied: ir.Matrix) -> Ex
         integer(address % (1 << 16)) | integer(address // (1 << 16) % (1 << 16)) << 16,
         integer(address // (1 << 32)),
     )
-    first = equal(lanes.thread() + sum(sweep.at[1:]), 0)
+    first = equal(lanes.thread() + sum(sweep.at[1:]), 0) & sweep.leader.guard & equal(sum(sweep.origin), 0)
     state.emit(lanes.Put(words, table + 8 * sweep.at[0], 8, first))
     return table
 
