@@ -164,7 +164,9 @@ def _tiles(program: ir.Program) -> Data:
     axes = {
         name: {"size": size, "tile": tile, "interleaved": step, "mode": str(mode)}
         | dict(zip(("whole", "remainder"), divmod(size, tile * step), strict=True))
-        for name, size, tile, step, mode in zip("mnk", _stated_shape(program.problem), strategy.tile, steps, strategy.remainders, strict=True)
+        for name, size, tile, step, mode in zip(
+            "mnk", _stated_shape(program.problem), strategy.tile, steps, strategy.remainders, strict=True
+        )
     }
 
     def pieces(axis: Data) -> list[tuple[int, int, int]]:
