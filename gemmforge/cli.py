@@ -269,7 +269,7 @@ def archs(
     if atoms:
         _print_atoms(as_json)
         return
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "name": target.name,
             "aliases": target.aliases,

@@ -107,7 +107,7 @@ class Blend(NamedTuple):
     shape: str = "small"
 
     def legal(self) -> "Blend":
-        found, (a, b, d) = self, self.layout
+        found, (a, b, d) = self, tuple(self.layout)
         if self.work == "pointers":  # which hold plain arrays
             scaled = _OPERANDS[self.operands][1] or "mx" in self.operands
             found = found._replace(operands="plain" if scaled else self.operands)

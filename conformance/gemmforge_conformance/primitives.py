@@ -34,7 +34,7 @@ _THREAD = lanes.thread()
 _OWN = WORKGROUP * PASS_THREADS + _THREAD
 _NUMBER = np.arange(_LANES)
 _CODES = (F16, BF16, *FP8, E2M3, E3M2, E2M1, I8, U8, I4, U4)
-_SPECIAL = (
+_SPECIAL: tuple[float, ...] = (
     0,
     1,
     0.5,

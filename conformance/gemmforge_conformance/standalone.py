@@ -74,7 +74,8 @@ def invariance(device: Device, selection: Selection) -> None:
         problem = attrs.evolve(blend.problem, batch_invariant=True)
         case = Case(problem, (rows, 24, 648), values=Values.RANDOM, seed=selection.seed)
         keywords = verify.arguments(case, verify.build(case)) | {"out": None, "out_dtype": problem.d}
-        a, multiply = keywords.pop("a"), functools.partial(gemmforge.matmul, device=device, **keywords)
+        a: Any = keywords.pop("a")
+        multiply: Callable[..., Any] = functools.partial(gemmforge.matmul, device=device, **keywords)
         whole, stacked = bits(multiply(a)), a.reshape(2, rows // 2, -1)[:, :3]
         others = {"alone": (a[-1:], whole[-1:]), "in a batch": (stacked, whole.reshape(2, rows // 2, -1)[:, :3])}
         for where, (some, wanted) in others.items():

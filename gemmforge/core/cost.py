@@ -56,8 +56,9 @@ class CostModel:
             stacked = {"a": 1, "b": used * (1 + problem.epilogue.gated), "d": 1}
         if problem.triangle:
             order = 1 if problem.triangle == "lower" else -1
-            spans = (f[name].astype(int) for name in ("span_m", "span_n")[::order])
-            down, across = folded(*(down, across)[::order], *spans, np.minimum)
+            thickness, length = (f[name].astype(int) for name in ("span_m", "span_n")[::order])
+            lines, longest = (down, across)[::order]
+            down, across = folded(lines, longest, thickness, length, np.minimum)
         tiles = np.ceil(down * across) * f["tiles_in_span"] * count
         steps = np.ceil((k + f["back_k"]) / f["depth"])
         room = np.maximum(units // f["members"] * f["members"], f["members"])

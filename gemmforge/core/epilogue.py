@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import attrs
 
 from gemmforge import math
-from gemmforge.core.formula import RECORDING, Formula, alike
+from gemmforge.core.formula import RECORDING, Formula, Number, alike
 from gemmforge.core.types import DType, dtype
 from gemmforge.errors import RequestError
 
@@ -65,10 +65,10 @@ class Epilogue:
         arguments = [Formula("argument", (), number, scale) for number in range(1 + gated + len(inputs))]
         recording = RECORDING.set(scale)
         try:
-            result = function(*arguments)
-            if not isinstance(result, Formula | Real):
-                raise TypeError(f"it returns a {type(result).__name__}, not one value")
-            result = alike(result, arguments[0])[0]
+            returned = function(*arguments)
+            if not isinstance(returned, Formula | Real):
+                raise TypeError(f"it returns a {type(returned).__name__}, not one value")
+            result = alike(cast(Number, returned), arguments[0])[0]
         except (TypeError, AttributeError) as error:
             raise RequestError(
                 f"the epilogue cannot be recorded: {error}. It is called with {len(arguments)} value(s), and may use "

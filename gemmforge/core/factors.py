@@ -117,7 +117,8 @@ class Factors:
             sums -= excess
         value = (sums.bits if self.disguised else sums).to(self.problem.scale)
         gain = math.prod(each.gain for each in self.problem.scaling if each)
-        return functools.reduce(codes.times, [value, *self._scales(place, "epilogue", 0), *[gain] * (gain > 1)])
+        value = functools.reduce(codes.times, self._scales(place, "epilogue", 0), value)
+        return codes.times(value, gain) if gain > 1 else value
 
     def encoded(self, place: Placer, value: Formula) -> Formula:
         """The number that D's type is to hold for the epilogue's value."""

@@ -135,7 +135,8 @@ class Formula:
         return choose("le", other, self, 1, 0)
 
     def __eq__(self, other: Any) -> Any:
-        return equal(self, other) if RECORDING.get() and isinstance(other, Formula | Real) else self is other
+        compares = RECORDING.get() and isinstance(other, Formula | Real)
+        return equal(self, other) if compares else self is other
 
     def __ne__(self, other: Any) -> Any:
         same = self == other

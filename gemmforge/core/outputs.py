@@ -86,7 +86,7 @@ class _Encoder:
         self.values, self.codes = (self.stack.matrix(state, at, each) for each in (self.source, self.result))
         self.own = {part: self.stack.matrix(state, at, each) for part, each in self.scales.items()}
         self.rows = (
-            M if self.end is None else lanes.index(state, *lanes.fetch(state, I32, self.end), 0, MAX_SIZE, Level.WAVE)
+            M if self.end is None else lanes.index(state, lanes.fetch(state, I32, self.end)[0], 0, MAX_SIZE, Level.WAVE)
         )
         self.seed = lanes.fetch(state, I32, piles.word("seed"))[0] if self.output.stochastic else None
 
@@ -138,8 +138,8 @@ class _Encoder:
 
     def _given(self, state: State, piece: Piece) -> list[tuple[Formula | None, Formula | None]]:
         found = {part: piece.numbers(state, each) for part, each in self.own.items()}
-        factors = [apply("rcp", each) for each in found.get("scale", ())] or [None] * piece.size
-        return list(zip(factors, found.get("zero", [None] * piece.size), strict=True))
+        factors, absent = [apply("rcp", each) for each in found.get("scale", ())], [None] * piece.size
+        return list(zip(factors or absent, found.get("zero", absent), strict=True))
 
     def _encode(self, state: State, whole: bool, shared: Expr | None) -> None:
         kept: dict[Piece, Values] = {}

@@ -132,7 +132,8 @@ def way_of(target: Target, problem: Problem, strategy: Strategy) -> Way | None:
 
 def _begin(backend: Backend, way: Way, facts: Facts, strategy: Strategy) -> tuple[State, State, Gemm, Bindings]:
     """The states of the way's passes and of the GEMM between them, and what the call's names mean for the latter."""
-    outer, bindings = State(backend.target, way.problem, facts, strategy), {}
+    outer = State(backend.target, way.problem, facts, strategy)
+    bindings: dict[str, Expr] = {}
     for name in "ab":
         if way.step(name).copy:
             bindings |= expansion.copy(outer, way, name)
@@ -191,9 +192,9 @@ def _program(state: State, name: str, **fields: Any) -> ir.Program:
 
 
 def _between_passes(state: State, name: str, programs: list[ir.Program], **fields: Any) -> list[ir.Program]:
-    program = functools.partial(_program, state, threads=lanes.PASS_THREADS, **fields)
+    fields["threads"] = lanes.PASS_THREADS
     before, after = (
-        [program(f"{name}_{x.name}", grid=x.grid, body=x.body, scratch=x.scratch) for x in passes]
+        [_program(state, f"{name}_{x.name}", grid=x.grid, body=x.body, scratch=x.scratch, **fields) for x in passes]
         for passes in (state.ledger.before, state.ledger.after)
     )
     return [*before, *programs, *after]

@@ -150,7 +150,7 @@ class _Loads:
             if row not in self.rows:
                 self.rows[row] = batching.listed_row(self.state, "scatter", y, wanted)
             y, wanted = self.rows[row]
-        side = {"": 1, "lower": y >= x, "upper": y <= x}[problem.triangle]
+        side = {"": wrap(1), "lower": y >= x, "upper": y <= x}[problem.triangle]
         return (y, x), wanted & self._inside(None, column) & side
 
     def resolve(self, formula: Formula, row: Expr, column: Expr) -> Formula:

@@ -126,7 +126,8 @@ class Sweep:
         self.parts = argument(minimum(maximum(ceil_div(extents[0], self.team[0]), 1), parts))
         spans = zip(extents, block, self.teams, strict=True)
         counts = [argument(ceil_div(size, side * teams)) if side else wrap(1) for size, side, teams in spans]
-        self.grid, digits, rest = wrap(1), [], ir.WORKGROUP
+        digits: list[Expr] = []
+        self.grid, rest = wrap(1), ir.WORKGROUP
         for count in reversed([*layers, *counts, self.parts]):
             digits.insert(0, bounded(rest % argument(maximum(count, 1)), 0, max(count.hi - 1, 0)))
             rest, self.grid = rest // argument(maximum(count, 1)), bounded(self.grid * count, 0, ir.MAX_TILES)

@@ -177,7 +177,7 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
     def legal(a: Step, b: Step, sums: DType) -> bool:
         return _legal(target, Way(problem, (a, b, Step()), sums))
 
-    for a, b, sums in itertools.product(*map(_places, problem.scaling), kinds):
+    for a, b, sums in itertools.product(_places(problem.scaling[0]), _places(problem.scaling[1]), kinds):
         if legal(a, b, sums) and {a.applied, b.applied} != {"operand", "promotion"}:
             yield a, b, sums
     copying = []

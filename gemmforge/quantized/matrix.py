@@ -232,7 +232,7 @@ def _array(name: str, given: Any, data: Any, codes: DType | None = None) -> Any:
     """An array beside the data. A number gets the narrowest type that suits the `codes` whose zero point it is."""
     if isinstance(given, int | float | np.generic):
         kind = types.dtype(given.dtype) if isinstance(given, np.generic) and given.itemsize < 8 else F32
-        if codes and isinstance(given, int | np.integer) and abs(given) < 1 << 31:
+        if codes and isinstance(given, int | np.integer) and abs(int(given)) < 1 << 31:
             byte = I8 if codes.name[0] == "i" else U8
             kind = byte if np.iinfo(byte.numpy).min <= given <= np.iinfo(byte.numpy).max else I32
         return beside(np.array(given, kind.numpy), data)

@@ -194,10 +194,10 @@ def _read_further(problem: Problem, body: _Body) -> list[str]:
             number(each, MAX_STRIDE, part.dtype.size, f"v->reads_c ? call->{each} : 0" * (name == "c"))
     for name in parts.counts(problem):
         number(name, MAX_GROUPS if name == "groups" else MAX_SIZE)
-    for each in range(problem.batching.dimensions * (not problem.batching.pointers)):
-        faults.append(f"v->batch{each} > 1 && v->m && v->n && !v->d_stride{each}")
+    for axis in range(problem.batching.dimensions * (not problem.batching.pointers)):
+        faults.append(f"v->batch{axis} > 1 && v->m && v->n && !v->d_stride{axis}")
     if stack := [f"v->{each}" for each in parts.counts(problem) if each.startswith(("batch", "groups"))]:
-        for rows, columns in ("nk",) if problem.batching.groups else ("mn", "mk", "nk"):
+        for rows, columns in map(tuple, ("nk",) if problem.batching.groups else ("mn", "mk", "nk")):
             faults.append(f"(double)v->{rows} * v->{columns} * {' * '.join(stack)} > {_MOST_ELEMENTS}")
     if problem.batching.groups:
         body.lines += [f"v->{name} = v->m;" for name in ("a_rows", "d_rows") if name not in parts.counts(problem)]

@@ -29,14 +29,14 @@ def parts(problem: Problem) -> dict[str, Part]:
         holds = {"": "one element", "mn": _order(problem.layout[2])}.get(each.along, f"{each.along} elements")
         found[f"x{number}"] = Part(each.dtype, f"the epilogue's input {number}: {holds}", each.along == "mn")
     batching = problem.batching
-    for name, dtype, holds in (
+    for name, kind, holds in (
         ("offsets", batching.groups and I32, "each group's end row"),
         ("gather", batching.gather and I32, "for each of m rows, its row of A"),
         ("scatter", batching.scatter and I32, "for each of m rows, its row of D"),
         ("row_scale", batching.row_scale, "m factors"),
     ):
-        if dtype:
-            found[name] = Part(dtype, holds)
+        if kind:
+            found[name] = Part(kind, holds)
     for name, rows, scaling in zip("ab", "mn", problem.scaling, strict=True):
         if scaling is None:
             continue

@@ -47,7 +47,7 @@ def _launch(arrays: Arrays, kernel: Kernel, x: Any, seed: Any, results: dict[str
     problem, views = kernel.problem, {"a": arrays.view(x), **results}
     assert problem.output.scaling
     *stack, rows, k = views["a"].shape
-    (batch,) = merge(views) or [None]
+    (batch,) = merge(views) or (None,)
     call = {"m": rows, "n": k, "k": k, "batch0": math.prod(stack)}
     for name, view in views.items():
         letter = {"a": problem.layout[0], "d": "r"}.get(name, problem.output.scaling.layout)

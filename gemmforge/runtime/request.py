@@ -83,7 +83,8 @@ def read(
             if d_codes and name in ("out_scale", "out_zero_point"):
                 raise RequestError(f"a Quantized out has its own scales, which are computed: drop out or {name}")
             further[_ARRAYS[name]] = _array(name, value, constant)
-    return a, b, out, further, Options(codes=(a_codes, b_codes, d_codes), **settings)
+    fields: dict[str, Any] = {**settings, "codes": (a_codes, b_codes, d_codes)}
+    return a, b, out, further, Options(**fields)
 
 
 def require_arrays(given: dict[str, Any]) -> None:

@@ -66,7 +66,7 @@ def timed_call(problem: Problem) -> dict[str, int]:
     """On dense matrices, of which a single row has the aligned stride that `matmul` gives it."""
     call = dense_call(problem)
     for name in "abd":
-        (rows, columns), each = problem.dimensions(name), problem.dtype(name)
+        (rows, columns), each = tuple(problem.dimensions(name)), problem.dtype(name)
         if call[rows] == 1:
             call[f"ld{name}"] = View(0, (1, call[columns]), (0, each.size), each).readings()["r"]
     return call

@@ -66,7 +66,7 @@ def _in_steps(
     values = [value]
     if options.gate:
         halves = options.gate == "halves"
-        values = list(value.unflatten(-1, (2, -1) if halves else (-1, 2)).unbind(-2 if halves else -1))
+        values = list(torch.unflatten(value, -1, (2, -1) if halves else (-1, 2)).unbind(-2 if halves else -1))
     if options.triangle:
         everywhere = torch.ones(values[0].shape[-2:], dtype=torch.bool, device=value.device)
         written = everywhere.tril() if options.triangle == "lower" else everywhere.triu()
@@ -80,7 +80,7 @@ def _in_steps(
     if written is not None:
         value = torch.where(written, value, 0)
         value = value if row_scale is None else value * torch.where(written, row_scale, 0)
-    return value.to(result)  # type: ignore[no-any-return]
+    return value.to(result)
 
 
 def _check(given: Tensors, options: Options) -> None:

@@ -131,7 +131,7 @@ def _eagerly(given: Tensors, alpha: float, beta: float, options: Options) -> Any
     return eager.multiply(a, b, c, bias, alpha, beta, options, out, further=further)
 
 
-_outside_graphs = torch._disable_dynamo(_eagerly)
+_outside_graphs = torch._disable_dynamo(_eagerly)  # type: ignore[attr-defined]
 
 
 class Result(NamedTuple):
@@ -179,7 +179,8 @@ def run(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
         return found[-1]
     b, codes = given["b"], options.codes[1]
     n = (b.shape[-2] if codes.transposed else codes.k) if codes else b.shape[-1]
-    block = block if options.out_block is None else tuple(side or 0 for side in options.out_block)
+    if options.out_block is not None:
+        block = (options.out_block[0] or 0, options.out_block[1] or 0)
     data, *scales = found[len(written) :]
     scales = scales or [given.get(name) for name in outputs.RESULT[1:]]
     return outputs.quantized(Codes(coded, block, n // 2 if options.gate else n, False), data, *scales)

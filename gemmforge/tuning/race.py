@@ -138,7 +138,8 @@ class _Track:
 
     def time(self, numbers: Sequence[int], sets: Sequence[Call], seconds: float) -> dict[int, float]:
         """The median seconds of one product."""
-        runs, turns = {}, itertools.cycle(range(len(sets)))
+        runs: dict[int, list[Any]] = {}
+        turns = itertools.cycle(range(len(sets)))
 
         def sample(number: int, count: int) -> float:
             self.step(number)

@@ -69,7 +69,7 @@ def _operand(case: Case, arrays: Arrays, name: str) -> Any:
     scale, zero, order, sums = (
         arrays[key].view if (key := f"{name}_{part}") in arrays else None for part in ("scale", "zero", "order", "sums")
     )
-    order, block = None if order is None else order[..., 0, :], scaling and scaling.block
+    order, block = None if order is None else order[..., 0, :], scaling.block if scaling else None
     found = Quantized(matrix.dtype, view, scale, zero, shape=shape[-2:], block=block, order=order, sums=sums)
     return found.T if name == "b" else found
 

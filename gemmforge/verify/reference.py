@@ -82,7 +82,7 @@ class Reference:
         values = abs(values) if sizes else values.conj() if name in self.case.problem.conjugate else values
         if scaling := self.case.scaling(name):
             parts = {part: _spread(self._read(f"{name}_{part}"), scaling, values.shape) for part in scaling.parts}
-            zero, scale = parts.get("zero", 0), parts.get("scale", 1)
+            zero, scale = parts.get("zero", np.array(0)), parts.get("scale", np.array(1))
             least = float(limits(F16).smallest_normal) * (scaling.scale == F16)
             values = (values + abs(zero)) * abs(scale) + least if sizes else (values - zero) * scale
             if scaling.ordered:

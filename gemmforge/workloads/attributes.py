@@ -169,7 +169,7 @@ def _items(text: str) -> list[str]:
 
 
 def _numbers(fields: tuple[str, ...], *defaults: float) -> tuple[float, ...]:
-    numbers = tuple(map(float, (*fields, *defaults[len(fields) :])))
+    numbers = (*map(float, fields), *map(float, defaults[len(fields) :]))
     if any(map(math.isnan, numbers)):
         raise ValueError
     return numbers

@@ -25,7 +25,7 @@ _SCALE_MODES = dict.fromkeys(_OFF) | dict.fromkeys(("", "1", "s", "true"), BY_TE
 _SCALE_MODES |= {"3": MX_SCALING, "1001": MX_SCALING, "4": Scaling((1, 16), E8M0)}
 _SCALAR = Input(F32, "")
 # hipBLASLt's GELU is the tanh form, and its clamp takes the bounds with each call.
-_ACTIVATIONS = {name: (Operation(name),) for name in ("relu", "silu", "sigmoid")}
+_ACTIVATIONS: dict[str, tuple[Operation, ...]] = {name: (Operation(name),) for name in ("relu", "silu", "sigmoid")}
 _ACTIVATIONS |= {"gelu": (Operation("gelu_tanh"),), "swish": (Operation("silu"),)}
 _ACTIVATIONS |= {"clamp": (Operation("max", input=_SCALAR), Operation("min", input=_SCALAR))}
 

@@ -29,7 +29,8 @@ def product(case: Case) -> Task:
 def _multiply(device: Device, kernel: Kernel, task: Task) -> None:
     places: dict[str, Any] = {name: task[name] and Placement(task[name]) for name in _PLACES}
     fields = {name: value for name, value in task.items() if name in attrs.fields_dict(Case)}
-    case = Case(kernel.problem, **fields | places | {"values": Values(task["values"])})
+    fields |= places | {"values": Values(task["values"])}
+    case = Case(kernel.problem, **fields)
     verify.check(case, device, gemmforge.Kernel(kernel))
 
 

@@ -60,10 +60,11 @@ def load_direct(context: Context, op: ir.Copy, view: ir.View) -> None:
     window, storage, target = in_bytes(op.source), context.storage[op.operand.name], context.program.target
     load, dtype = direct_load(target, window.matrix.alignment), storage.dtype
     assert load
-    count, stride = _share(context, window.shape, dtype.elements(load.width)), load.width * context.lanes
+    width = load.width
+    count, stride = _share(context, window.shape, dtype.elements(width)), width * context.lanes
 
     def source(thread: Any, index: int) -> Any:
-        byte = (thread // context.lanes * count + index) * stride + thread % context.lanes * load.width
+        byte = (thread // context.lanes * count + index) * stride + thread % context.lanes * width
         return storage.layout.coordinates(offset=byte // dtype.size)
 
     def fill(window: ir.Window, load: CopyAtom, places: list[Place], start: int) -> None:
@@ -180,8 +181,8 @@ def write_staged(context: Context, op: ir.Write) -> None:
             write(data, width, *context.lds_address(view, offset, more + view.origin[0] * layout.shape[COLUMN]))
     for patch in _patches(context, view.operand):
         for load in range(patch.loads):
-            byte = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
-            write(next(registers), WORD, *context.slot_address(view.slot, byte))
+            place = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
+            write(next(registers), WORD, *context.slot_address(view.slot, place))
 
 
 def _interleaved(context: Context, lines: Sequence[Register], size: int) -> Callable[[int], Register]:

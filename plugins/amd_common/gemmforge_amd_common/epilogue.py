@@ -95,8 +95,8 @@ def _results(
         if node.op == "load":
             return [numbers.read(inputs[node.detail].at(each), node.detail.dtype, node.dtype) for each in run]
         if node.op == "position":
-            places = (window.position(each.along(0), each.along(1)) for each in run)
-            return [numbers.converted((context.integers.word(at[node.detail]),), I32, node.dtype) for at in places]
+            positions = (window.position(each.along(0), each.along(1)) for each in run)
+            return [numbers.converted((context.integers.word(at[node.detail]),), I32, node.dtype) for at in positions]
         return []
 
     def finish(run: Run) -> tuple[Run, Sequence[Number]]:

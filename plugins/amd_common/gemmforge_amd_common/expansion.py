@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gemmforge.core.scaling import Scaling
 from gemmforge.core.types import BF16, E2M1, E4M3, E4M3FNUZ, E5M2, E8M0, F16, I4, I8, U4, U8, DType
@@ -41,8 +42,9 @@ class Expansion:
 
     def __init__(self, context: Context, codes: DType, fed: DType, given: dict[str, tuple[Register, DType]]) -> None:
         self.context, self.code, self.codes, self.fed = context, context.code, codes, fed
-        self.scale, self.scale_type = given.get("scale", (None, None))
-        self.zero, self.zero_type = given.get("zero", (None, None))
+        absent: tuple[Any, Any] = (None, None)
+        self.scale, self.scale_type = given.get("scale", absent)
+        self.zero, self.zero_type = given.get("zero", absent)
         self.native = context.features.scales_pairs and codes in _NATIVE
         self.float_zero = self.zero_type in (F16, BF16)
 

@@ -63,7 +63,8 @@ class Lanewise:
         if name.detail not in self.variables:
             self.variables[name.detail] = self.code.vgpr(name.dtype.size // 4)
         home = self.variables[name.detail]
-        for word, source in zip(home, [value] if isinstance(value, int) else value, strict=True):
+        sources: list[Source] = [value] if isinstance(value, int) else list(value)
+        for word, source in zip(home, sources, strict=True):
             if home.files == (VGPR,):
                 self.code.emit("v_mov_b32", word, source)
             else:
@@ -99,6 +100,7 @@ class Lanewise:
 
     def _fetch(self, op: lanes.Fetch) -> None:
         code, data = self.code, self.code.vgpr(len(op.words))
+        operands: list[Register | str]
         if op.space == "global":
             address, field = pointer(self.context, op.address)
             name, operands = f"global_load_{LOADS[op.size]}", [address, "off"]

@@ -130,7 +130,9 @@ def _mover(bases: np.ndarray, sums: list[tuple[int, int]]) -> Callable[[tuple[An
     places, constants = np.array(sums, np.int64).T.copy()
     needed, sources = np.unique(places, return_inverse=True)
     addresses, pick = np.zeros(len(needed) + 1, np.int64), operator.itemgetter(*needed.tolist(), needed.item(0))
-    pack = struct.Struct(f"{len(addresses)}q").pack_into  # one more, so that `pick` always gives a tuple
+    pack: Callable[..., None] = struct.Struct(
+        f"{len(addresses)}q"
+    ).pack_into  # one more, so that `pick` always gives a tuple
 
     def move(moving: tuple[Any, ...]) -> None:
         pack(addresses, 0, *pick(moving))

@@ -168,9 +168,9 @@ class Epilogue:
         key = (address, matrix.dtype, node.dtype)
         if key not in self._loaded:
             varying = _varying(matrix)  # along another axis, one element serves all
-            origin = tuple(window.origin[axis] if axis in varying else wrap(0) for axis in (0, 1))
-            valid = tuple(window.valid[axis] if axis in varying else None for axis in (0, 1))
-            inside = attrs.evolve(window, origin=origin, valid=valid).inside(*position) & wanted
+            top, left = (window.origin[axis] if axis in varying else wrap(0) for axis in (0, 1))
+            rows, columns = (window.valid[axis] if axis in varying else None for axis in (0, 1))
+            inside = attrs.evolve(window, origin=(top, left), valid=(rows, columns)).inside(*position) & wanted
             self._loaded[key] = formulas.load(self.writer, matrix, address, inside, count, node.dtype)
         return self._loaded[key]
 

@@ -85,11 +85,11 @@ class Reader:
 
     def words(self, top: int, k: int) -> list[Register]:
         """Of the atom at these rows and k."""
-        rows, top = self._rows(top), top + self.selector.wave * ATOM_ROWS
+        rows, first = self._rows(top), top + self.selector.wave * ATOM_ROWS
         if self.fed.bits == 8:
-            return self._whole(top, rows, k)
+            return self._whole(first, rows, k)
         expand = self._bytes if self.codes.bits == 8 else self._floats if self.codes == E2M1 else self._nibbles
-        pairs = [expand(top, rows[each], each, k) for each in (0, 1)]
+        pairs = [expand(first, rows[each], each, k) for each in (0, 1)]
         return [self._scaled(pairs[each][half], rows[each], k) for half in (0, 1) for each in (0, 1)]
 
     def prefetch(self, top: int, ks: range) -> None:

@@ -101,15 +101,15 @@ def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, sta
                 writer.emit("st.shared.b32", writer.address(address(lane, 0, 2 * index + half)), pair)
     elif size == 1:
         count = 1 if transposed else 2
-        for element in range(0, 4 * len(words), count):
-            word, bit = words[element // 4], element % 4 * 8
+        for byte in range(0, 4 * len(words), count):
+            word, bit = words[byte // 4], byte % 4 * 8
             data = writer.make("shr.u32", word, bit) if bit else word
-            writer.emit(f"st.shared.b{8 * count}", writer.address(address(lane, 0, element)), data)
+            writer.emit(f"st.shared.b{8 * count}", writer.address(address(lane, 0, byte)), data)
     else:
         count = 1 if transposed else 2
         for index in range(0, len(words), count):
-            data = words[index] if transposed else words[index : index + count]
-            writer.emit(f"st.shared{'.v2' * (count > 1)}.b32", writer.address(address(lane, 0, index)), data)
+            piece = words[index] if transposed else words[index : index + count]
+            writer.emit(f"st.shared{'.v2' * (count > 1)}.b32", writer.address(address(lane, 0, index)), piece)
 
 
 def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:

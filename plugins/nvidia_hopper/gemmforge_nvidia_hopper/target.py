@@ -156,7 +156,7 @@ SM90 = Target(
     shared_bytes=227 * 1024,
     registers=255,
     atoms=(
-        *(_wgmma(*pair, width) for pair in PAIRS for width in widths(pair[0])),
+        *(_wgmma(first, second, width) for first, second in PAIRS for width in widths(first)),
         *map(_mma, (8, 4, 16)),
         _fma(),
     ),

@@ -96,4 +96,5 @@ def _small(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]
                 each = attrs.evolve(each, edges=(*each.edges[:2], "predicate"), remainders=(Mode.GENERAL,) * 3)
             yield each
             if "realign" in each.edges and "edges" not in wishes:
-                yield attrs.evolve(each, edges=tuple("lanes" if x == "realign" else x for x in each.edges))
+                a, b, d = ("lanes" if x == "realign" else x for x in each.edges)
+                yield attrs.evolve(each, edges=(a, b, d))

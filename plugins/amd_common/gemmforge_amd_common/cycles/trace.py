@@ -7,7 +7,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Iterable
 from graphlib import TopologicalSorter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,7 +118,8 @@ class Tracer:
 
     def paths(self, descriptor: Descriptor, threads: int, arguments: bytes) -> list[Path]:
         """Of each wave. A branch goes by its condition only where both ways lead on to the loop's next trip."""
-        program, loop, found = self.program, self.loop, {}
+        program, loop = self.program, self.loop
+        found: dict[Any, Path] = {}
         waves = dispatch.first_workgroup(program, descriptor, (threads, 1, 1), _ARGUMENTS, _Arguments(arguments))
         pending = [(waves, Path([], []), 0)]
         while pending:

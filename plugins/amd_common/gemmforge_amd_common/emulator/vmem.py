@@ -93,7 +93,7 @@ def _atomic(instruction: Instruction, chip: Chip) -> Step:
         if (addresses % 4).any():
             raise CheckFailed("an atomic must be aligned")
         if addresses.size:
-            words = memory.gather(addresses, 4).view(dtype)[:, 0]
+            words: np.ndarray = memory.gather(addresses, 4).view(dtype)[:, 0]
             update.at(words, which, np.ascontiguousarray(data(waves)).view(dtype)[live])
             memory.scatter(addresses, words)
             waves.residents.owners.atomic(reach.addresses[live], waves.workgroups[live.nonzero()[0]], waves.at)

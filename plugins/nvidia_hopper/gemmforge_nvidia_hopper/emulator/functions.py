@@ -69,7 +69,7 @@ def _to_integer(*operands: Name) -> Step:
 
 @instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", writes=True)
 def _to_bytes(kind: str, *operands: Name) -> Step:
-    largest = float(ml_dtypes.finfo(_BYTES[kind]).max)
+    largest = float(ml_dtypes.finfo(_BYTES[kind]).max)  # type: ignore[no-untyped-call]
 
     def code(a: Value) -> Value:
         numbers = to_float(a)
