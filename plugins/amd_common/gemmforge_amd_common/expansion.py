@@ -42,9 +42,8 @@ class Expansion:
 
     def __init__(self, context: Context, codes: DType, fed: DType, given: dict[str, tuple[Register, DType]]) -> None:
         self.context, self.code, self.codes, self.fed = context, context.code, codes, fed
-        absent: tuple[Any, Any] = (None, None)
-        self.scale, self.scale_type = given.get("scale", absent)
-        self.zero, self.zero_type = given.get("zero", absent)
+        parts: dict[str, Any] = {"scale": (None, None), "zero": (None, None), **given}
+        (self.scale, self.scale_type), (self.zero, self.zero_type) = parts["scale"], parts["zero"]
         self.native = context.features.scales_pairs and codes in _NATIVE
         self.float_zero = self.zero_type in (F16, BF16)
 
