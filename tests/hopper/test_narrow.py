@@ -53,6 +53,13 @@ def test_fp8_sums_are_promoted():
     np.testing.assert_array_equal(multiply(a, a.T, strategy="split=1,stream=no"), 128 * 64 + 384 / 1024)
 
 
+@pytest.mark.parametrize("codes", ["u4", "i4"])
+def test_the_largest_scales_stay_finite(codes):
+    weight = Quantized(codes, np.full((64, 32), 0x11, np.uint8), np.full((64, 2), 2.0**127, BF16.numpy), block=(1, 32))
+    a = np.full((8, 64), 2.0**-100, BF16.numpy)
+    np.testing.assert_array_equal(multiply(a, weight.T, strategy="scales=plain/operand/plain"), 2.0**33)
+
+
 def placed(array, chance, order="r", step=1):
     """Among bytes that are NaN, with rows that start at any multiple of `step` bytes."""
     array, step = array.swapaxes(-1, -2) if order == "c" else array, max(step, array.itemsize)
@@ -156,11 +163,13 @@ def test_scales_that_are_not_handed_to_the_barrier_are_caught():
             text = re.sub(r"cp.async.mbarrier.arrive.noinc(\S+)", r"mbarrier.arrive\1 _,", module.assembly)
             return super().load(attrs.evolve(module, assembly=text))
 
+    careless = Careless()
+    careless.name += "-careless"  # loaded kernels are remembered by the device's name
     with pytest.raises(CheckFailed, match="races with the write"):
         multiply(
             small(BF16, (1, 32)),
             quantized(U4, (8, 32), (1, 32), BF16).T,
-            device=Careless(),
+            device=careless,
             strategy="edges=auto/expand/auto",
         )
 

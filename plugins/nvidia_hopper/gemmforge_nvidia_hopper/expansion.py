@@ -216,7 +216,8 @@ class Reader:
             word = make(fma, zero(row, k), minus, word)
         factors = [self._constant(form.weight)] * (form.weight != (1, 1))
         factors += [self.parts["scale"](row, k)] if "scale" in self.parts else []
-        return make(mul, word, functools.reduce(functools.partial(self._make, mul), factors)) if factors else word
+        # In turn, since the weight times the largest scales would overflow.
+        return functools.reduce(functools.partial(make, mul), factors, word)
 
 
 def objection(access: Access) -> str | None:
@@ -234,7 +235,7 @@ def objection(access: Access) -> str | None:
 def cycles(access: Access, singly: bool = False) -> float:
     """That expanding a step's tile takes; with `singly`, a byte at a time."""
     form, strategy = FORMS[access.dtype, access.fed], access.strategy
-    pair = form.instructions + any(form.offset) + bool(access.scaling or form.weight != (1, 1))
+    pair = form.instructions + any(form.offset) + bool(access.scaling) + (form.weight != (1, 1))
     pair += singly * (0.75 if access.dtype.bits == 4 else 2) + _OVERHEAD
     scales = 16 / math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
     issued = math.prod(access.shape) * (pair / 2 + scales) / WARPGROUP
