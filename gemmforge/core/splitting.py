@@ -14,7 +14,7 @@ from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, select, wrap
 from gemmforge.core.layout import COLUMN
 from gemmforge.core.problem import NOTHING, Batching, Facts, Problem
-from gemmforge.core.scaling import promotion
+from gemmforge.core.scaling import Output, promotion
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode, Overlap, Route, Strategy, Wishes
 from gemmforge.core.target import Target
@@ -89,8 +89,9 @@ def check(target: Target, problem: Problem, strategy: Strategy) -> None:
         raise Refusal("stream-K needs persistent workgroups, no other split, and neither groups nor a gate")
     if strategy.atomic and problem.deterministic:
         raise Refusal("atomic updates come in any order, so they need deterministic=False")
-    if strategy.atomic and not (parted and problem.d == problem.accumulate == F32 and problem.epilogue == Epilogue()):
-        raise Refusal("atomic updates add parts of a split K to an f32 result without an epilogue")
+    linear = (problem.epilogue, problem.output) == (Epilogue(), Output())  # each part goes through both by itself
+    if strategy.atomic and not (parted and problem.d == problem.accumulate == F32 and linear):
+        raise Refusal("atomic updates add parts of a split K to an f32 result without an epilogue or scales of its own")
 
 
 def variants(target: Target, problem: Problem, facts: Facts, offered: list[Strategy], wishes: Wishes) -> list[Strategy]:

@@ -89,3 +89,10 @@ def test_a_list_of_unaligned_matrices_along_m_and_n_is_one_launch(arch):
     a, b = [small(random, 21, 13).T for _ in range(3)], [small(random, 21, 3) for _ in range(3)]
     np.testing.assert_array_equal(gemmforge.matmul(a, b, device=device), np.matmul(a, b))
     assert len(device.statistics) == 1
+
+
+def test_a_results_zero_point_is_added_once_whatever_the_parts_of_k():
+    a, b = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float16) for shape in ((8, 1024), (16, 1024)))
+    options = {"out_dtype": "f32", "out_scale": 2.0, "out_zero_point": 3.0, "deterministic": False}
+    d = gemmforge.matmul(a, b.T, strategy="split=2,atomic=yes", device="emulator:gfx950", **options)
+    np.testing.assert_array_equal(d, a.astype(float) @ b.T / 2 + 3)
