@@ -6,20 +6,21 @@ from collections.abc import Sequence
 
 import attrs
 
-from gemmforge.core import batching, factors, ir, matrices, splitting
+from gemmforge.core import batching, ir, matrices, splitting
 from gemmforge.core.edges import Choice
 from gemmforge.core.expr import Expr, Integer, equal, substitute, variable, wrap
 from gemmforge.core.finishing import Finisher
 from gemmforge.core.kernel import Finish
 from gemmforge.core.matrices import HALF
+from gemmforge.core.narrow import gemm_scales
 from gemmforge.core.problem import MAX_PITCH, K, M
 from gemmforge.core.remainders import Dimension, Extent, guarded
 from gemmforge.core.results import Result
 from gemmforge.core.scaling import promotion
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Lowering, Route
-from gemmforge.core.tiles import Tile, Walk
 from gemmforge.core.tiling import fragment_rows, granules
+from gemmforge.core.walk import Tile, Walk
 from gemmforge.errors import Refusal
 
 
@@ -179,7 +180,7 @@ def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
     matrix = matrices.matrix(state, name, "mn"[axis] + "k")
     if state.problem.batching.gather and name == "a":
         matrix = batching.gathered(state, matrix)
-    matrix = attrs.evolve(matrix, scales=factors.travelling(state, name))
+    matrix = attrs.evolve(matrix, scales=gemm_scales.travelling(state, name))
     if choice.adapter:
         matrix = choice.adapter.rewrite(state, matrix)
     shape = (strategy.tile[axis], strategy.tile[2])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from gemmforge.core import ir, lanes, splitting, sums
+from gemmforge.core import ir, lanes, partial_sums, splitting
 from gemmforge.core.edges import Choice, EdgeStrategy
 from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, wrap
 from gemmforge.core.formula import Formula
@@ -15,7 +15,7 @@ from gemmforge.core.problem import READS_C
 from gemmforge.core.remainders import Dimension, Extent, clean, drive, guarded
 from gemmforge.core.results import Result, runs
 from gemmforge.core.state import State
-from gemmforge.core.tiles import Tile, Walk
+from gemmforge.core.walk import Tile, Walk
 from gemmforge.errors import Refusal
 
 
@@ -36,9 +36,9 @@ class Finisher:
         self.walk, self.result, self.stores, self.accumulator = walk, result, stores, accumulator
         self.granules, self.paired, self.custom = granules, paired, custom or result.measure
         cut, layered = walk.cut, splitting.reduces(state.target, problem, strategy)
-        self.teams = sums.Teams(state, self.accumulator) if strategy.teams > 1 else None
-        self.layers = sums.Layers(state, result.matrix, argument(cut.per_tile)) if layered else None
-        self.parts = sums.Parts(state, walk, result) if (cut.apart or strategy.stream) > layered else None
+        self.teams = partial_sums.Teams(state, self.accumulator) if strategy.teams > 1 else None
+        self.layers = partial_sums.Layers(state, result.matrix, argument(cut.per_tile)) if layered else None
+        self.parts = partial_sums.Parts(state, walk, result) if (cut.apart or strategy.stream) > layered else None
         if self.parts and (walk.grain or any(each.step > 1 for each in walk.operands)):
             raise Refusal("lanes store tiles of neighbouring rows, not interleaved ones")
         if strategy.stream and cut.apart:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gemmforge.core.edges import EdgeStrategy
     from gemmforge.core.ir import Fragment, Program
     from gemmforge.core.state import State
-    from gemmforge.core.tiles import Tile
+    from gemmforge.core.walk import Tile
 
 
 @attrs.frozen

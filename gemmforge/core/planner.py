@@ -9,19 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import numpy as np
 
-from gemmforge.core import expansion, ir, lanes, outputs, roles, skew, splitting, tiling
+from gemmforge.core import ir, lanes, roles, skew, splitting, tiling
 from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
 from gemmforge.core.expr import Expr, all_of, argument, bounded, substitute, wrap
 from gemmforge.core.kernel import Backend, Function, Kernel
 from gemmforge.core.launch import Entry
-from gemmforge.core.piles import Bindings
+from gemmforge.core.narrow import operand_passes, result_passes
+from gemmforge.core.narrow.stacks import Bindings
+from gemmforge.core.narrow.ways import Way, ways
 from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, WORKSPACE, Facts, Problem
 from gemmforge.core.state import State
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Strategy, Wishes
 from gemmforge.core.target import Target
-from gemmforge.core.ways import Way, ways
 from gemmforge.errors import Refusal
 
 MAX_ATTEMPTS = 24  # candidates that are built, and refused, before the planner gives up
@@ -136,13 +137,13 @@ def _begin(backend: Backend, way: Way, facts: Facts, strategy: Strategy) -> tupl
     bindings: dict[str, Expr] = {}
     for name in "ab":
         if way.step(name).copy:
-            bindings |= expansion.copy(outer, way, name)
+            bindings |= operand_passes.copy(outer, way, name)
         if way.summed(name):
-            bindings |= expansion.sums(outer, way, name)
+            bindings |= operand_passes.sums(outer, way, name)
         if name in way.problem.output.totals:
-            expansion.totals(outer, name)
+            operand_passes.totals(outer, name)
     if dtype := way.step("d").copy:
-        bindings |= outputs.after_gemm(outer, dtype)
+        bindings |= result_passes.after_gemm(outer, dtype)
     if outer.ledger.workspace.constant != 0:
         bindings["workspace"] = WORKSPACE + outer.ledger.workspace
     state = State(backend.target, way.inner, way.facts(facts), strategy)

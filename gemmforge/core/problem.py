@@ -258,7 +258,7 @@ _SCALE_PITCHES = ("lda_scale", "lda_zero", "ldb_scale", "ldb_zero")
 
 
 def _other_pitches(problem: Problem, call: Mapping[str, Any]) -> list[Any]:
-    """In bytes: those of the operands' scales, and the most that copies in the workspace can have (see `ways`)."""
+    """In bytes: those of the operands' scales, and the most that the copies of `narrow.ways` can have."""
     scalings = zip("ab", problem.scaling, strict=True)
     found = [call.get(f"ld{x}_{part}", 0) * y.size for x, each in scalings if each for part, y in each.parts.items()]
     found += [call["k"] * F32.size + LINE] * (min(problem.a.bits, problem.b.bits) <= 8)

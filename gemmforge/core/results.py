@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import attrs
 
-from gemmforge.core import batching, ir, lanes, matrices, outputs
+from gemmforge.core import batching, ir, lanes, matrices
 from gemmforge.core.expr import Expr, Integer, all_of, variable, wrap
-from gemmforge.core.factors import Factors
 from gemmforge.core.formula import Formula, integer, narrow
 from gemmforge.core.layout import Layout
 from gemmforge.core.matrices import HALF
+from gemmforge.core.narrow import result_passes
+from gemmforge.core.narrow.gemm_scales import Factors
 from gemmforge.core.problem import MAX_PITCH, READS_C, VECTOR, N
 from gemmforge.core.state import State
-from gemmforge.core.tiles import Tile
+from gemmforge.core.walk import Tile
 
 _KEPT = 24  # loads that a lane holds for later results to use
 
@@ -52,10 +53,10 @@ class Result:
         self.row_scale = matrices.companion(state, "row_scale", row_scale, "m") if row_scale else None
         self.by_lanes = problem.batching.scatter or state.strategy.atomic  # whether no Store can write any tile
         self.factors = Factors(state)
-        self.measure = outputs.measure if problem.output.amax else None  # tile IR that follows the epilogue
+        self.measure = result_passes.measure if problem.output.amax else None  # tile IR that follows the epilogue
         if self.measure:
             with state.before("start", 1) as body:
-                outputs.clear_amax(body)
+                result_passes.clear_amax(body)
         self.sums_type = self.factors.sums_type  # in which `formula` wants the sums
         self.apart = False  # whether only the launch that adds up parts of K can
 

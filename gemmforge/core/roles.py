@@ -9,7 +9,7 @@ from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Overlap, Route
-from gemmforge.core.tiles import Tile
+from gemmforge.core.walk import Tile
 from gemmforge.errors import Refusal
 
 

@@ -29,7 +29,7 @@ from gemmforge.core.problem import K
 from gemmforge.core.remainders import Dimension, Extent, drive, remainder
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode, Overlap, Route
-from gemmforge.core.tiles import Tile
+from gemmforge.core.walk import Tile
 from gemmforge.errors import Refusal
 
 

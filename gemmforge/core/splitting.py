@@ -1,7 +1,7 @@
 """K split among workgroups: which steps of which tile each item of a walk takes.
 
-Parts leave their sums in the workspace, and a later launch adds them up in a fixed order (see `sums`). So no workgroup
-waits for another, and no state outlives the call.
+Parts leave their sums in the workspace, and a later launch adds them up in a fixed order (see `partial_sums`). So
+no workgroup waits for another, and no state outlives the call.
 """
 
 from collections.abc import Iterator

@@ -1,11 +1,11 @@
 """Which types a chip multiplies as they are, and what becomes of the others."""
 
 from gemmforge.core import types
+from gemmforge.core.narrow.ways import ways
 from gemmforge.core.problem import Problem
 from gemmforge.core.scaling import implied
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.tiling import takes
-from gemmforge.core.ways import ways
 from gemmforge.errors import Refusal
 
 NAMES = (*(each.name for each in types.TYPES if each != types.E8M0), "mxfp8", "mxfp6", "mxfp4")

@@ -137,7 +137,7 @@ class Target:
         """A's and B's own types if a kernel can take them, or else the fastest to which they convert exactly."""
         own = (problem.a, problem.b)
         narrowest, widest = sorted(each.part.bits + 64 * each.complex for each in own)
-        if narrowest <= 8 and widest <= 32 and "lanes" in self.operations:  # see `ways`
+        if narrowest <= 8 and widest <= 32 and "lanes" in self.operations:  # see `narrow.ways`
             return own
         usable = [
             (pair, atom.rate)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gemmforge.core import codes, rounding, types
+from gemmforge.core import codes, types
 from gemmforge.core.arrays import compute
 from gemmforge.core.formula import Formula
+from gemmforge.core.narrow import rounding
+from gemmforge.core.narrow.sweep import code
 from gemmforge.core.packed import pack
 from gemmforge.core.scaling import Scaling, implied
-from gemmforge.core.sweeps import code
 from gemmforge.core.types import BF16, E8M0, F16, F32, I32, U8, DType
 from gemmforge.errors import RequestError
 from gemmforge.quantized import options

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gemmforge import registry
-from gemmforge.core import outputs as encoding
 from gemmforge.core import planner
 from gemmforge.core.kernel import Kernel
+from gemmforge.core.narrow import result_passes
 from gemmforge.core.problem import VECTOR, Batching, Facts, Problem
 from gemmforge.core.scaling import Output, Scaling
 from gemmforge.core.types import DType
@@ -62,7 +62,9 @@ def _launch(arrays: Arrays, kernel: Kernel, x: Any, seed: Any, results: dict[str
 def _checked(device: Device, problem: Problem, facts: Facts) -> Kernel:
     """The kernel, which on a chip has once given the host's bits."""
     backend = registry.backend(device.arch)
-    build = functools.partial(planner.build_passes, backend, problem, encoding.alone, facts, f"quantize_{problem.d}")
+    build = functools.partial(
+        planner.build_passes, backend, problem, result_passes.alone, facts, f"quantize_{problem.d}"
+    )
     kernel = dispatch.remembered(backend, ("quantize", problem, facts), build)
     dispatch.handle(device, kernel, check=False)
     key = f"first use of {cache.digest(kernel.module.binary)} on {device.identity}"

@@ -7,7 +7,8 @@ import pytest
 
 import gemmforge
 from gemmforge import Quantized, quantize, registry
-from gemmforge.core import outputs, planner, types
+from gemmforge.core import planner, types
+from gemmforge.core.narrow import result_passes
 from gemmforge.core.problem import Batching, Problem
 from gemmforge.core.scaling import Output, Scaling, implied
 from gemmforge.quantized import options
@@ -207,7 +208,7 @@ def test_subnormal_e5m2_weights_survive_a_matrix_unit_that_flushes_f16(device):
 def test_the_check_before_first_use_catches_a_kernel_that_disagrees_with_the_host():
     output = Output(Scaling((1, 128)), computed=True)
     problem, device = Problem(d=types.I8, batching=Batching(1), output=output), registry.device(CHIP)
-    kernel = planner.build_passes(registry.backend("gfx942"), problem, outputs.alone)
+    kernel = planner.build_passes(registry.backend("gfx942"), problem, result_passes.alone)
     quantizing.try_out(device, kernel, (2, 3, 136))
     with pytest.raises(gemmforge.CheckFailed, match="host's bits"):
         quantizing.try_out(device, attrs.evolve(kernel, problem=attrs.evolve(problem, d=types.E4M3)), (2, 3, 136))

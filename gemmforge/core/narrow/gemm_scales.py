@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import attrs
 
-from gemmforge.core import batching, codes, ir, matrices, piles, rounding
+from gemmforge.core import batching, codes, ir, matrices
 from gemmforge.core.expr import Expr, Integer, bounded, equal, minimum, opaque, wrap
 from gemmforge.core.formula import Formula, apply, integer, widen
 from gemmforge.core.lanes import number_type
+from gemmforge.core.narrow import rounding, stacks
 from gemmforge.core.problem import K, M, N
 from gemmforge.core.scaling import WHOLE, Scaling, sum_block
 from gemmforge.core.state import State
@@ -19,8 +20,8 @@ Placer = Callable[[ir.Matrix], ir.Matrix]  # picks a tile's own from a stack
 
 
 def _matrix(state: State, name: str, dtype: DType, scaling: Scaling) -> ir.Matrix:
-    """As `piles.blocks`, with A's rows gathered if the codes' are."""
-    matrix = piles.blocks(state, name, dtype, scaling)
+    """As `stacks.blocks`, with A's rows gathered if the codes' are."""
+    matrix = stacks.blocks(state, name, dtype, scaling)
     if name[0] != "a" or not state.problem.batching.gather or not (scaling.block[0] or scaling.zero):
         return matrix
     columns = attrs.evolve(matrix, extents=(M, wrap(scaling.extents(M, K)[1])), block=(scaling.block[0], 1))
@@ -79,7 +80,7 @@ class Factors:
                 own["sums"] = _matrix(
                     state, f"{name}_sums", I32, Scaling((1, self.block), layout="r" if self.block else "c")
                 )
-        self.output = piles.scales(state, "d", problem.output.scaling)
+        self.output = stacks.scales(state, "d", problem.output.scaling)
         self.seed = attrs.evolve(matrices.companion(state, "seed", I32, ""), stack=())
         promoted = any(each and each.scale and each.applied == "promotion" for each in problem.scaling)
         self.disguised = promoted and problem.accumulate.integer

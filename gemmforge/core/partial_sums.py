@@ -14,7 +14,7 @@ from gemmforge.core.layout import Layout
 from gemmforge.core.problem import MAX_ADDRESS, VECTOR
 from gemmforge.core.results import Result, Run, runs
 from gemmforge.core.state import State
-from gemmforge.core.tiles import Tile, Walk
+from gemmforge.core.walk import Tile, Walk
 from gemmforge.errors import Refusal
 
 MAX_SUMS = ir.MAX_TILES * VECTOR  # bytes in one layer, so that its vectors have 32-bit indices

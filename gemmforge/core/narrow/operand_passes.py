@@ -5,26 +5,27 @@ Each returns bindings: what the call's names mean for the GEMM that follows.
 
 import attrs
 
-from gemmforge.core import ir, lanes, matrices, piles
+from gemmforge.core import ir, lanes, matrices
 from gemmforge.core.codes import times
 from gemmforge.core.expr import Expr, Level, argument, bounded, ceil_div, equal, maximum, round_up, wrap
 from gemmforge.core.formula import Formula, apply, choose, integer
-from gemmforge.core.piles import Bindings, Stack
+from gemmforge.core.narrow import stacks
+from gemmforge.core.narrow.stacks import Bindings, Stack
+from gemmforge.core.narrow.sweep import Piece, Sweep, code, number
+from gemmforge.core.narrow.ways import Way
 from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_SIZE, K
 from gemmforge.core.scaling import WHOLE, Scaling, sum_block
 from gemmforge.core.state import State
-from gemmforge.core.sweeps import Piece, Sweep, code, number
 from gemmforge.core.types import F32, I32
-from gemmforge.core.ways import Way
 
 
 def copy(state: State, way: Way, name: str) -> Bindings:
     """The operand with k contiguous, rows on whole lines, and all applied that the way does not leave to the GEMM."""
     problem, scaling, (dtype, applied) = state.problem, way.scaling(name), way.step(name)
     assert dtype
-    source = piles.operand(state, name)
+    source = stacks.operand(state, name)
     wanted = ("scale",) * (applied == "plain") + ("zero",) * (not way.accumulate.integer)
-    parts = {part: each for part, each in piles.scales(state, name, scaling).items() if part in wanted}
+    parts = {part: each for part, each in stacks.scales(state, name, scaling).items() if part in wanted}
     owner = name if scaling and scaling.ordered else "ba"["ab".index(name)] if way.reordered(name) else ""
     if owner:
         parts["order"] = matrices.companion(state, f"{owner}_order", I32, "n")
@@ -91,7 +92,7 @@ def _has_rows(state: State, name: str, sweep: Sweep) -> Expr:
     """0 for the matrix of a group that ends no later than the one before it. Most experts have no rows in decoding."""
     if name != "b" or not state.problem.batching.groups:
         return wrap(1)
-    group, offsets = sweep.at[0], piles.word("offsets")
+    group, offsets = sweep.at[0], stacks.word("offsets")
     (end,), (start,) = (lanes.fetch(state, I32, offsets + 4 * (group - back), group >= back) for back in (0, 1))
     shared = equal(sweep.layers[0], 1)
     return (lanes.index(state, start < end, 0, 1, Level.WAVE) > 0) | shared
@@ -99,7 +100,7 @@ def _has_rows(state: State, name: str, sweep: Sweep) -> Expr:
 
 def sums(state: State, way: Way, name: str) -> Bindings:
     """Of each row's codes, over each range of k that shares its scales and zero points; unless the call has them."""
-    source, block = piles.operand(state, name), sum_block(way.inner)
+    source, block = stacks.operand(state, name), sum_block(way.inner)
     stack, across = Stack(state, name, [source]), argument(ceil_div(K, block)) if block else wrap(1)
     if (scaling := way.scaling(name)) and scaling.summed:
         return {f"ld{name}_sums": across}
@@ -110,9 +111,9 @@ def sums(state: State, way: Way, name: str) -> Bindings:
 
 def totals(state: State, name: str) -> None:
     """Of each row's codes, for the caller."""
-    source = piles.operand(state, name)
+    source = stacks.operand(state, name)
     dtype = I32 if source.dtype.integer else F32
-    _add(state, Stack(state, name), source, piles.blocks(state, f"{name}_total", dtype, Scaling((1, WHOLE)), wrap(1)))
+    _add(state, Stack(state, name), source, stacks.blocks(state, f"{name}_total", dtype, Scaling((1, WHOLE)), wrap(1)))
 
 
 def _add(state: State, stack: Stack, source: ir.Matrix, target: ir.Matrix) -> None:

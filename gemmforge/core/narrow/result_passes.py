@@ -3,19 +3,20 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from gemmforge.core import batching, codes, ir, lanes, piles, rounding
+from gemmforge.core import batching, codes, ir, lanes
 from gemmforge.core.expr import Expr, Level, argument, equal, minimum, round_up, wrap
 from gemmforge.core.formula import Formula, apply, choose, integer
 from gemmforge.core.lanes import PASS_THREADS
 from gemmforge.core.layout import Layout
 from gemmforge.core.matrices import GROUPS
-from gemmforge.core.piles import Bindings, Stack
+from gemmforge.core.narrow import rounding, stacks
+from gemmforge.core.narrow.stacks import Bindings, Stack
+from gemmforge.core.narrow.sweep import ELEMENTWISE, NEIGHBOURS, Piece, Sweep, code
 from gemmforge.core.problem import MAX_SIZE, VECTOR, M
 from gemmforge.core.scaling import WHOLE
 from gemmforge.core.state import State
-from gemmforge.core.sweeps import ELEMENTWISE, NEIGHBOURS, Piece, Sweep, code
-from gemmforge.core.tiles import Tile
 from gemmforge.core.types import I32, DType
+from gemmforge.core.walk import Tile
 from gemmforge.errors import Refusal
 
 PARTS = 4 * PASS_THREADS  # workgroups that share a block which is the whole matrix
@@ -25,7 +26,7 @@ Reader = Callable[[State, Piece], Values]
 
 def after_gemm(state: State, dtype: DType) -> Bindings:
     """Has the GEMM store its values in the workspace, in this type, and makes D of them."""
-    result, stack = piles.operand(state, "d"), Stack(state, "d")
+    result, stack = stacks.operand(state, "d"), Stack(state, "d")
     pitch = argument(round_up(result.extents[result.contiguous], dtype.elements(VECTOR)))
     first, bindings = stack.reserve(result, dtype, pitch, result.contiguous)
     state.decide(f"a pass makes D of {dtype} values in the workspace")
@@ -35,15 +36,15 @@ def after_gemm(state: State, dtype: DType) -> Bindings:
 
 def alone(state: State) -> None:
     """Makes D of the values in A, which is m × n."""
-    stack, first = Stack(state, "d"), piles.operand(state, "a")
+    stack, first = Stack(state, "d"), stacks.operand(state, "a")
     _Encoder(state, stack, first).write()
 
 
 class _Encoder:
     def __init__(self, state: State, stack: Stack, source: ir.Matrix) -> None:
         self.state, self.stack, self.source, self.output = state, stack, source, state.problem.output
-        self.result, self.batching = piles.operand(state, "d"), state.problem.batching
-        self.scales = piles.scales(state, "d", self.output.scaling)
+        self.result, self.batching = stacks.operand(state, "d"), state.problem.batching
+        self.scales = stacks.scales(state, "d", self.output.scaling)
         block = self.output.scaling.block if self.output.computed and self.output.scaling else ELEMENTWISE
         if block[1] % self.result.dtype.packing:
             raise Refusal(f"blocks of {block[1]} columns would share bytes of {self.result.dtype}")
@@ -76,7 +77,7 @@ class _Encoder:
             groups, last = GROUPS, lanes.let(state, lanes.zero(I32))
             with state.loop("group", 0, groups, PASS_THREADS) as (body, start):
                 group = start + lanes.thread()
-                (end,) = lanes.fetch(body, I32, piles.word("offsets") + 4 * group, group < groups)
+                (end,) = lanes.fetch(body, I32, stacks.word("offsets") + 4 * group, group < groups)
                 body.emit(lanes.Let(last, apply("max", last, end)))
             last = apply("min", self.sweep.combined(state, "max", last, everyone=True), integer(M))
             lanes.put(state, I32, self.end, [last], first)
@@ -88,7 +89,7 @@ class _Encoder:
         self.rows = (
             M if self.end is None else lanes.index(state, lanes.fetch(state, I32, self.end)[0], 0, MAX_SIZE, Level.WAVE)
         )
-        self.seed = lanes.fetch(state, I32, piles.word("seed"))[0] if self.output.stochastic else None
+        self.seed = lanes.fetch(state, I32, stacks.word("seed"))[0] if self.output.stochastic else None
 
     def _placed(self, state: State, piece: Piece) -> Piece:
         """In D, where rows that no group covers stay as they are."""
@@ -172,7 +173,7 @@ class _Encoder:
         self.sweep.pieces(state, whole, read, encode)
         if largest is not None:
             largest = self.sweep.combined(state, "max", largest, everyone=True)
-            state.emit(lanes.Atomic("max", largest, piles.word("amax"), equal(lanes.thread(), 0)))
+            state.emit(lanes.Atomic("max", largest, stacks.word("amax"), equal(lanes.thread(), 0)))
 
 
 def measure(state: State, tile: Tile, values: ir.Fragment) -> None:
@@ -192,14 +193,14 @@ def measure(state: State, tile: Tile, values: ir.Fragment) -> None:
             body.emit(lanes.Let(largest, _max(largest, size)))
         for mask in (1, 2, 4):
             body.emit(lanes.Let(largest, _max(largest, lanes.exchange(body, largest, mask))))
-        body.emit(lanes.Atomic("max", largest, piles.word("amax"), equal(thread % NEIGHBOURS, 0)))
+        body.emit(lanes.Atomic("max", largest, stacks.word("amax"), equal(thread % NEIGHBOURS, 0)))
         return body.block
 
     state.emit(ir.Note("amax"), lanes.Elements(values, write))
 
 
 def clear_amax(state: State) -> None:
-    lanes.put(state, I32, piles.word("amax"), [lanes.zero(I32)], equal(lanes.thread(), 0))
+    lanes.put(state, I32, stacks.word("amax"), [lanes.zero(I32)], equal(lanes.thread(), 0))
 
 
 def _max(x: Formula, y: Formula) -> Formula:
