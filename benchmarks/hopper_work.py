@@ -1,0 +1,278 @@
+"""What `hopper.py` times: each kind of product with its operands, its peer, its reference and its shapes."""
+
+import functools
+import random
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+import gemmforge
+from gemmforge import Quantized
+from gemmforge.bench import shapes
+
+FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32, "f32": torch.float32}
+FLOATS["f64"] = torch.float64
+ACTIVATIONS = {"relu": functional.relu, "gelu": functional.gelu, "silu": functional.silu}
+ACTIVATIONS["gelu_tanh"] = functools.partial(functional.gelu, approximate="tanh")
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+class Case(NamedTuple):
+    kind: str  # a key of KINDS
+    shape: tuple[int, int, int]
+    layout: str = "rcr"
+    count: int = 1  # of a batch's matrices, or of groups
+    label: str = ""  # of the class that it counts in, if that is not its kind
+    strategies: tuple[str, ...] = ()  # wishes, each timed beside the default
+
+    def __str__(self):
+        return f"{self.kind} {f'{self.count} of ' * (self.count > 1)}{'x'.join(map(str, self.shape))} {self.layout}"
+
+
+class Work(NamedTuple):
+    draw: Callable  # gives a, b and out
+    peer: Callable  # of a, b and out; it may return another result
+    keywords: Mapping = {}
+    expected: Callable = torch.matmul  # of the values of a and b
+    rival: "Work | None" = None  # the peer's own operands and result, if it does other work
+
+
+class Maker(NamedTuple):
+    """Tensors that are left unfilled serve to plan and compile, and keep the GPU free."""
+
+    place: str
+    filled: bool
+
+    def normal(self, *shape, order="r", dtype=torch.bfloat16, spread=1.0):
+        if order == "c":
+            return self.normal(*shape[:-2], shape[-1], shape[-2], dtype=dtype, spread=spread).mT
+        if dtype.itemsize == 1 and self.filled:
+            return self.normal(*shape, spread=spread).to(dtype)
+        tensor = torch.empty(shape, dtype=dtype, device=self.place)
+        return tensor.normal_(std=spread) if self.filled else tensor
+
+    def whole(self, *shape, low=0, high=256):
+        tensor = torch.empty(shape, dtype=torch.uint8, device=self.place)
+        return tensor.random_(low, high) if self.filled else tensor
+
+    def operands(self, case, dtype=torch.bfloat16, stacks=((), (), ()), pairs=1, out=None):
+        """Every element of the product has a variance of 1."""
+        (m, n, k), (a, b, d) = case.shape, case.layout
+        return (
+            self.normal(*stacks[0], m, k, order=a, dtype=dtype, spread=k**-0.25),
+            self.normal(*stacks[1], k, n, order=b, dtype=dtype, spread=k**-0.25),
+            self.normal(*stacks[2], m, n // pairs, order=d, dtype=out or dtype),
+        )
+
+
+def values(operand, dtype):
+    """Worked out in torch, apart from gemmforge."""
+    if not isinstance(operand, Quantized):
+        return operand.to(dtype)
+
+    def spread(array):
+        array = torch.exp2(array.to(dtype) - 127) if array is operand.scale and array.itemsize == 1 else array
+        for axis, side in zip((-2, -1), operand.block, strict=True):
+            array = array.repeat_interleave(side, axis) if side > 1 else array
+        return array[..., : codes.shape[-2], : codes.shape[-1]].to(dtype)
+
+    codes = operand.data
+    if operand.dtype.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    if operand.dtype.name == "e2m1":
+        codes = torch.tensor(E2M1 + [-each for each in E2M1], device=codes.device)[codes.int()]
+    found = codes.to(dtype) - (0 if operand.zero_point is None else spread(operand.zero_point))
+    found *= spread(operand.scale)
+    return found.mT if operand.transposed else found
+
+
+def mm(a, b, out):
+    return torch.mm(a, b, out=out)
+
+
+def plain(case, make, name="bf16"):
+    torch.backends.cuda.matmul.allow_tf32 = name == "tf32"
+    return Work(lambda: make.operands(case, FLOATS[name]), mm, {"dtype": name} if name == "tf32" else {})
+
+
+def batch(case, make):
+    return Work(lambda: make.operands(case, stacks=[(case.count,)] * 3), lambda a, b, out: torch.bmm(a, b, out=out))
+
+
+def broadcast(case, make):
+    """Four heads of queries share each head of keys."""
+    stacks = (case.count // 4, 4), (case.count // 4, 1), (case.count // 4, 4)
+    return Work(lambda: make.operands(case, stacks=stacks), lambda a, b, out: torch.matmul(a, b, out=out))
+
+
+def groups(case, make, routed=False):
+    chance, m = random.Random(case.count), case.shape[0]
+    ends = [*sorted(chance.choices(range(m), k=case.count - 1)), m]
+    offsets, order = (torch.tensor(x, dtype=torch.int32).to(make.place) for x in (ends, chance.sample(range(m), m)))
+
+    def expected(a, b):
+        parts = (a[order] if routed else a).tensor_split(ends[:-1])
+        return torch.cat([rows @ each for rows, each in zip(parts, b, strict=True)])
+
+    def peer(a, b, _):
+        return torch._grouped_mm(a[order] if routed else a, b, offsets)
+
+    keywords = {"offsets": offsets} | ({"gather": order} if routed else {})
+    return Work(lambda: make.operands(case, stacks=((), (case.count,), ())), peer, keywords, expected)
+
+
+def triangle(case, make):
+    """The peer computes both halves."""
+    whole = plain(case, make)
+    return Work(whole.draw, mm, {"triangle": "lower"}, lambda a, b: (a @ b).tril(), whole)
+
+
+def addend(case, make):
+    c = make.operands(case)[2]
+    return Work(
+        plain(case, make).draw, lambda a, b, out: torch.addmm(c, a, b, out=out), {"c": c}, lambda a, b: a @ b + c
+    )
+
+
+def unfused(a, b, out):
+    return gemmforge.matmul(a, b, out=out)
+
+
+def activated(case, make, name):
+    """Here and in `gated`, the peer is our own plain kernel."""
+    bias, whole = make.normal(case.shape[1]), plain(case, make)
+    keywords = {"bias": bias, "activation": name}
+    return Work(whole.draw, unfused, keywords, lambda a, b: ACTIVATIONS[name](a @ b + bias), whole)
+
+
+def gated(case, make):
+    def expected(a, b):
+        gate, up = (a @ b).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    keywords = {"gate": "halves", "activation": "silu"}
+    return Work(lambda: make.operands(case, pairs=2), unfused, keywords, expected, plain(case, make))
+
+
+def function(case, make):
+    """A user's epilogue: a scale for each column, and a residual."""
+    scale, residual = make.normal(case.shape[1]), make.operands(case)[2]
+    return Work(
+        plain(case, make).draw,
+        lambda a, b, out: torch.addcmul(residual, mm(a, b, out), scale, out=out),
+        {"epilogue": lambda x, scale, residual: x * scale + residual, "inputs": (scale, residual)},
+        lambda a, b: (a @ b) * scale + residual,
+    )
+
+
+def fp8(case, make, blocks=((None, None), (None, None))):
+    """Both promote their sums, as `use_fast_accum` is off. DeepSeek's scales lie as torch wants them."""
+    m, n, k = case.shape
+
+    def scaled(codes, rows, block):
+        extents = [-(-size // (side or size)) for size, side in zip((rows, k), block, strict=True)]
+        scale = make.normal(*extents, order="c" if block == (1, 128) else "r", dtype=torch.float32)
+        return Quantized("e4m3", codes, scale, block=block)
+
+    def draw():
+        a, b, out = make.operands(case, torch.float8_e4m3fn, out=torch.bfloat16)
+        return scaled(a, m, blocks[0]), scaled(b.T, n, blocks[1]).T, out
+
+    def peer(a, b, out):
+        scales = (a.scale, b.scale.T) if blocks[0][0] else (a.scale[0, 0], b.scale[0, 0])
+        return torch._scaled_mm(a.data, b.data.T, *scales, out_dtype=out.dtype, out=out)
+
+    return Work(draw, peer)
+
+
+def int8(case, make):
+    m, n, k = case.shape
+
+    def draw():
+        a, b = (make.whole(rows, k).view(torch.int8) for rows in (m, n))
+        return a, b.T, torch.empty((m, n), dtype=torch.int32, device=make.place)
+
+    return Work(draw, lambda a, b, out: torch._int_mm(a, b, out=out))
+
+
+def weights(case, make, name):
+    """The peer is cuBLAS on bf16 weights."""
+    m, n, k = case.shape
+
+    def draw():
+        if name == "u4":
+            b = Quantized(name, make.whole(n, k // 2), make.normal(n, k // 128), make.whole(n, k // 128, high=16))
+        elif name == "mxfp4":
+            b = Quantized(name, make.whole(n, k // 2), make.whole(n, k // 32, low=120, high=128))
+        else:
+            b = Quantized(name, make.whole(n, k).view(torch.int8), make.normal(n, 1))
+        return make.normal(m, k), b.T, make.normal(m, n)
+
+    return Work(draw, mm, rival=plain(case, make))
+
+
+def sized(*sizes, **fields):
+    return [Case("", each, **fields) for each in sizes]
+
+
+CUBES = sized((4096, 4096, 4096), (1024, 1024, 1024), (3001, 2999, 2047))
+LARGE = sized((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 2048), (128, 24576, 1536))
+LAYERS = sized((1, 28672, 4096), (16, 28672, 4096), (16, 4096, 14336), (16, 57344, 8192), (8, 8192, 28672))
+FUSED = sized((8192, 3072, 1024), (16384, 4096, 1024), (4096, 4096, 4096))
+GROUPS = [((8192, 14336, 4096), 8), ((512, 2816, 2048), 64), ((32768, 1536, 2048), 128)]
+GROUPS = [Case("", shape, count=count) for shape, count in GROUPS]
+BATCHES = [
+    Case("", (197, 197, 64), "rcr", 384, "odd batch"),
+    Case("", (197, 64, 197), "rrr", 384, "odd batch"),
+    Case("", (24, 24, 24), "rrr", 20000, "odd batch"),
+    Case("", (512, 512, 128), "rcr", 128, "aligned batch"),
+    Case("", (1024, 128, 1024), "rrr", 64, "aligned batch"),
+]
+LISTED = [Case("", tuple(each.shape), each.layout, label=each.kind) for each in shapes.read(shapes.DEFAULT)]
+LAYOUTS = [
+    Case("", shape, a + b + d, label=label)
+    for label, shape in (("aligned layouts", (3072, 3072, 3072)), ("ragged layouts", (3071, 3069, 3075)))
+    for a in "rc"
+    for b in "rc"
+    for d in "rc"
+]
+# The function that makes the work, its cases, and the multiple that their sizes keep
+KINDS = {
+    "bf16": (plain, LISTED + LAYOUTS, 64),
+    **{name: (functools.partial(plain, name=name), CUBES, 64) for name in ("f16", "tf32", "f32", "f64")},
+    "batch": (batch, BATCHES, 64),
+    "broadcast": (broadcast, sized((512, 512, 128), count=128), 64),
+    "groups": (groups, GROUPS, 64),
+    "gather": (functools.partial(groups, routed=True), GROUPS[1:], 64),
+    "triangle": (triangle, CUBES[:2], 0),
+    "c": (addend, FUSED, 64),
+    **{name: (functools.partial(activated, name=name), FUSED, 64) for name in ACTIVATIONS},
+    "gated": (gated, FUSED, 64),
+    "function": (function, FUSED, 64),
+    "fp8": (fp8, LARGE, 128),
+    "fp8-rows": (functools.partial(fp8, blocks=((1, None), (1, None))), LARGE, 128),
+    "fp8-blocks": (functools.partial(fp8, blocks=((1, 128), (128, 128))), LARGE, 512),
+    "int8": (int8, LARGE, 128),
+    **{name: (functools.partial(weights, name=name), LAYERS, 128) for name in ("u4", "mxfp4", "i8")},
+}
+
+
+def listed(*names):
+    """The cases of these kinds or classes; all of them by default."""
+    cases = [case._replace(kind=kind) for kind, (_, cases, _) in KINDS.items() for case in cases]
+    return [case for case in cases if not names or case.kind in names or case.label in names]
+
+
+def fresh(cases, seed):
+    """Each size is scaled by 0.6 to 1.6 and keeps its remainder modulo the kind's multiple. A triangle stays square."""
+    chance = random.Random(seed)
+    for case in cases:
+        grain = KINDS[case.kind][2]
+        step, factors = grain or 64, [chance.uniform(0.6, 1.6) for _ in "mnk"]
+        factors[1] = factors[1] if grain else factors[0]
+        sizes = zip(case.shape, factors, strict=True)
+        yield case._replace(
+            shape=tuple(x if x < step else max(round((x * f - x % step) / step), 1) * step + x % step for x, f in sizes)
+        )
