@@ -15,11 +15,11 @@ def gemm(a, b, d, m, n, k, lda, ldb, ldd, TILE: tl.constexpr, MASK_K: tl.constex
     rows = tl.program_id(0) * TILE[0] + tl.arange(0, TILE[0])
     columns = tl.program_id(1) * TILE[1] + tl.arange(0, TILE[1])
     depths = tl.arange(0, TILE[2])
-    if LAYOUT == "rcr" or LAYOUT == "rrr":  # noqa: SIM109 (Triton has no `in`)
+    if LAYOUT == "rcr" or LAYOUT == "rrr":
         in_a, step_a = (rows % m)[:, None] * lda + depths[None, :], TILE[2]
     else:
         in_a, step_a = (rows % m)[:, None] + depths[None, :] * lda, TILE[2] * lda
-    if LAYOUT == "rcr" or LAYOUT == "ccr":  # noqa: SIM109
+    if LAYOUT == "rcr" or LAYOUT == "ccr":
         in_b, step_b = (columns % n)[None, :] * ldb + depths[:, None], TILE[2]
     else:
         in_b, step_b = (columns % n)[None, :] + depths[:, None] * ldb, TILE[2] * ldb
