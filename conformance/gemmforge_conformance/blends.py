@@ -98,7 +98,7 @@ class Blend(NamedTuple):
 
     usual: str  # the target's first operand type
     work: str = "single"
-    operands: str = "plain"
+    operands: str = "plain"  # a name, or types and scales as `generate` takes them, with a space between
     epilogue: str = "none"
     output: str = "usual"
     sharing: str = "planned"
@@ -106,10 +106,15 @@ class Blend(NamedTuple):
     alignment: str = "aligned"
     shape: str = "small"
 
+    @property
+    def _typed(self) -> tuple[str, str | None]:
+        types, _, scales = self.operands.partition(" ")
+        return _OPERANDS.get(self.operands, (types, scales))
+
     def legal(self) -> "Blend":
         found, (a, b, d) = self, tuple(self.layout)
         if self.work == "pointers":  # which hold plain arrays
-            scaled = _OPERANDS[self.operands][1] or "mx" in self.operands
+            scaled = self._typed[1] or "mx" in self.operands
             found = found._replace(operands="plain" if scaled else self.operands)
             found = found._replace(output=self.output if self.output == "f32" else "usual")
         if "atomic" in self.sharing:  # parts are added to an f32 result, and nothing follows
@@ -119,7 +124,7 @@ class Blend(NamedTuple):
             found = found._replace(output="usual")
         if self.work in ("lower", "upper") and found.output in _MEASURED:
             found = found._replace(output="i8")
-        own = options.operand_types(_OPERANDS[found.operands][0] or self.usual)
+        own = options.operand_types(found._typed[0] or self.usual)
         grouped, packed = "groups" in _WORK[self.work], found.output in _PACKED
         a, b = "r" if grouped or own[0].packing > 1 else a, "c" if own[1].packing > 1 else b
         return found._replace(layout=a + b + ("r" if grouped or packed else d))
@@ -129,7 +134,7 @@ class Blend(NamedTuple):
         parts = (_WORK[self.work], _EPILOGUES[self.epilogue], _OUTPUTS[self.output])
         keywords = {name: value for part in parts for name, value in part.items()}
         keywords["epilogue"] = [word for part in parts for word in part.get("epilogue", ())]
-        types, scales = _OPERANDS[self.operands]
+        types, scales = self._typed
         if self.epilogue not in ("none", "addends", "relu") and self.operands in ("i8", "zeros"):
             keywords.setdefault("out_dtype", "bf16")
         if self.work == "routed" and self.operands in ("i8", "zeros"):

@@ -24,6 +24,7 @@ class Selection(NamedTuple):
     shard: str = "1/1"
     gaps: str = ""
     product: str = ""
+    random: int = 0
     timeout: float = 0
 
     @classmethod
@@ -55,6 +56,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--gemmforge-shard", default="1/1", help="I/N: only the I-th of N parts")
     add("--gemmforge-gaps", default="", help="a file of the cases that are known not to pass")
     add("--gemmforge-product", default="", help="NUMBER:MxNxK: only this product of each check, at this shape")
+    add("--gemmforge-random", type=int, default=0, help="so many random cases, in place of the usual ones")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -1,6 +1,7 @@
 """Runs the suite as jobs, one for each kernel on each device, and sums it up."""
 
 import os
+import pickle
 import re
 import time
 from collections import Counter
@@ -43,16 +44,17 @@ def _write_junit(path: Path, results: Sequence[Result], seconds: float, properti
 
 
 def _results(
-    selection: Selection, devices: dict[str, Device], declared: Sequence[gaps.Gap], runner: Runner
+    selection: Selection, devices: dict[str, Device], declared: Sequence[gaps.Gap], runner: Runner, quiet: bool
 ) -> list[Result]:
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, list[suite.Check]] = {}
     known, jobs, started = {}, {}, time.time()
     for check in suite.select(selection):
-        groups.setdefault(check.group, []).append(check.name)
-        known[check.name] = gaps.find(check.name, devices[check.group.partition("/")[0]].arch, declared)
-    for group, names in groups.items():
+        groups.setdefault(check.group, []).append(check)
+        known[check.name] = gaps.find(check.name, check.trial.device.arch, declared)
+    for group, checks in groups.items():
+        names, subject = tuple(check.name for check in checks), pickle.dumps(checks[0].trial.subject)
         excused, identity = tuple(name for name in names if known[name]), devices[group.partition("/")[0]].identity
-        jobs[repr((selection, group, identity))] = Job(selection, tuple(names), excused, identity, started)
+        jobs[repr((selection, group, identity))] = Job(selection, subject, names, excused, identity, started)
 
     def sound(rows: list[Any]) -> bool:
         return all(Result(*row).outcome != "failed" for row in rows)
@@ -64,8 +66,16 @@ def _results(
         outcome, message = gaps.verdict(result.outcome, result.message, known[result.case])
         return result._replace(outcome=outcome, message=message)
 
+    def arrived(_: str, rows: list[Any]) -> None:
+        """At once, so that a run that is killed has still said what failed."""
+        for result in (judged(Result(*row)) for row in rows):
+            if result.outcome == "failed" and not quiet:
+                print(f"\nFAILED {result.case}\n{_text(result)}", flush=True)
+
     with runner, supervisor.child():
-        found = runner.run("kernels", supervisor.check_kernel, jobs, keep=False, sound=sound, died=died)
+        found = runner.run(
+            "kernels", supervisor.check_kernel, jobs, keep=False, sound=sound, died=died, arrived=arrived
+        )
     results = [judged(Result(*row)) for rows in found.values() for row in rows]
     if not any(result.outcome in ("passed", "failed") for result in results):
         why = results[0].message if results else f"shard {selection.shard} is empty; use fewer"
@@ -86,7 +96,7 @@ def run(
         if not all(device.emulated for device in devices.values()):
             workers = workers or min(cores(), _MOST_ON_A_CHIP)
         runner = Runner(scheduler, workers)
-        results = _results(selection._replace(devices=tuple(devices), gaps=""), devices, declared, runner)
+        results = _results(selection._replace(devices=tuple(devices), gaps=""), devices, declared, runner, quiet)
     except Error as error:
         if path:  # for a CI that reads only the report
             _write_junit(path, [Result("start", "failed", str(error))], time.time() - started, {})
@@ -94,20 +104,22 @@ def run(
     seconds, counts = time.time() - started, Counter(result.outcome for result in results)
     if path:
         properties = {f"{each['name']} {key}": value for each in described for key, value in list(each.items())[1:]}
-        chosen = {key: getattr(selection, key) for key in ("seed", "shard", "full", "case", "gaps")}
+        chosen = {key: getattr(selection, key) for key in ("seed", "shard", "full", "random", "case", "gaps")}
         _write_junit(path, results, seconds, properties | chosen)
     failures = [each for each in results if each.outcome == "failed"]
     excused = {each.case: each.message for each in results if each.outcome == "gap"}
     refusals = {each.case.rpartition("/")[0]: each.message for each in results if each.outcome == "skipped"}
+    ran = {each.case.rpartition("/")[0] for each in results if each.products}
+    products, refused = sum(each.products for each in results), {x.case.rpartition("/")[0]: x.refused for x in results}
     if not quiet:
         for group, reason in refusals.items():
             print(f"SKIPPED {group}: {reason}")
         for group, reason in {case.rpartition("/")[0]: reason for case, reason in excused.items()}.items():
             print(f"GAP in {group}: {reason.splitlines()[0]}")
-        for failure in failures:
-            print(f"\nFAILED {failure.case}\n{_text(failure)}")
         for each in described:
             print(f"{each['name']}: {each['level']}" + f" on {each['identity']}" * (each["identity"] != each["name"]))
+        passed_over = f"; {sum(refused.values())} other draws were refused" * bool(selection.random)
+        print(f"{products} products were right, on {len(ran)} kernels{passed_over}")
         totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
         totals += f", {counts['gap']} in declared gaps" * bool(excused)
         resumed = f", with {runner.resumed} kernels from a killed run" * bool(runner.resumed)
@@ -116,6 +128,9 @@ def run(
         "devices": described,
         "seed": selection.seed,
         **{outcome: counts[outcome] for outcome in ("passed", "failed", "skipped")},
+        "products": products,
+        "kernels": len(ran),
+        "refused": sum(refused.values()),
         "resumed": runner.resumed,
         "failures": [{"case": each.case, "message": each.message, "reproducer": each.reproducer} for each in failures],
         "gaps": excused,

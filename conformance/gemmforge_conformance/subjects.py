@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,12 +60,25 @@ class Subject:
     only: tuple[str, ...] = ()  # kinds of case, if not the usual ones
     also: tuple[str, ...] = ()  # kinds of case beyond those
 
+    @property
+    def refused(self) -> int:
+        """How many problems and strategies a drawn one passed over."""
+        return 0
+
+    @property
+    def origin(self) -> str:
+        """Lines for a failure's message, if the name does not say what the kernel is."""
+        return ""
+
+    def build(self, backend: Backend, units: int) -> Kernel:
+        return build(self, backend, units)
+
     def kernel(self, device: Device) -> Kernel:
         found = _outcome(self, registry.backend(device.arch), device.units)
         if isinstance(found, Kernel):
             return found
-        if not isinstance(found, Refusal):
-            raise found
+        if not isinstance(found, Refusal):  # no device had a part in it, so the process can go on
+            raise CheckFailed("building it failed:\n" + "".join(traceback.format_exception(found)))
         if self.required or not str(found):
             raise CheckFailed(f"always refused: {found}")
         raise (Inapplicable if self.combination else Declined)(str(found))
@@ -74,7 +88,7 @@ class Subject:
 def _outcome(subject: Subject, backend: Backend, units: int) -> Kernel | Exception:
     """A failure is kept too, or each of the kernel's cases would build it again."""
     try:
-        return build(subject, backend, units)
+        return subject.build(backend, units)
     except Exception as error:
         return error
 

@@ -22,12 +22,13 @@ from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, RequestError, Unavailable
 from gemmforge.runtime import dispatch, options
 from gemmforge.verify import Case, Placement
-from gemmforge_conformance import faults, gaps, standalone
+from gemmforge_conformance import chance, faults, gaps, standalone
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.subjects import Declined, Subject, subjects
 
 _GIGABYTES = {Placement.WIDE, Placement.FAR, Placement.FARTHER}
 _SYNCHRONIZING = ("wait", "barrier", "nop")
+MAX_RANDOM = 10_000_000
 CHIP_SECONDS = 120.0  # for one product and its reference, unless the selection has a timeout
 
 
@@ -67,8 +68,10 @@ class Check(NamedTuple):
     kind: str
     trial: "_Trial"
 
-    def run(self, focus: Focus | None = None) -> None:
-        trial = attrs.evolve(self.trial, focus=focus or Focus.of(self.trial.selection))
+    def run(self, focus: Focus | None = None, right: list[Case] | None = None) -> None:
+        """Adds each product that passes to `right`."""
+        focus = focus or Focus.of(self.trial.selection)
+        trial = attrs.evolve(self.trial, focus=focus, right=[] if right is None else right)
         if self.kind in standalone.CHECKS:
             standalone.CHECKS[self.kind](trial.device, trial.selection)
         else:
@@ -87,6 +90,7 @@ class _Trial:
     subject: Subject
     selection: Selection
     focus: Focus = Focus()
+    right: list[Case] = attrs.field(factory=list)
 
     @property
     def kernel(self) -> Kernel:
@@ -109,14 +113,17 @@ class _Trial:
                 dispatch.handle(
                     device, kernel, check=False
                 )  # the check before first use would fail in this one's place
-                return _at_once(case, device, multiply or gemmforge.Kernel(kernel))
+                outcome = _at_once(case, device, multiply or gemmforge.Kernel(kernel))
             except gemmforge.Error as error:
                 entries = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in kernel.entries)
+                entries += self.subject.origin
                 failure = ProductFailed(f"{product.text}: " * (product.text not in str(error)) + f"{error}{entries}")
                 failure.product = product
                 raise failure from error
             finally:
                 isolation.step(None)
+        self.right.append(case)
+        return outcome
 
     def _each(self, cases: Sequence[Case], device: Device, multiply: verify.Multiply | None = None) -> None:
         wanted, shape, _ = self.focus
@@ -137,13 +144,13 @@ class _Trial:
         device = self.device
         if kind == "grid-limits" and device.emulated:
             device = _with(device, units=256)  # an emulator runs the resident workgroups together
-        elif kind == "few-units":
+        elif kind.endswith("few-units"):
             device = _with(device, units=2 * max(math.prod(entry.strategy.cluster) for entry in self.kernel.entries))
         self._each(self._cases(kind), device)
 
     def checkers(self) -> None:
         if findings := registry.backend(self.device.arch).assembler.check(self.kernel.module):
-            raise CheckFailed("\n".join(findings[:10]))
+            raise CheckFailed("\n".join(findings[:10]) + self.subject.origin)
 
     def lazy(self) -> None:
         """`matmul` reaches the entry by itself, from the arrays and a strategy."""
@@ -266,11 +273,16 @@ def checks(device: Device, subject: Subject, selection: Selection) -> list[Check
 def select(selection: Selection) -> list[Check]:
     """A shard takes whole kernels."""
     share = selection.share()
-    groups = [
-        checks(device, subject, selection)
-        for device in selection.open()
-        for subject in subjects(device, selection.full, selection.seed)
-    ]
+    if not 0 <= selection.random <= MAX_RANDOM:
+        raise RequestError(f"the number of random cases is from 1 to {MAX_RANDOM}, not {selection.random}")
+    devices = selection.open()
+
+    def own(device: Device) -> Iterator[Subject]:
+        if selection.random:
+            return chance.subjects(device, -(-selection.random // len(devices)), selection.seed)
+        return subjects(device, selection.full, selection.seed)
+
+    groups = [checks(device, subject, selection) for device in devices for subject in own(device)]
     matching = [[check for check in group if gaps.holds(check.name, selection.case)] for group in groups]
     if groups and not any(matching):
         kinds = ", ".join(dict.fromkeys(check.kind for group in groups for check in group))

@@ -1,20 +1,25 @@
 """Runs each check in a child process, which a hang or a device fault costs, and shrinks the product that fails."""
 
 import functools
+import pickle
 import shlex
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmforge import isolation, registry
 from gemmforge.core.problem import Shape
 from gemmforge.errors import CheckFailed, DeviceError, RequestError, Unavailable
+from gemmforge.verify import Case
 from gemmforge_conformance import suite
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.subjects import Declined, Inapplicable
 
 _SHRINKING_SECONDS = 15.0  # for one failure, and the most that a smaller product may take once one has hung
+_SHRINKING_SHARE = 0.1  # of a run's time, beyond those
+_shrunk: defaultdict[float, float] = defaultdict(float)  # the seconds that it has taken in each run
 
 
 class Result(NamedTuple):
@@ -23,11 +28,14 @@ class Result(NamedTuple):
     message: str = ""
     seconds: float = 0
     reproducer: str = ""
+    products: int = 0  # that were right
+    refused: int = 0  # draws, before the one that gave its kernel
 
 
 class Job(NamedTuple):
     selection: Selection
-    checks: tuple[str, ...]  # of one kernel
+    subject: bytes  # pickled, as listing all of them again would take each process many seconds
+    checks: tuple[str, ...]  # of that kernel
     excused: tuple[str, ...]  # those whose failure is declared
     identity: str  # of the device that the report names
     started: float  # tells this run from others that a lasting worker has served
@@ -38,11 +46,13 @@ class _Attempt(NamedTuple):
     message: str = ""
     sound: bool = True  # the process can go on: after a fault, a driver fails every later call
     product: suite.Product | None = None  # the one that failed
+    counts: tuple[int, int] = (0, 0)  # the last fields of a Result
 
 
 @functools.lru_cache(maxsize=1)
-def _checks(selection: Selection, started: float) -> dict[str, suite.Check]:
-    return {check.name: check for check in suite.select(selection)}
+def _checks(job: Job) -> dict[str, suite.Check]:
+    device = registry.device(job.checks[0].partition("/")[0])
+    return {check.name: check for check in suite.checks(device, pickle.loads(job.subject), job.selection)}
 
 
 def _attempt(job: Job, name: str, focus: suite.Focus) -> _Attempt:
@@ -55,8 +65,14 @@ def _attempt(job: Job, name: str, focus: suite.Focus) -> _Attempt:
     if found != job.identity:
         raise Unavailable(f"a worker has {found} in place of {job.identity}")
     isolation.step(None)
+    check, right = _checks(job)[name], list[Case]()
+    attempt = _judged(check, focus, right)
+    return attempt._replace(counts=(len(right), check.trial.subject.refused))
+
+
+def _judged(check: suite.Check, focus: suite.Focus, right: list[Case]) -> _Attempt:
     try:
-        _checks(job.selection, job.started)[name].run(focus)
+        check.run(focus, right)
     except Declined as refusal:
         return _Attempt("skipped" if isinstance(refusal, Inapplicable) else "refused", str(refusal))
     except suite.ProductFailed as failure:
@@ -109,14 +125,21 @@ def shrink(shape: Shape, fails: Callable[[Shape], Shape | None], seconds: float)
     return shape
 
 
+def _allowance(job: Job) -> float:
+    """Seconds for the next shrinking. However many checks fail, a worker gives it little of its time."""
+    spare = _SHRINKING_SECONDS + _SHRINKING_SHARE * (time.time() - job.started) - _shrunk[job.started]
+    return min(spare, _SHRINKING_SECONDS)
+
+
 def _result(job: Job, name: str) -> Result:
     selection, start = job.selection, time.perf_counter()
     focus = suite.Focus.of(selection)
     first = _supervised(job, name, focus)
     seconds = time.perf_counter() - start
     if first.outcome not in ("failed", "refused"):
-        return Result(name, first.outcome, first.message, seconds)
+        return Result(name, first.outcome, first.message, seconds, "", *first.counts)
     words = ["gemmforge", "conform", "--device", name.partition("/")[0], "--seed", str(selection.seed)]
+    words += ["--random", str(selection.random)] * bool(selection.random)
     words += [*["--full"] * selection.full, "--case", name[name.index("/") :]]
     words += ["--timeout", f"{selection.timeout:g}"] * bool(selection.timeout)
     message, product = first.message, first.product
@@ -131,12 +154,13 @@ def _result(job: Job, name: str) -> Result:
             attempts[again.product.shape] = again
             return again.product.shape
 
-        keep = focus.number or name in job.excused
-        shape = product.shape if keep else shrink(product.shape, fails, _SHRINKING_SECONDS)
+        keep, start = focus.number or name in job.excused or _allowance(job) <= 0, time.perf_counter()
+        shape = product.shape if keep else shrink(product.shape, fails, _allowance(job))
+        _shrunk[job.started] += time.perf_counter() - start
         words += ["--product", f"{number}:{shape}"]
         if shape != product.shape:
             message = f"{message.splitlines()[0]}\nShrunk to {attempts[shape].message}"
-    return Result(name, first.outcome, message, seconds, shlex.join(words))
+    return Result(name, first.outcome, message, seconds, shlex.join(words), *first.counts)
 
 
 def check_kernel(job: Job) -> list[Result]:

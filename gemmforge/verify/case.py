@@ -19,7 +19,7 @@ from gemmforge.errors import RequestError
 from gemmforge.verify.guarded import Placement
 from gemmforge.verify.ranges import limits
 
-_BY_ALIGNMENT = {VECTOR: Placement.PADDED, 8: Placement.BY_8, 4: Placement.BY_4}
+_BY_ALIGNMENT = {VECTOR: Placement.PADDED, 8: Placement.BY_8, 4: Placement.BY_4, 2: Placement.BY_2}
 _BATCHES = ((), (3,), (2, 2), (2, 2, 2))
 _GROUPS = 5
 _LARGEST_BLOCK = 512  # of scales that a first use gives a second block
@@ -35,6 +35,10 @@ class Values(enum.StrEnum):
     PROBE_B = "probe-b"
     CODES_A = "codes-a"  # row i of a narrow A has code i of its type, NaN too, and else zeros
     CODES_B = "codes-b"
+
+
+def _placement(alignment: int, size: int) -> Placement:
+    return Placement.ODD if alignment == size < 4 else _BY_ALIGNMENT[alignment]
 
 
 def _shape(sizes: Iterable[int]) -> Shape:
@@ -69,6 +73,7 @@ class Case:
     shared: str = ""  # a or b: the operand that all of a batch shares. By default each is broadcast along a dimension
     apart: str = ""  # a, b, c or d: the stack, with its scales, whose matrices lie more than 2³² bytes apart
     interleave: bool = False  # a gated B's columns, if its layout allows
+    slack: bool = False  # each array's start and pitch grow by a drawn multiple of what its placement aligns them to
 
     def __str__(self) -> str:
         problem = self.problem
@@ -77,7 +82,9 @@ class Case:
         more += [f"conjugating {problem.conjugate}"] * bool(problem.conjugate)
         more += [f"a {'list' if problem.batching.pointers else 'batch'} of {self.batch}"] * bool(self.batch)
         more += [f"{self.groups} groups"] * bool(self.groups)
-        more += [f"{name} {getattr(self, name)}" for name in ("ends", "shared", "apart") if getattr(self, name)]
+        more += [
+            f"{name} {getattr(self, name)}" for name in ("ends", "shared", "apart", "slack") if getattr(self, name)
+        ]
         more += [f"gated {self.gate}"] * problem.epilogue.gated + [f"other arrays {self.others}"] * (not problem.plain)
         return (
             f"{self.shape} {problem.a},{problem.b}->{problem.d} {problem.layout}, {self.values} values (seed "
@@ -153,7 +160,7 @@ class Case:
                 sizes[name] = next(fitting, first)
         names = "abdc" if problem.c and self.c else "abd"
         placements: dict[str, Any] = {
-            name: _BY_ALIGNMENT.get(facts.alignment(problem, name), Placement.ODD) for name in names
+            name: _placement(facts.alignment(problem, name), problem.dtype(name).size) for name in names
         }
         case = attrs.evolve(self, shape=sizes.values(), **placements)
         if case.served(entry):

@@ -12,6 +12,7 @@ from gemmforge.verify.ranges import limits, numbers, widened
 
 Arrays = dict[str, Guarded]
 _PROBES = (Values.PROBE_A, Values.PROBE_B)
+_SLACK = 32  # grains
 _SPARE_ROWS = 3  # of an A that is gathered, or a D that is scattered
 
 
@@ -76,7 +77,8 @@ class _Drawing:
 
     def _place(self, name: str, dtype: DType, shape: tuple[int, ...], upright: bool, placement: Placement) -> Guarded:
         apart = name.partition("_")[0] == self.case.apart
-        return self.arrays.setdefault(name, Guarded(dtype, shape, upright, placement, apart))
+        start, pitch = self.random.integers(_SLACK, size=2).tolist() if self.case.slack else (0, 0)
+        return self.arrays.setdefault(name, Guarded(dtype, shape, upright, placement, apart, (start, pitch)))
 
     def _list(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Guarded:
         placement = self.case.others if self.case.others in (Placement.LAST, Placement.PADDED) else Placement.ODD

@@ -28,6 +28,7 @@ class Placement(enum.StrEnum):
     ROOMY = "roomy"  # the same with long gaps, for entries that ask for a least pitch
     BY_8 = "by8"  # every row on 8 bytes and no more
     BY_4 = "by4"
+    BY_2 = "by2"
     ODD = "odd"  # an odd start and an odd leading dimension
     SHIFTED = "shifted"  # every row one element past 16 bytes
     LAST = "last"  # without padding, and ending with an aligned block, so that nothing after it may be read
@@ -37,25 +38,32 @@ class Placement(enum.StrEnum):
     REPEATED = "repeated"  # one row, broadcast
     OVERLAPPING = "overlapping"  # each row starts one element after the one before
 
-    def locate(self, rows: int, width: int, dtype: DType) -> tuple[int, int]:
-        """The start past an aligned address and the pitch, in bytes, of rows that hold `width` bytes."""
+    def grain(self, dtype: DType) -> int:
+        """The bytes on which it starts every row, with a gap after each; 0 if it says something else."""
+        grains = {"padded": VECTOR, "roomy": VECTOR, "by8": 8, "by4": 4, "by2": 2, "odd": 1}
+        return max(grains[self], dtype.size) if self in grains else 0
+
+    def locate(self, rows: int, width: int, dtype: DType, slack: tuple[int, int] = (0, 0)) -> tuple[int, int]:
+        """The start past an aligned address and the pitch, in bytes, of rows that hold `width` bytes.
+
+        `slack` adds so many grains to each, though padded rows stay at the end of their block.
+        """
         size, group = dtype.size, 3 if dtype.bits == 6 else 1  # a pitch is made of whole groups of bytes
 
         def beyond(least: int, step: int) -> int:
             step = max(step, size) * group
             return (least // step + 1 | 1) * step
 
-        vector, steps = VECTOR * group, max(rows - 1, 1)
-        padded = (width // vector + 1) * vector
+        vector, steps, grain = VECTOR * group, max(rows - 1, 1), self.grain(dtype)
+        if self in (Placement.BY_8, Placement.BY_4, Placement.BY_2, Placement.ODD):
+            return grain * (1 + slack[0]), beyond(width, grain) + grain * group * slack[1]
+        padded = (width // vector + 1 + slack[1]) * vector
         roomy = padded + 8 * vector
         return {
             Placement.DENSE: (0, width),
             Placement.PADDED: (-((rows - 1) * padded + width) % _GUARD // VECTOR * VECTOR, padded),
             Placement.ROOMY: (-((rows - 1) * roomy + width) % _GUARD // VECTOR * VECTOR, roomy),
-            Placement.BY_8: (max(8, size), beyond(width, 8)),
-            Placement.BY_4: (max(4, size), beyond(width, 4)),
-            Placement.ODD: (size, beyond(width, size)),
-            Placement.SHIFTED: (size, padded),
+            Placement.SHIFTED: (size * (1 + slack[0]), padded),
             Placement.LAST: (-rows * width % _GUARD, width),
             Placement.WIDE: (0, max((NARROW_PITCH - 1) // vector * vector, padded)),
             Placement.FAR: (0, beyond(max(2**32 // steps, width), VECTOR)),
@@ -77,7 +85,13 @@ class Guarded:
     """
 
     def __init__(
-        self, dtype: DType, shape: Sequence[int], column_major: bool, placement: Placement, apart: bool = False
+        self,
+        dtype: DType,
+        shape: Sequence[int],
+        column_major: bool,
+        placement: Placement,
+        apart: bool = False,
+        slack: tuple[int, int] = (0, 0),
     ) -> None:
         self.dtype, self.shape, self._column_major = dtype, tuple(shape), column_major
         *stack, rows, self._length = (*shape[:-2], shape[-1], shape[-2]) if column_major else shape
@@ -85,7 +99,7 @@ class Guarded:
         size, width = stored.size, dtype.bytes(self._length + dtype.packing - 1)
         step = rows if placement in (Placement.DENSE, Placement.LAST) else rows + 1 | 1  # from matrix to matrix
         lines = max((math.prod(stack) - 1) * step + rows, 0)
-        start, pitch = placement.locate(lines, width, dtype)
+        start, pitch = placement.locate(lines, width, dtype, slack)
         far = pitch >= width + _FAR
         start += _GUARD if far else _GUARD * (1 + -(-2 * pitch // _GUARD))
         strides = [math.prod(stack[axis + 1 :]) * step * pitch for axis in range(len(stack))]
