@@ -4,7 +4,7 @@ import functools
 
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
-from gemmforge.core.expr import Expr, equal, negate, select
+from gemmforge.core.expr import Expr, equal, minimum, negate, select
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
@@ -23,6 +23,8 @@ def lower(state: State, gemm: Gemm) -> None:
 
 
 def _produce(state: State, gemm: Gemm) -> None:
+    if state.strategy.lookahead[1]:
+        _look_ahead(state, gemm)
     slot = _first_slot(state)
     with gemm.walk.loop(state) as (each_tile, index):
         tile = gemm.walk.tile(each_tile, index)
@@ -31,6 +33,17 @@ def _produce(state: State, gemm: Gemm) -> None:
             gemm.load(each_step, tile, step, slot, guarded(state, gemm.depth(state, tile, step)))
             each_step.emit(ir.Commit(slot))
             _advance(each_step, slot)
+
+
+def _look_ahead(state: State, gemm: Gemm) -> None:
+    """Asks the cache for the first steps. That reads no value, so it may run beside the launch before."""
+    if state.problem.batching.groups or state.problem.batching.pointers:
+        raise Refusal("a producer looks ahead only to tiles whose place it need not read")
+    tile = gemm.walk.tile(state, gemm.walk.first, "early")
+    with state.loop("early_step", 0, minimum(tile.steps, state.strategy.lookahead[1])) as (each_step, step):
+        depth = guarded(state, gemm.depth(state, tile, step))
+        for operand in gemm.operands:
+            each_step.emit(*(ir.Prefetch(operand, x, False) for x in gemm.windows(state, operand, tile, step, depth)))
 
 
 def _consume(state: State, gemm: Gemm) -> None:

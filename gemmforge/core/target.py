@@ -126,6 +126,9 @@ class Target:
     # Its Mma does any `scaling.promotion` itself, from the operands' `scales`, adds to a zeroed accumulator, and is
     # finished when it returns. The core then keeps no second accumulator.
     promotes: bool = False
+    # Of codes, the type that they are expanded to, and that of the scales applied to them: the factor by which the
+    # expanded values are too small, where that saves instructions. The finished sums are multiplied by it.
+    gain: Callable[[DType, DType, DType | None], int] | None = None
 
     def atom(self, name: str) -> Atom:
         for atom in self.atoms:

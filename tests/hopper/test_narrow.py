@@ -108,17 +108,17 @@ def test_each_weight_is_its_value_rounded_once(codes, fed):
     np.testing.assert_array_equal(got, weights.dequantize().T.astype(fed.numpy).astype(np.float32))
 
 
-def test_the_least_e8m0_scale_and_its_nan():
-    weights = Quantized("mxfp4", np.full((3, 16), 0x77, np.uint8), np.array([[0], [255], [250]], np.uint8))
+def test_the_extreme_e8m0_scales_and_their_nan():
+    weights = Quantized("mxfp4", np.full((3, 16), 0x33, np.uint8), np.array([[0], [255], [254]], np.uint8))
     got = multiply(np.eye(1, 32, dtype=BF16.numpy), weights.T, strategy="edges=auto/expand/auto")
-    np.testing.assert_array_equal(got, [[6 * 2.0**-127, np.nan, 6 * 2.0**123]])
+    np.testing.assert_array_equal(got, [[1.5 * 2.0**-127, np.nan, 1.5 * 2.0**127]])
 
 
 @pytest.mark.parametrize(
     ("weights", "strategy"),
     [
         ({"codes": U4, "block": (1, 128), "scale": BF16, "zero": U8, "order": "c"}, "tile=8x128x256,split=2"),
-        ({"codes": E2M1, "block": (1, 32), "scale": E8M0}, "tile=16x256x256,split=1"),
+        ({"codes": E2M1, "block": (1, 32), "scale": E8M0}, "tile=16x256x256,split=1,lookahead=0/2"),
         ({"codes": I4, "block": (1, 48), "scale": BF16, "zero": BF16}, "tile=8x192x128,stream=yes"),
         ({"codes": I8, "block": (1, 0), "scale": F32, "zero": I8, "layout": "c"}, "tile=8x128x128,split=1"),
         ({"codes": E4M3, "block": (128, 128), "scale": F32}, "tile=8x192x128,split=1"),

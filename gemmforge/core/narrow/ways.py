@@ -6,7 +6,7 @@ on a copy of that type in the workspace. The place is where the scales are appli
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import attrs
@@ -39,6 +39,7 @@ class Way:
     steps: tuple[Step, Step, Step]
     accumulate: DType
     sole: bool = False  # it is the problem as it stands, and no other way was considered
+    gain: Callable[[DType, DType, DType | None], int] | None = None  # the target's
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -84,7 +85,10 @@ class Way:
         if scaling is None or applied == "plain":
             scaling, applied = Scaling(scale=None), "epilogue"
         zero = scaling.zero if self.accumulate.integer or not copy else None
-        left = Scaling(scaling.block, scaling.scale, zero, scaling.layout, applied=applied, gain=1 + self.halved(name))
+        codes, other = (self.step(x).copy or self.problem.dtype(x) for x in (name, "ba"["ab".index(name)]))
+        gain = self.gain(codes, other, scaling.scale if applied == "operand" else None) if self.gain else 1
+        gain *= 1 + self.halved(name)
+        left = Scaling(scaling.block, scaling.scale, zero, scaling.layout, applied=applied, gain=gain)
         return left if left.parts or left.gain > 1 else None
 
     def facts(self, facts: Facts) -> Facts:
@@ -125,7 +129,7 @@ def ways(target: Target, problem: Problem, wished: Sequence[str] = (AUTO,) * 3) 
     pairs = [*dict.fromkeys(_operands(target, problem, bool(set(wished[:2]) - {AUTO, "plain"})))]
     if not pairs and any(problem.scaling) and problem.scale == I32:
         raise Refusal(f"{target.name} cannot sum such blocks of zero points in integers: set out_dtype to a float type")
-    found = [[Way(problem, (a, b, d), sums) for a, b, sums in pairs] for d in _results(problem)]
+    found = [[Way(problem, (a, b, d), sums, gain=target.gain) for a, b, sums in pairs] for d in _results(problem)]
     if problem.output.amax:  # measuring in registers rules out some strategies, so the pass competes with it
         found = [[*itertools.chain(*found)]]
     tiers = [

@@ -19,52 +19,57 @@ from gemmforge.core import ir
 from gemmforge.core.edges import Access
 from gemmforge.core.expr import Expr, Integer
 from gemmforge.core.layout import ROW
-from gemmforge.core.scaling import carried
+from gemmforge.core.scaling import Scaling, carried
 from gemmforge.core.strategy import Route
-from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, F16, I4, I8, U4, U8
+from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, U8, DType
 from gemmforge_nvidia_hopper import tma
 from gemmforge_nvidia_hopper.ptx import Register, Scalar
 from gemmforge_nvidia_hopper.scales import Entries
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, EXPANSION_RATE, WARP, WARPGROUP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, EXPANSION_RATE, WARP, WARPGROUP, expansion_gain
 from gemmforge_nvidia_hopper.vectors import in_bytes
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
 
 _OVERHEAD = 1  # instructions for each pair of codes, as ptxas's loops have them: wgmma, its descriptors, and addresses
-_HIGH_BYTE = {F16: 0x64, BF16: 0x43}  # of 1024 and 128, whose mantissas count in ones
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's truth table
-# 12 + 2 × the value of each e2m1 code, as bytes: four in a word, and two words for each sign.
-_E2M1 = ((0x0F0E_0D0C, 0x1814_1210), (0x090A_0B0C, 0x0004_0608))
+# 48 + 8 × the value of each e2m1 code, as bytes: four in a word, and two words for each sign.
+_E2M1 = ((0x3C38_3430, 0x6050_4840), (0x2428_2C30, 0x0010_1820))
 
 
 class Form(NamedTuple):
-    """For the two halves of a word: code = (number × gain + offset) × weight."""
+    """For the two halves of a word: number × factor + offset is the code, over the target's `expansion_gain`."""
 
     instructions: float  # that make the word, for the cost model
     offset: tuple[float, float] = (0, 0)
-    gain: tuple[float, float] = (1, 1)
-    weight: tuple[float, float] = (1, 1)
+    factor: tuple[float, float] = (1, 1)
     flip: int = 0  # the bits that are XORed into the codes
+    high: int = 0  # the byte that is put above each code
 
 
-# A byte's high code stays at bits 4 to 7. In bf16 those reach the exponent, and are linear only as a subnormal number.
-# Its codes are negated too, so that offset - zero point has eight bits.
+# A byte's high code stays at bits 4 to 7. In bf16 those reach the exponent, and are linear only as a subnormal number,
+# which no factor makes more than a quarter of the code. They are negated too, so offset - zero point has eight bits.
 FORMS = {
     (U4, F16): Form(2.25, (-1024, -64), flip=0x5400_6400),
     (I4, F16): Form(2.25, (-1032, -72), flip=0x5480_6408),
-    (U4, BF16): Form(2.25, (143, 15 / 4), (1, 2.0**127), (1, 4), 0x80F0_C30F),
-    (I4, BF16): Form(2.25, (135, 7 / 4), (1, 2.0**127), (1, 4), 0x8070_C307),
-    (E2M1, F16): Form(3.75, (-518, -518), (0.5, 0.5)),
-    (E2M1, BF16): Form(3.75, (-70, -70), (0.5, 0.5)),
-    (U8, F16): Form(2, (-1024, -1024)),
-    (I8, F16): Form(3, (-1152, -1152), flip=0x0080_0080),
-    (U8, BF16): Form(5, (128, 128), flip=0x0080_0080),
-    (I8, BF16): Form(5),
+    (U4, BF16): Form(2.25, (143 / 4, 15 / 4), (1 / 4, 2.0**127), 0x80F0_C30F),
+    (I4, BF16): Form(2.25, (135 / 4, 7 / 4), (1 / 4, 2.0**127), 0x8070_C307),
+    (E2M1, F16): Form(3.75, (-134, -134), (1 / 8, 1 / 8), high=0x64),
+    (E2M1, BF16): Form(3.75, (-22, -22), (1 / 8, 1 / 8), high=0x43),
+    (U8, F16): Form(2, (-1024, -1024), high=0x64),
+    (I8, F16): Form(3, (-1152, -1152), flip=0x0080_0080, high=0x64),
+    (U8, BF16): Form(5, (128, 128), flip=0x0080_0080, high=0x43),
+    (I8, BF16): Form(5, high=0x43),
     (E4M3, F16): Form(2),
     (E4M3, BF16): Form(5),
     (E5M2, BF16): Form(5),
 }
+# A power of two can be the `fma`'s factor, and scale its offset exactly. At this size none overflows or loses a bit.
+MXFP4 = Form(3.75, (-22 / 32, -22 / 32), high=0x3F)
+
+
+def _form(codes: DType, fed: DType, scaling: Scaling | None) -> Form:
+    return MXFP4 if scaling and (codes, fed, scaling.scale) == (E2M1, BF16, E8M0) else FORMS[codes, fed]
 
 
 class Reader:
@@ -79,6 +84,8 @@ class Reader:
         self.shifted = isinstance(selector.arrangements[view.operand], tma.Classes)
         self.quad = selector.lane % 4
         scaling = carried(selector.program.problem)[view.operand.axis]
+        self.form = _form(self.codes, self.fed, scaling) if self.fed.bits > 8 else Form(0)
+        self.gain = expansion_gain(self.codes, self.fed, scaling.scale if scaling else None)
         self.parts = {part: Entries(selector, view, part, self.fed) for part in (scaling.parts if scaling else ())}
         self._make = functools.cache(self.writer.make)  # for what neighbouring words share
         self._loaded: dict[Expr, list[Register]] = {}
@@ -153,7 +160,7 @@ class Reader:
     def _nibbles(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
         make, (words, own) = self.writer.make, self._packed(row, k)
         doubled = (make("prmt.b32", word, 0, self.writer.integer(own * 0x1111)) for word in words)
-        return [make("lop3.b32", each, 0x00F0_000F, FORMS[self.codes, self.fed].flip, _AND_XOR) for each in doubled]
+        return [make("lop3.b32", each, 0x00F0_000F, self.form.flip, _AND_XOR) for each in doubled]
 
     def _floats(self, top: Integer, row: Expr, side: int, k: int) -> list[Register]:
         """e2m1 codes serve as `prmt`'s selectors, where a set sign bit gives 0: one look-up for either sign."""
@@ -161,7 +168,7 @@ class Reader:
         codes = make("prmt.b32", *words, self.writer.integer(own * 0x11 + 0x40))
         signs = zip(_E2M1, (codes, make("xor.b32", codes, 0x8888)), strict=True)
         lows = make("add.s32", *(make("prmt.b32", self._held(low), high, each) for (low, high), each in signs))
-        return [make("prmt.b32", lows, _HIGH_BYTE[self.fed], each) for each in ("0x4140", "0x4342")]
+        return [make("prmt.b32", lows, self.form.high, each) for each in ("0x4140", "0x4342")]
 
     def _held(self, constant: int) -> Scalar:
         """In a way that ptxas cannot see through: it would move a constant into a new register before each use."""
@@ -180,7 +187,7 @@ class Reader:
 
     def _widened(self, word: Register, low: int, high: int) -> Register:
         """Of two of a word's bytes."""
-        writer, make, flip = self.writer, self.writer.make, FORMS[self.codes, self.fed].flip
+        writer, make, flip = self.writer, self.writer.make, self.form.flip
         if not self.codes.integer:
             both = make("cvt.u16.u32", word if high == 1 else make("prmt.b32", word, 0, low | high << 4), kind="b16")
             pair = make(f"cvt.rn.f16x2.{self.codes}x2", both)
@@ -188,7 +195,7 @@ class Reader:
                 return pair
             writer.emit("mov.b32", halves := [writer.new("b16"), writer.new("b16")], pair)
             return make("cvt.rn.bf16x2.f32", *(make("cvt.f32.f16", half) for half in halves[::-1]))
-        pair = make("prmt.b32", word, _HIGH_BYTE[self.fed], 0x4040 | low | high << 8)
+        pair = make("prmt.b32", word, self.form.high, 0x4040 | low | high << 8)
         if self.fed == F16:
             return make("xor.b32", pair, flip) if flip else pair
         # bf16 has room for seven bits: (128 + those) - (128 or 256, by the eighth)
@@ -202,22 +209,22 @@ class Reader:
         return self._make("mov.b32", int(np.array(pair, np.float32).astype(self.fed.numpy).view(np.int32)[0]))
 
     def _scaled(self, word: Register, row: Expr, k: int) -> Register:
-        form, make = FORMS[self.codes, self.fed], self.writer.make
+        form, make = self.form, self.writer.make
         fma, mul = f"fma.rn.{self.fed}x2", f"mul.rn.{self.fed}x2"
         zero, offset = self.parts.get("zero"), self._constant(form.offset)
-        minus = self._constant((-1 / form.weight[0], -1 / form.weight[1]))
+        scale = self.parts["scale"](row, k) if "scale" in self.parts else None
+        if form is MXFP4:
+            return make(fma, word, scale, self._make(mul, scale, offset))
+        minus = self._constant((-1 / self.gain, -1 / self.gain))
         # A zero point joins the offset where their sum is exact.
         joins = zero and zero.table.dtype.integer and (self.codes, self.fed) != (I4, BF16)
         if zero and joins:
             offset = self._make(fma, zero(row, k), minus, offset)
         if joins or any(form.offset):
-            word = make(fma, word, self._constant(form.gain), offset)
+            word = make(fma, word, self._constant(form.factor), offset)
         if zero and not joins:
             word = make(fma, zero(row, k), minus, word)
-        factors = [self._constant(form.weight)] * (form.weight != (1, 1))
-        factors += [self.parts["scale"](row, k)] if "scale" in self.parts else []
-        # In turn, since the weight times the largest scales would overflow.
-        return functools.reduce(functools.partial(make, mul), factors, word)
+        return make(mul, word, scale) if scale else word
 
 
 def objection(access: Access) -> str | None:
@@ -234,8 +241,8 @@ def objection(access: Access) -> str | None:
 
 def cycles(access: Access, singly: bool = False) -> float:
     """That expanding a step's tile takes; with `singly`, a byte at a time."""
-    form, strategy = FORMS[access.dtype, access.fed], access.strategy
-    pair = form.instructions + any(form.offset) + bool(access.scaling) + (form.weight != (1, 1))
+    form, strategy = _form(access.dtype, access.fed, access.scaling), access.strategy
+    pair = form.instructions + any(form.offset) + bool(access.scaling and form is not MXFP4)
     pair += singly * (0.75 if access.dtype.bits == 4 else 2) + _OVERHEAD
     scales = 16 / math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
     issued = math.prod(access.shape) * (pair / 2 + scales) / WARPGROUP

@@ -67,8 +67,13 @@ class BoxLoads(EdgeStrategy):
 
     def select(self, selector: Selector, op: Any) -> None:
         # The spare half of a row's last byte of 4-bit codes meets a zero of the other operand.
-        tma.load(selector, attrs.evolve(op, source=vectors.in_bytes(op.source)), self.grain)
-        scales.copy(selector, op)
+        in_bytes = attrs.evolve(op, source=vectors.in_bytes(op.source))
+        if isinstance(op, ir.Prefetch):
+            tma.prefetch(selector, in_bytes, self.grain)
+            scales.prefetch(selector, op)
+        else:
+            tma.load(selector, in_bytes, self.grain)
+            scales.copy(selector, op)
 
 
 class Tma(BoxLoads):

@@ -13,7 +13,7 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, Level, ceil_div, maximum, minimum, select, variable, wrap
 from gemmforge.core.matrices import HALF
-from gemmforge.core.problem import Problem
+from gemmforge.core.problem import LINE, Problem
 from gemmforge.core.scaling import carried
 from gemmforge.core.strategy import Strategy
 from gemmforge.core.types import E8M0, F32, DType
@@ -114,6 +114,22 @@ def _start(window: ir.Window, part: str, position: tuple[Any, Any], further: Int
 def _in_slot(selector: Selector, view: ir.View, table: Table, piece: Integer) -> Expr:
     slot = selector.tile_address(view.operand, view.slot) - selector.memory.tiles[view.operand.axis]
     return slot + table.offset + piece * table.bytes
+
+
+def prefetch(selector: Selector, op: ir.Prefetch) -> None:
+    """A lane asks for each line of a run."""
+    for table, part in (
+        (table, part) for (axis, part), table in selector.memory.tables.items() if axis == op.operand.axis
+    ):
+        lines = -(-table.length * table.dtype.size // LINE)
+        for first in range(0, min(table.runs * lines, _UNROLLED * WARPGROUP), WARPGROUP):
+            run, line = (selector.lane + first) // lines, (selector.lane + first) % lines
+            position = list(table.first(run))
+            position[table.along] += line * table.dtype.elements(LINE) * table.grain[table.along]
+            with selector.writer.sealed():
+                guard = selector.writer.guard((run < table.runs) & op.source.inside(*position))
+                start = _start(op.source, part, (position[0], position[1]))
+                selector.writer.emit("prefetch.global.L2", selector.writer.address(start, 64), guard=guard)
 
 
 def copy(selector: Selector, op: ir.Copy) -> None:

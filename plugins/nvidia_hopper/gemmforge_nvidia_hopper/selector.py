@@ -172,7 +172,9 @@ class Selector(Control):
                 self._wait(self.full_barrier(op.slot), op.slot.lap)
             case ir.Release():
                 self._release(op.slot)
-            case ir.Copy():
+            case ir.Prefetch() if self.memory.by_lanes:
+                raise Refusal("sm90 looks ahead only through tensor maps")
+            case ir.Copy() | ir.Prefetch():
                 op.operand.edge.select(self, op)
             case ir.Read():
                 self.products.read(op)
@@ -253,8 +255,11 @@ class Selector(Control):
         with self.when(self.warp < issuers, ir.assigned(op.producer)):
             self.issuer = self._bind("issuer", writer.register(self.warp), issuers - 1, Level.WAVE)
             with writer.values.block(ir.assigned(op.producer), sealed=True) as code:
+                asking = (i for i, x in enumerate(op.producer, 1) if ir.Prefetch in map(type, ir.walk((x,))))
+                early = max(asking, default=0)  # L2 is coherent, so what the previous launch still writes does no harm
+                self.block(op.producer[:early])
                 self._follow_previous_launch()
-                self.block(op.producer)
+                self.block(op.producer[early:])
                 if self.members > 1:
                     self._drain_ring()
             with self.when(self.issuer < 1):  # only now are all the maps known

@@ -5,7 +5,7 @@ import itertools
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom, CopyAtom, Costs, Target
-from gemmforge.core.types import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, TF32, U8, DType
+from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, F64, I4, I8, I32, TF32, U4, U8, DType
 from gemmforge_nvidia_hopper.operations import OPERATIONS, untried
 
 WARP, WARPGROUP = 32, 128
@@ -105,6 +105,11 @@ def _fma() -> Atom:
     )
 
 
+def expansion_gain(codes: DType, fed: DType, scale: DType | None) -> int:
+    """See `expansion.FORMS` and `expansion.MXFP4`."""
+    return 1 if fed != BF16 else 4 if codes in (U4, I4) else 32 if (codes, scale) == (E2M1, E8M0) else 1
+
+
 # Fitted to timings on an H100 by benchmarks/hopper_calibration.py. The edge strategies' `overhead` says what each is.
 COSTS = Costs(
     clock=1.55e9,
@@ -166,4 +171,5 @@ SM90 = Target(
     operations=OPERATIONS,
     untried=untried,
     promotes=True,
+    gain=expansion_gain,
 )

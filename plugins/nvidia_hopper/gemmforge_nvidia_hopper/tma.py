@@ -8,7 +8,7 @@ share their misalignment and have a legal stride, and their map starts at the 16
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -262,32 +262,51 @@ def _multiple(program: ir.Program, operand: ir.Operand, arrangement: Arrangement
     return 1
 
 
+def _trim(selector: Selector, operand: ir.Operand, window: ir.Window) -> Trim:
+    arrangement = selector.arrangements[operand]
+    if window.shape[0] == operand.shape[0] and isinstance(arrangement, Panels):
+        arrangement = attrs.evolve(arrangement, pieces=(1, 1))
+    assert window.shape[0] * math.prod(arrangement.pieces) == operand.shape[0]
+    return Trim(window, arrangement, _multiple(selector.program, operand, arrangement))
+
+
+def _own_boxes(selector: Selector, operand: ir.Operand, trim: Trim) -> Iterator[Box]:
+    """Those that this warp issues. What is emitted for each runs only if the box is wanted."""
+    arrangement, (place, _) = trim.arrangement, selector.sharers(operand)
+    for box in arrangement.boxes(place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share):
+        with selector.when((selector.issuer < arrangement.issuers) & trim.wanted(box), hoist=True):
+            yield box
+
+
+def prefetch(selector: Selector, op: ir.Prefetch, grain: int) -> None:
+    writer, trim = selector.writer, _trim(selector, op.operand, op.source)
+    for box in _own_boxes(selector, op.operand, trim):
+        tensor = source(writer, op.source, trim.arrangement, box, max(grain, op.operand.grain), trim)
+        writer.emit(f"cp.async.bulk.prefetch.tensor.{len(tensor.coordinates)}d.L2.global", tensor, guard=writer.elect())
+
+
 def load(selector: Selector, op: ir.Copy, grain: int) -> None:
     """Issues this warp's boxes of a Copy, and counts the bytes that the slot's barrier is to expect."""
     operand, writer, view = op.operand, selector.writer, op.destination
     assert isinstance(view, ir.View)
-    arrangement, (place, mask) = selector.arrangements[operand], selector.sharers(operand)
-    if view.shape == operand.shape and isinstance(arrangement, Panels):
-        arrangement = attrs.evolve(arrangement, pieces=(1, 1))
-    assert view.shape[0] * math.prod(arrangement.pieces) == operand.shape[0]
+    trim, (_, mask) = _trim(selector, operand, op.source), selector.sharers(operand)
+    arrangement = trim.arrangement
     row, column = in_memory_order(operand.matrix, view.origin)
     start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
-    trim = Trim(op.source, arrangement, _multiple(selector.program, operand, arrangement))
     selector.expected += trim.bytes
-    for box in arrangement.boxes(place + bounded(selector.issuer, 0, arrangement.issuers - 1) * arrangement.share):
-        with selector.when((selector.issuer < arrangement.issuers) & trim.wanted(box), hoist=True):
-            multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
-            destination = writer.address(start + box.offset)
-            tensor = source(writer, op.source, arrangement, box, max(grain, operand.grain), trim)
-            writer.emit(
-                f"cp.async.bulk.tensor.{len(tensor.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                + ".multicast::cluster" * len(multicast),
-                destination,
-                tensor,
-                writer.address(selector.full_barrier(view.slot)),
-                *multicast,
-                guard=writer.elect(),
-            )
+    for box in _own_boxes(selector, operand, trim):
+        multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
+        destination = writer.address(start + box.offset)
+        tensor = source(writer, op.source, arrangement, box, max(grain, operand.grain), trim)
+        writer.emit(
+            f"cp.async.bulk.tensor.{len(tensor.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            + ".multicast::cluster" * len(multicast),
+            destination,
+            tensor,
+            writer.address(selector.full_barrier(view.slot)),
+            *multicast,
+            guard=writer.elect(),
+        )
 
 
 class Trim(NamedTuple):

@@ -179,6 +179,20 @@ def _wait(pending: int) -> Step:
     return step
 
 
+@instruction(r"cp\.async\.bulk\.prefetch\.tensor\.([1-5])d\.L2\.global")
+def _prefetch_box(rank: str, source: Address) -> Step:
+    def step(warps: Warps) -> None:
+        for lane in warps.lanes.tolist():
+            _Box(warps, lane, source, int(rank), 0)
+
+    return step
+
+
+@instruction(r"prefetch\.global\.L2")
+def _prefetch_line(_: Address) -> Step:
+    return lambda warps: None
+
+
 @instruction(r"prefetch(?:\.param)?\.tensormap")
 def _prefetch(address: Address) -> Step:
     def step(warps: Warps) -> None:
