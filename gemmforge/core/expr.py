@@ -65,6 +65,16 @@ class Expr:
         return self.lo < -(1 << 31) or self.hi >= 1 << 31
 
     @property
+    def fits_word(self) -> bool:
+        """Whether 32 bits hold it, signed or not."""
+        return not self.wide or (self.lo >= 0 and self.hi < 1 << 32)
+
+    @property
+    def subtracted(self) -> bool:
+        """Whether it is a sum whose terms all have negative coefficients."""
+        return self.op == "sum" and max(self.detail[1:]) < 0
+
+    @property
     def is_argument(self) -> bool:
         """Whether a kernel receives it from the host instead of computing it."""
         if self.level > Level.HOST:
@@ -295,6 +305,12 @@ def select(condition: Integer, then: Integer, otherwise: Integer) -> Expr:
         return then if condition.hi else otherwise
     lo, hi, divisor = min(then.lo, otherwise.lo), max(then.hi, otherwise.hi), math.gcd(then.divisor, otherwise.divisor)
     return _node("select", (condition, then, otherwise), None, lo, hi, divisor)
+
+
+def as_select(extreme: Expr) -> Expr:
+    """A min or max, for a selector that has no such instruction at its width."""
+    first, second = extreme.args
+    return select(first < second, first, second) if extreme.op == "min" else select(first < second, second, first)
 
 
 def ceil_div(value: Integer, by: Integer) -> Expr:

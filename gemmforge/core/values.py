@@ -9,6 +9,7 @@ import attrs
 from gemmforge.core.expr import Expr, linear
 
 Value = TypeVar("Value")
+Shared = TypeVar("Shared")
 
 
 @attrs.define
@@ -37,12 +38,12 @@ class Values(Generic[Value]):
     def __call__(self, expr: Expr) -> Value:
         return self.share(expr, expr.variables, lambda: self._compute(expr))
 
-    def share(self, key: Any, variables: frozenset[str], compute: Callable[[], Value]) -> Value:
+    def share(self, key: Any, variables: frozenset[str], compute: Callable[[], Shared]) -> Shared:
         """The same for anything else that has no side effect and depends only on these variables."""
         home = self._reach(variables)
         for scope in reversed(self._scopes[home:]):
             if key in scope.values:
-                found: Value = scope.values[key][0]
+                found: Shared = scope.values[key][0]
                 return found
         home = max([home, *(depth for depth, scope in enumerate(self._scopes) if scope.sealed)])
         self._scopes, inner = self._scopes[: home + 1], self._scopes[home + 1 :]
@@ -63,9 +64,8 @@ class Values(Generic[Value]):
         if offset:
             return linear(0, terms), linear(offset, {})
         last = max(terms, key=lambda term: (self._reach(term.variables), term.level, term.order))
-        return linear(0, {term: each for term, each in terms.items() if term is not last}), linear(
-            0, {last: terms[last]}
-        )
+        coefficient = terms.pop(last)
+        return linear(0, terms), linear(0, {last: coefficient})
 
     @contextmanager
     def block(self, changing: frozenset[str], sealed: bool = False) -> Iterator[list[Any]]:

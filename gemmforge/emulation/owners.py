@@ -46,6 +46,14 @@ class Owners:
         """Logs updates of these words."""
         self._atomics.append(_entries(addresses, 4, group, at))
 
+    def update(self, addresses: Integers, operation: np.ufunc, values: NDArray[Any], group: Any, at: int) -> None:
+        """Combines a word at each address with its value, atomically, and logs that."""
+        distinct, which = np.unique(addresses, return_inverse=True)
+        words = self._memory.gather(distinct, 4).view(values.dtype).ravel()
+        operation.at(words, which, values)
+        self._memory.scatter(distinct, words)
+        self.atomic(addresses, group, at)
+
     def record(self, addresses: Integers, width: int, group: Integers, wave: Integers, barriers: int, at: int) -> None:
         """Logs stores. `group` and `wave` have an entry for each address."""
         self._stores.append(_entries(addresses, width, group, barriers, wave, at))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from gemmforge.machine.program import Block, Instruction, Operand, Program, Register
+from gemmforge.machine.program import Block, Instruction, Operand, Register
+from gemmforge.machine.writing import Item, Writer
 from gemmforge_amd_common.isa import EXEC, M0, OPCODES, SCC, SGPR, SPECIAL, VGPR, Dialect, Kind, is_inline
 
 Source = Register | int  # an integer is 32 bits, whatever type they stand for
@@ -14,16 +15,13 @@ def is_vector(source: Operand) -> bool:
     return isinstance(source, Register) and source.files[0].first_unit >= VGPR.first_unit
 
 
-class Code:
-    """A program being written. `sink` gives the list that takes the next instruction, or the start of a block."""
+class Code(Writer):
+    label_prefix = ".L"
 
-    def __init__(self, name: str, dialect: Dialect, sink: Callable[[], list[Instruction | Block]]) -> None:
-        self.name = name
+    def __init__(self, name: str, dialect: Dialect, sink: Callable[[], list[Item]]) -> None:
+        super().__init__(name, sink)
         self.dialect = dialect
-        self.sink = sink
-        self.program = Program()
         self.special = [self.program.pinned(SPECIAL, place) for place in (SCC, M0, EXEC)]
-        self._blocks: dict[Operand, Block] = {}
 
     def vgpr(self, size: int = 1) -> Register:
         return self.program.register((VGPR,), size, size)
@@ -34,29 +32,9 @@ class Code:
     def mask(self) -> Register:
         return self.sgpr(self.dialect.mask_size)
 
-    def new_block(self, label: str = "block", comment: str = "") -> Block:
-        """A block whose label can be branched to at once; `start` places it."""
-        block = Block(f".L{self.name}_{label}_{len(self._blocks)}", comment)
-        self._blocks[block.label] = block
-        return block
-
-    def start(self, block: Block | None = None) -> None:
-        """No instruction is ever moved across the start of a block."""
-        self.sink().append(block or self.new_block())
-
-    def finish(self, items: Iterable[Instruction | Block]) -> Program:
-        blocks = self.program.blocks = [Block(self.name)]
-        for item in items:
-            if isinstance(item, Block):
-                blocks.append(item)
-            elif item.operands and item.operands[0] in self._blocks:
-                last = blocks[-1]
-                last.branch, last.target = item, self._blocks[item.operands[0]]
-                last.falls_through = item.name != "s_branch"
-                blocks.append(self.new_block())
-            else:
-                blocks[-1].instructions.append(item)
-        return self.program
+    def branch(self, instruction: Instruction) -> tuple[Block, bool] | None:
+        target = self.labels.get(instruction.operands[0]) if instruction.operands else None
+        return (target, instruction.name != "s_branch") if target else None
 
     def emit(
         self,

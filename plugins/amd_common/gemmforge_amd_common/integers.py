@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
-from gemmforge.core.expr import Expr, Integer, Level, is_power_of_two, select, wrap
+from gemmforge.core.expr import Expr, Integer, Level, as_select, is_power_of_two, wrap
 from gemmforge.core.values import Values
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.code import Code, Source, is_vector
 from gemmforge_amd_common.isa import Dialect, signed
 from gemmforge_amd_common.kernargs import Kernargs
 
-T = TypeVar("T")
 Words = tuple[Source, ...]  # lowest first
 
 _OPCODES = {  # scalar, vector
@@ -38,10 +37,6 @@ def _unsigned(value: Expr, bits: int = 32) -> bool:
     return value.lo >= 0 and value.hi < 1 << bits
 
 
-def _negated(value: Expr) -> bool:
-    return value.op == "sum" and all(coefficient < 0 for coefficient in value.terms()[1].values())
-
-
 def word_count(value: Expr) -> int:
     return 2 if value.wide else 1
 
@@ -51,6 +46,7 @@ class Integers:
 
     def __init__(self, name: str, dialect: Dialect) -> None:
         self.values: Values[Source] = Values(self.word)
+        self.shared = self.values.share
         self.code = Code(name, dialect, lambda: self.values.code)
         self.kernargs = Kernargs(self.code)
         self.variables: dict[str, Register] = {}
@@ -70,10 +66,6 @@ class Integers:
         """Drops the values that were computed from these variables, and all masks."""
         self.values.forget(variables)
         self._masks_in = None
-
-    def shared(self, key: Any, variables: frozenset[str], make: Callable[[], T]) -> T:
-        """What `make` gives, made once for all the code that it dominates, and outside the loop if it can be."""
-        return cast("Values[T]", self.values).share(key, variables, make)
 
     def constant(self, bits: int) -> Register:
         """A constant in an SGPR, for encodings that take no literal."""
@@ -161,7 +153,7 @@ class Integers:
             home = self.kernargs.integer(value) if value.is_argument else self.variables[value.detail]
             if count <= home.size:
                 return tuple(home)[:count]
-        if count == 2 and (_unsigned(value) or not value.wide):
+        if count == 2 and value.fits_word:
             low = self.word(value)
             return low, 0 if value.lo >= 0 else self._op("signed right", low, 31)
         args = value.args
@@ -181,7 +173,7 @@ class Integers:
             case "min" | "max" if not args[0].wide and not args[1].wide:
                 return (self._op(value.op, self.word(args[0]), self.word(args[1])),)
             case "min" | "max":
-                return self.words(select(args[0] < args[1], *args[:: 1 if value.op == "min" else -1]), count)
+                return self.words(as_select(value), count)
             case "lt" | "eq":
                 return self._select(value, (1,), (0,), value.level)
             case "select":
@@ -219,9 +211,9 @@ class Integers:
                 return self._product(term.args[0] * factor, term.args[1], count)
             return self._product(term, wrap(factor), count)
         left, right = self.values.peel(value)
-        if _negated(left):
+        if left.subtracted:
             left, right = right, left
-        subtract = _negated(right)
+        subtract = right.subtracted
         parts = (left, -right if subtract else right)
         first, second = (self._passing(part, count, value.level) for part in parts)
         return self._add(first, second, subtract)
@@ -259,7 +251,7 @@ class Integers:
 
     def _shifted(self, value: Expr, shift: int, count: int) -> Words:
         right = "right" if value.lo >= 0 else "signed right"
-        if _unsigned(value) or not value.wide:
+        if value.fits_word:
             return (self._op(right, self.word(value), min(shift, 31)),)
         assert _unsigned(value, 64) or max(-value.lo, value.hi) < 1 << 63, f"{value} does not fit 64 bits"
         low, high = self.words(value, 2)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from gemmforge.machine.program import Block, Instruction, Pipe, Program, Register
+from gemmforge.machine.program import Block, Instruction, Pipe, Register
+from gemmforge.machine.writing import Item, Writer
 from gemmforge_intel_xe.chips import Chip
 from gemmforge_intel_xe.isa import GRF, NULL, SCALAR, TYPES, UNSIGNED, Immediate, Message, Op, Region, Source
 
@@ -17,8 +18,6 @@ SHARED = Pipe("shared", issue=2, latency=60)
 GATEWAY = Pipe("gateway", issue=2, latency=60, queued=True)
 BARRIER = Pipe("barrier", issue=2, latency=2, lazy=True)
 _FLAGS = 4
-
-Item = Instruction | Block
 
 
 @attrs.define(eq=False)
@@ -33,15 +32,11 @@ def immediate(value: int, type: str = "d") -> Immediate:
     return Immediate((value + (1 << 31)) % (1 << 32) - (1 << 31) if type in ("d", "w") else value % (1 << 32), type)
 
 
-class Code:
-    """A program being written. `sink` gives the list that takes the next instruction, or the start of a block."""
-
+class Code(Writer):
     def __init__(self, name: str, chip: Chip, sink: Callable[[], list[Item]]) -> None:
-        self.name, self.chip, self.sink = name, chip, sink
-        self.grf, self.lanes = chip.grf, chip.lanes
-        self.program = Program()
+        super().__init__(name, sink)
+        self.chip, self.grf, self.lanes = chip, chip.grf, chip.lanes
         self._flags = itertools.cycle(range(_FLAGS))
-        self._labels: dict[str | int, Block] = {}
 
     def registers(self, length: int, type: str = "d") -> Region:
         """Whole GRFs for `length` bytes."""
@@ -145,28 +140,10 @@ class Code:
         assert last < region.home.size, f"{length} bytes from {region} overrun it"
         return region.home.units[region.offset // unit : last + 1]
 
-    def new_block(self, label: str = "block", comment: str = "") -> Block:
-        """A block whose label can be jumped to at once; `start` places it."""
-        block = Block(f"{self.name}_{label}_{len(self._labels)}", comment)
-        self._labels[block.label] = block
-        return block
-
-    def start(self, block: Block | None = None) -> None:
-        """No instruction is ever moved across the start of a block."""
-        self.sink().append(block or self.new_block())
-
     def jump(self, target: Block, comparison: Op | None = None) -> None:
         self.group(self.guarded(comparison, [Op("jmpi", 1, function=target.label)]))
 
-    def finish(self, items: Iterable[Item]) -> Program:
-        blocks = self.program.blocks = [Block(self.name)]
-        for item in items:
-            if isinstance(item, Block):
-                blocks.append(item)
-            elif isinstance(item, Group) and item.name == "jmpi":
-                last, jump = blocks[-1], item.ops[-1]
-                last.branch, last.target, last.falls_through = item, self._labels[jump.function], jump.predicated
-                blocks.append(self.new_block())
-            else:
-                blocks[-1].instructions.append(item)
-        return self.program
+    def branch(self, instruction: Instruction) -> tuple[Block, bool] | None:
+        if not isinstance(instruction, Group) or instruction.name != "jmpi":
+            return None
+        return self.labels[instruction.ops[-1].function], instruction.ops[-1].predicated

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
 
-from gemmforge.core.expr import Expr, Integer, Level, is_power_of_two, linear, select, wrap
+from gemmforge.core.expr import Expr, Integer, Level, as_select, is_power_of_two, linear, wrap
 from gemmforge.core.values import Values
 from gemmforge_intel_xe.chips import Chip
 from gemmforge_intel_xe.code import Code, immediate
 from gemmforge_intel_xe.isa import ACCUMULATOR, Immediate, Op, Region, Source
 
-T = TypeVar("T")
 Pair = tuple[Source, Source]  # the low and the high dword
 
 ZERO = immediate(0)
@@ -39,14 +37,11 @@ class Integers:
 
     def __init__(self, name: str, chip: Chip, argument: Callable[[Expr], Region]) -> None:
         self.values: Values[Source] = Values(self.word)
+        self.shared = self.values.share
         self.code = Code(name, chip, lambda: self.values.code)
         self.argument = argument
         self.variables: dict[str, Region] = {}
         self.moving: frozenset[str] = frozenset()  # the variables that change in the loop along K, while in it
-
-    def shared(self, key: Any, variables: frozenset[str], make: Callable[[], T]) -> T:
-        """What `make` gives, made once for all the code that it dominates, and outside the loop if it can be."""
-        return cast("Values[T]", self.values).share(key, variables, make)
 
     def assign(self, variable: Expr, value: Integer) -> None:
         self.store(variable, self.pair(wrap(value)) if variable.wide else (self.word(value),))
@@ -154,21 +149,19 @@ class Integers:
             case "min" | "max" if not args[0].wide and not args[1].wide:
                 return self.combine("sel", self.word(args[0]), self.word(args[1]), "lt" if value.op == "min" else "ge")
             case "min" | "max":
-                return self.word(_as_select(value))
+                return self.word(as_select(value))
             case "lt" | "eq":
                 return self._choose(value, immediate(1), ZERO)
         return self._choose(args[0], self.word(args[1]), self.word(args[2]))
 
     def _signed_word(self, value: Expr) -> Source:
         """A source of an addition, which negates for free."""
-        if value.op == "sum" and all(coefficient < 0 for coefficient in value.terms()[1].values()):
-            return -self.register(-value)
-        return self.word(value)
+        return -self.register(-value) if value.subtracted else self.word(value)
 
     def _pair(self, value: Expr) -> Pair:
         if (home := self._home(value)) and home.size == 8:
             return halves(home)
-        if _fits(value):
+        if value.fits_word:
             low = self.word(value)
             return low, ZERO if value.lo >= 0 else self.combine("asr", low, immediate(31))
         args = value.args
@@ -177,7 +170,7 @@ class Integers:
                 return self.pair(args[0])
             case "sum" if len(args) == 1 and not value.detail[0]:
                 term, factor = args[0], value.detail[1]
-                if term.op == "mul" and _fits(term.args[0] * factor):
+                if term.op == "mul" and (term.args[0] * factor).fits_word:
                     return self._long_product(term.args[0] * factor, term.args[1])
                 return self._long_product(term, wrap(factor))
             case "sum":
@@ -187,7 +180,7 @@ class Integers:
             case "div":
                 return self._quotient(args[0], args[1].lo.bit_length() - 1)
             case "min" | "max":
-                return self.pair(_as_select(value))
+                return self.pair(as_select(value))
             case "select":
                 (a, b), (c, d) = self.pair(args[1]), self.pair(args[2])
                 return self._choose(args[0], a, c), self._choose(args[0], b, d)
@@ -251,7 +244,7 @@ class Integers:
     def _quotient(self, value: Expr, shift: int) -> Pair:
         """By a power of two. The high half is right only if the value itself takes two."""
         name = "shr" if value.lo >= 0 else "asr"
-        if _fits(value):
+        if value.fits_word:
             return self.combine(name, self.word(value), immediate(min(shift, 31))), ZERO
         low, high = self.pair(value)
         if shift >= 32:
@@ -275,7 +268,7 @@ class Integers:
 
     def _addend(self, value: Expr) -> Source:
         """A source of a 64-bit add, which widens a dword that lies where its lane's result does."""
-        if not _fits(value):
+        if not value.fits_word:
             return self._long(value)
         type = "d" if value.lo < 0 else "ud"
         if value.level < Level.LANE:
@@ -309,13 +302,3 @@ class Integers:
         code.group([code.compare("lt", low.view("ud"), typed(c, "ud"), code.op("", low).lanes, carry.view("ud"))])
         code.emit("add", high, -carry, self.combine("add", b, d))
         return result
-
-
-def _fits(value: Expr) -> bool:
-    """Whether one dword holds it, signed or not."""
-    return not value.wide or (value.lo >= 0 and value.hi < 1 << 32)
-
-
-def _as_select(value: Expr) -> Expr:
-    first, second = value.args
-    return select(first < second, *((first, second) if value.op == "min" else (second, first)))

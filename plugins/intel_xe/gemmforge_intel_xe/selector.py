@@ -6,9 +6,10 @@ from gemmforge.core import ir, lanes
 from gemmforge.core.launch import Launch
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Instruction, Program, Register
+from gemmforge.machine.writing import Item
 from gemmforge_intel_xe import epilogue, expansion, gather, messages, multiply
 from gemmforge_intel_xe.chips import ROWS, SMALL_FILE, opcode
-from gemmforge_intel_xe.code import GLOBAL, Item, immediate
+from gemmforge_intel_xe.code import GLOBAL, immediate
 from gemmforge_intel_xe.context import ARGUMENT_BLOCK, Context
 from gemmforge_intel_xe.isa import CONTROL, DRAIN, Immediate, Region
 from gemmforge_intel_xe.lanes import Lanes, Operation

@@ -87,16 +87,13 @@ def _atomic(instruction: Instruction, chip: Chip) -> Step:
     locate, data = _global(instruction, chip, 4, vector, scalar), stored(source, "b32")
 
     def step(waves: Waves) -> None:
-        reach, memory = locate(waves), waves.residents.memory
+        reach = locate(waves)
         live = np.ones(reach.addresses.shape, bool) if reach.live is None else reach.live
-        addresses, which = np.unique(reach.addresses[live], return_inverse=True)
+        addresses, values = reach.addresses[live], np.ascontiguousarray(data(waves)).view(dtype)[live]
         if (addresses % 4).any():
             raise CheckFailed("an atomic must be aligned")
         if addresses.size:
-            words: np.ndarray = memory.gather(addresses, 4).view(dtype)[:, 0]
-            update.at(words, which, np.ascontiguousarray(data(waves)).view(dtype)[live])
-            memory.scatter(addresses, words)
-            waves.residents.owners.atomic(reach.addresses[live], waves.workgroups[live.nonzero()[0]], waves.at)
+            waves.residents.owners.update(addresses, update, values, waves.workgroups[live.nonzero()[0]], waves.at)
 
     return step
 

@@ -23,14 +23,6 @@ def _arguments(bunch: Bunch, addresses: Array, width: int) -> Array:
     return data
 
 
-def _update(bunch: Bunch, message: Message, addresses: Array, data: Array) -> None:
-    function, kind = (np.add, "f") if message.operation == "atomic add" else (np.maximum, "i")
-    distinct, which = np.unique(addresses, return_inverse=True)
-    words = bunch.world.memory.gather(distinct, 4).view(kind).ravel()
-    function.at(words, which, data.view(kind))
-    bunch.world.memory.scatter(distinct, words)
-
-
 def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
     (destination, payload, source), token = instruction.operands, instruction.annotation.token
     lanes = 1 if message.transposed else instruction.lanes
@@ -64,9 +56,9 @@ def _access(instruction: Instruction, message: Message, chip: Chip) -> Step:
             raise CheckFailed(f"an address is not a multiple of {alignment}")
         senders = workgroups(bunch, addresses.shape)[... if enabled is None else enabled]
         if message.is_atomic:
-            world.owners.atomic(used.ravel(), senders.ravel(), bunch.at)
-            data = places(bunch)[..., 0]
-            _update(bunch, message, used.ravel(), (data if enabled is None else data[enabled]).ravel())
+            function, kind = (np.add, "f") if message.operation == "atomic add" else (np.maximum, "i")
+            values = places(bunch)[..., 0][... if enabled is None else enabled].ravel().view(kind)
+            world.owners.update(used.ravel(), function, values, senders.ravel(), bunch.at)
             return
         if message.operation == "store":
             data = places(bunch).astype(f"u{element}", order="C")
