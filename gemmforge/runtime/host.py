@@ -12,12 +12,14 @@ from gemmforge.core.packed import Packed
 from gemmforge.core.types import I32
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
-from gemmforge.runtime import lists, outputs, work
+from gemmforge.runtime import lists, outputs, staging, work
 from gemmforge.runtime.job import Job
 from gemmforge.runtime.parts import parts
 from gemmforge.runtime.views import View, element_type
 
 _SWAPPED = -1  # as an address, which no kernel can use: the array gets copied
+_MOST_STAGED = 4096
+_staged: dict[Any, staging.Staged] = {}
 
 
 @attrs.frozen
@@ -99,7 +101,16 @@ def operand(array: Any) -> Any:
 def matmul(a: Any, b: Any, **keywords: Any) -> Any:
     _check_writable(keywords)
     library = arrays(a, keywords.get("device"))
-    return work.plan(library, a, b, **keywords).finish(library)
+    arguments = {"a": a, "b": b, **keywords}
+    key = library.device, staging.signature(arguments)
+    if not (staged := _staged.get(key)):
+        planned = work.plan(library, a, b, **keywords)
+        if not (staged := staging.Staged.of(library.device, planned) if key[1] else None):
+            return planned.finish(library)
+        if len(_staged) >= _MOST_STAGED:
+            _staged.clear()
+        _staged[key] = staged
+    return staged.run(arguments)
 
 
 def listed(products: list[dict[str, Any]]) -> list[Any]:
