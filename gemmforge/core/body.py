@@ -1,4 +1,14 @@
-"""The one GEMM: what to load and multiply for a tile. A lowering of the pipeline decides when."""
+"""The one GEMM: what to load and multiply for a tile.
+
+    for tile in gemm.walk:
+        gemm.start(tile)
+        for step in range(tile.steps):
+            gemm.load(tile, step, slot)        # global memory to a slot of the ring
+            gemm.multiply(tile, step, slot)    # that slot into the accumulator
+        gemm.finisher.finish(tile)             # the epilogue and the store
+
+A lowering of the pipeline (`skew`, `roles`) writes those loops, and decides who does each part and how far ahead.
+"""
 
 import functools
 import itertools
@@ -25,41 +35,110 @@ from gemmforge.errors import Refusal
 
 
 class Gemm:
-    """for tile in walk: start; for step in range(tile.steps): load, multiply; finisher.finish."""
-
     def __init__(self, state: State, choices: tuple[Choice, Choice, Choice], custom: Finish | None = None) -> None:
-        problem, strategy = state.problem, state.strategy
+        """`choices` say how A, B and D are reached."""
+        problem, strategy, (a, b, d) = state.problem, state.strategy, choices
         for choice in choices:
-            route = " then ".join(each.name for each in (choice.adapter, choice.edge) if each)
-            state.decide(f"{choice.access.name.upper()} edges: {route}")
-        self.operands = tuple(_operand(state, axis, choice) for axis, choice in enumerate(choices[:2]))
+            state.decide(f"{choice.access.name.upper()} edges: {choice}")
+        self.operands = (_operand(state, 0, a), _operand(state, 1, b))
         self.result = Result(state)
-        for choice, matrix in zip(choices, (*(x.matrix for x in self.operands), self.result.matrix), strict=True):
-            # Calls that do not meet the entry's facts are put to this test too, so its pitch promises nothing.
-            pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
-            state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))
-        m, n, k = granules(state.atom, strategy)
-        self.accumulator = ir.Fragment("accumulator", state.atom.types[2], strategy.tile[:2])
+        for choice, reached in zip(choices, (*self.operands, self.result), strict=True):
+            _require(state, choice, reached.matrix)
+
         # Sums that need scaling, or more bits, every so much of k are first made apart from the accumulator.
+        self.accumulator = ir.Fragment("accumulator", state.atom.types[2], strategy.tile[:2])
         self.period = promotion(problem, state.atom.promote)
-        apart = self.period and not state.target.promotes
-        self.partial = attrs.evolve(self.accumulator, name="partial") if apart else None
+        self.partial = (
+            attrs.evolve(self.accumulator, name="partial") if self.period and not state.target.promotes else None
+        )
         if self.partial and (strategy.teams > 1 or any(each.grain or each.matrix.pull for each in self.operands)):
             raise Refusal("sums are scaled block by block only where tiles start on those blocks, in one team")
 
         # A gated product's two matrices each fill half of B's tile, so that a lane holds both values of each result.
-        self.paired = splitting.pairs(state.target, problem, strategy, choices[1].edge.halves) and not self.result.apart
-        shape, halved = (strategy.tile[0], strategy.tile[1] // (1 + self.paired)), problem.epilogue.gated > self.paired
+        # Where they cannot, each has tiles of its own.
+        self.paired = splitting.pairs(state.target, problem, strategy, b.edge.halves)
+        shape = (strategy.tile[0], strategy.tile[1] // (1 + self.paired))
+        halved = problem.epilogue.gated and not self.paired
+
+        m, n, k = granules(state.atom, strategy)
         self.granules = (m, min(n, shape[1]), k * strategy.teams)
         results = [each for each in (self.result.matrix, self.result.c) if each]
-        self.walk = Walk(state, self.operands, results, shape, choices[2].access.grain, halved, self.result.apart)
-        self.finisher = Finisher(
-            state, self.walk, self.result, choices[2], self.accumulator, self.granules, self.paired, custom
-        )
+        self.walk = Walk(state, self.operands, results, shape, d.access.grain, halved)
+        self.finisher = Finisher(state, self.walk, self.result, d, self.accumulator, self.granules, self.paired, custom)
 
     def start(self, state: State, tile: Tile) -> None:
         if self.period or not (state.atom.asynchronous and tile.steps.lo > 0):  # otherwise the first step overwrites it
             state.emit(ir.Zero(self.accumulator))
+
+    def load(self, state: State, tile: Tile, step: Integer, slot: ir.Slot, depth: Extent) -> None:
+        """Copies one step's tiles straight into an acquired slot."""
+        for operand in self.operands:
+            for view in views(operand, slot, self.windows(state, operand, tile, step, depth)):
+                assert view.source
+                state.emit(ir.Copy(operand, view.source, view))
+
+    def multiply(
+        self, state: State, tile: Tile, step: Integer, slot: ir.Slot, depth: Extent, zeroed: bool = False
+    ) -> None:
+        """Adds the product of the tiles that have landed in a slot to the accumulator.
+
+        With `zeroed`, the caller has cleared the accumulator, so steps may come in any order.
+        """
+        windows = [self.windows(state, operand, tile, step, depth) for operand in self.operands]
+        if tile.lead.hi > 0:  # interleaved rows start before column 0
+            tiles = (x for each, own in zip(self.operands, windows, strict=True) for x in views(each, slot, own))
+            with state.when(equal(step, 0) & (tile.lead > 0)) as first:
+                first.emit(ir.Clear(tuple(view for view in tiles if view.operand.k_major), tile.lead))
+        if self.partial:
+            self._promoting(state, tile, windows, slot, depth)
+        else:
+            afresh = state.atom.asynchronous and not (zeroed or self.period)  # see `start`
+            self._products(state, windows, slot, range(depth.size), depth.valid, wrap(step) > 0 if afresh else wrap(1))
+
+    def _promoting(
+        self, state: State, tile: Tile, windows: Sequence[Sequence[ir.Window]], slot: ir.Slot, depth: Extent
+    ) -> None:
+        """Sums each period of k from zero, and adds that to the accumulator with its scales."""
+        assert self.partial
+        asynchronous = state.atom.asynchronous
+        for start in range(0, depth.size, self.period):
+            with state.when(depth.valid is None or start == 0 or depth.valid > start) as within:
+                if not asynchronous:
+                    within.emit(ir.Zero(self.partial))
+                columns = range(start, min(start + self.period, depth.size))
+                self._products(within, windows, slot, columns, depth.valid, wrap(not asynchronous))
+                if asynchronous:
+                    within.emit(ir.Retire(0))
+                formula = self.result.promoted(tile, self.accumulator, windows[0][0].origin[1] + start)
+                window = self.finisher.guarded_window(state, tile)
+                within.emit(ir.Compute(formula, self.partial, window, self.accumulator))
+
+    def _products(
+        self,
+        state: State,
+        windows: Sequence[Sequence[ir.Window]],
+        slot: ir.Slot,
+        columns: range,
+        depth: Expr | None,
+        accumulate: Expr,
+    ) -> None:
+        """Of these columns of a slot's tiles, of which the first `depth` lie within K."""
+        strategy = state.strategy
+        span = len(columns) if state.atom.asynchronous else self.granules[2]
+        share = span // strategy.teams
+        skip = ir.team(strategy) * share
+        heights = fragment_rows(strategy)
+        down, across = (range(0, each.shape[0], heights[each.axis]) for each in self.operands)
+        for k in columns[::span]:
+            with state.when(depth is None or k == columns.start or depth > k) as within:
+                valid = None if depth is None else depth - k - skip
+                fetch = functools.cache(functools.partial(_fetch, within, valid))
+                for origin in itertools.product(down, across):
+                    a, b = (
+                        fetch(ir.View(operand, slot, (row, k), (height, share), own[row // own[0].shape[0]], skip))
+                        for operand, own, row, height in zip(self.operands, windows, origin, heights, strict=True)
+                    )
+                    within.emit(ir.Mma(self.partial or self.accumulator, origin, a, b, accumulate))
 
     def depth(self, state: State, tile: Tile, step: Integer) -> Dimension:
         """K at one step, for the remainder driver."""
@@ -83,68 +162,6 @@ class Gemm:
             ir.Window(matrices.placed(matrix, place), origin, shape, (rows, depth.valid), (operand.step, 1))
             for place in places
         ]
-
-    def load(self, state: State, tile: Tile, step: Integer, slot: ir.Slot, depth: Extent) -> None:
-        """Copies one step's tiles straight into an acquired slot."""
-        for operand in self.operands:
-            for view in views(operand, slot, self.windows(state, operand, tile, step, depth)):
-                assert view.source
-                state.emit(ir.Copy(operand, view.source, view))
-
-    def multiply(
-        self, state: State, tile: Tile, step: Integer, slot: ir.Slot, depth: Extent, zeroed: bool = False
-    ) -> None:
-        """Adds the product of the tiles that have landed in a slot to the accumulator.
-
-        With `zeroed`, the caller has cleared the accumulator, so steps may come in any order.
-        """
-        atom = state.atom
-        windows = [self.windows(state, operand, tile, step, depth) for operand in self.operands]
-        if tile.lead.hi > 0:
-            tiles = (x for each, own in zip(self.operands, windows, strict=True) for x in views(each, slot, own))
-            with state.when(equal(step, 0) & (tile.lead > 0)) as first:
-                first.emit(ir.Clear(tuple(view for view in tiles if view.operand.k_major), tile.lead))
-        period = min(self.period, depth.size) if self.partial else depth.size
-        for start in range(0, depth.size, period):
-            with state.when(depth.valid is None or start == 0 or depth.valid > start) as within:
-                if self.partial and not atom.asynchronous:
-                    within.emit(ir.Zero(self.partial))
-                adds = 0 if self.partial else wrap(step) > 0 if not (zeroed or self.period) else 1
-                columns = range(start, min(start + period, depth.size))
-                self._products(within, windows, slot, columns, depth.valid, wrap(adds if atom.asynchronous else 1))
-                if self.partial:
-                    formula = self.result.promoted(tile, self.accumulator, windows[0][0].origin[1] + start)
-                    window = self.finisher.guarded_window(state, tile)
-                    within.emit(*[ir.Retire(0)] * atom.asynchronous)
-                    within.emit(ir.Compute(formula, self.partial, window, self.accumulator))
-
-    def _products(
-        self,
-        state: State,
-        windows: Sequence[Sequence[ir.Window]],
-        slot: ir.Slot,
-        columns: range,
-        depth: Expr | None,
-        accumulate: Expr,
-    ) -> None:
-        """Of these columns of a slot's tiles, of which the first `depth` lie within K."""
-        strategy = state.strategy
-        span = len(columns) if state.atom.asynchronous else self.granules[2]
-        share = span // strategy.teams
-        skip = ir.team(strategy) * share
-        heights = fragment_rows(strategy)
-        for k in columns[::span]:
-            with state.when(depth is None or k == columns.start or depth > k) as within:
-                valid = None if depth is None else depth - k - skip
-                fetch = functools.cache(functools.partial(_fetch, within, valid))
-                for origin in itertools.product(
-                    *(range(0, each.shape[0], heights[each.axis]) for each in self.operands)
-                ):
-                    a, b = (
-                        fetch(ir.View(operand, slot, (row, k), (height, share), own[row // own[0].shape[0]], skip))
-                        for operand, own, row, height in zip(self.operands, windows, origin, heights, strict=True)
-                    )
-                    within.emit(ir.Mma(self.partial or self.accumulator, (origin[0], origin[1]), a, b, accumulate))
 
 
 def views(operand: ir.Operand, slot: ir.Slot, windows: Sequence[ir.Window]) -> list[ir.View]:
@@ -185,3 +202,9 @@ def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
         matrix = choice.adapter.rewrite(state, matrix)
     shape = (strategy.tile[axis], strategy.tile[2])
     return ir.Operand(name, axis, matrix, shape, strategy.routes[axis], choice.edge, access.step, access.grain)
+
+
+def _require(state: State, choice: Choice, matrix: ir.Matrix) -> None:
+    """What the edge strategy asks of a call. Calls that fail the entry's facts are asked too, whatever their pitch."""
+    pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
+    state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))

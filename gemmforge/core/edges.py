@@ -37,13 +37,12 @@ class Access:
     step: int = 1  # between the rows of one tile
     grain: int = 0  # bytes: tiles start back at a multiple of this along the contiguous dimension; 0 if they stay
     moved: str = ""  # the dimensions along which another matrix's grain has tiles start anywhere
+    pulled: bool = False  # the matrix has a `pull`, so that a partial vector is to be loaded from further back
 
     @property
     def shifted(self) -> bool:
         """Whether this matrix's contiguous dimension is one of those."""
         return self.problem.dimensions(self.name)[1] in self.moved
-
-    pulled: bool = False  # the matrix has a `pull`, so that a partial vector is to be loaded from further back
 
     @property
     def atom(self) -> Atom:
@@ -146,6 +145,9 @@ class Choice:
     @property
     def name(self) -> str:
         return (self.adapter or self.edge).name
+
+    def __str__(self) -> str:
+        return " then ".join(each.name for each in (self.adapter, self.edge) if each)
 
     @property
     def overhead(self) -> Overhead:

@@ -38,11 +38,9 @@ class Finisher:
         cut, layered = walk.cut, splitting.reduces(state.target, problem, strategy)
         self.teams = partial_sums.Teams(state, self.accumulator) if strategy.teams > 1 else None
         self.layers = partial_sums.Layers(state, result.matrix, argument(cut.per_tile)) if layered else None
-        self.parts = partial_sums.Parts(state, walk, result) if (cut.apart or strategy.stream) > layered else None
+        self.parts = partial_sums.Parts(state, walk, result) if (cut.apart or strategy.stream) and not layered else None
         if self.parts and (walk.grain or any(each.step > 1 for each in walk.operands)):
             raise Refusal("lanes store tiles of neighbouring rows, not interleaved ones")
-        if strategy.stream and cut.apart:
-            raise Refusal("stream-K stores whole tiles at once, and this epilogue needs a launch of its own")
         if self.parts:
             self.parts.finish(state)
 

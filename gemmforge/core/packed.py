@@ -52,7 +52,3 @@ class Packed(NamedTuple):
         codes = np.zeros((*data.shape[:-1], packed_pitch(k, kind)), np.uint8)[..., : data.shape[-1]]
         codes[...] = data
         return cls(np.moveaxis(codes, -1, axis), kind, axis, k)
-
-    def unpacked(self) -> np.ndarray:
-        codes = unpack(np.moveaxis(self.codes, self.axis, -1), self.dtype, self.k)
-        return np.moveaxis(codes, -1, self.axis).view(self.dtype.numpy)

@@ -1,4 +1,15 @@
-"""The remainder driver: writes a piece of work once for each case of how much of its tile lies inside the matrix."""
+"""The remainder driver: writes a piece of work once for each case of how much of its tile lies inside the matrix.
+
+For a tile of 64 in granules of 16, of which r remain before the matrix's end, each mode has these cases:
+
+| mode | the first that holds is taken |
+|---|---|
+| ignore | all 64 |
+| general | 64, of which r are valid |
+| known, 20 | r ≥ 64: all 64; else 32, of which 20 are valid |
+| split | r ≥ 64: all 64; else 64, of which r are valid |
+| halving | r ≥ 64: all 64; r > 32: 64, r > 16: 32, else 16, each with r valid |
+"""
 
 import functools
 import itertools
@@ -27,7 +38,6 @@ class Dimension(NamedTuple):
 
 
 Case = tuple[Integer, Extent]
-_SPLITTING = (Mode.SPLIT, Mode.HALVING)
 
 
 def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., None]) -> None:
@@ -35,15 +45,13 @@ def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., Non
 
     Dimensions that split do so jointly: one body is clean in all of them, and the others serve every edge and corner.
     """
-    edges = [_edge_cases(state, dimension) for dimension in dimensions]
+    edges = [_edge_cases(state, each) for each in dimensions]
+    inner = [
+        [_clean(state, each)] if _splits(state, each) else own for each, own in zip(dimensions, edges, strict=True)
+    ]
     combinations = list(itertools.product(*edges))
-    splits = [state.strategy.remainders[dimension.axis] in _SPLITTING for dimension in dimensions]
-    if any(splits):
-        cleans = (
-            [_clean(state, each)] if split else cases
-            for each, split, cases in zip(dimensions, splits, edges, strict=True)
-        )
-        combinations = [*itertools.product(*cleans), *combinations]
+    if any(_splits(state, each) for each in dimensions):
+        combinations = [*itertools.product(*inner), *combinations]
 
     def write(cases: tuple[Case, ...], state: State) -> None:
         work(state, *(extent for _, extent in cases))
@@ -53,7 +61,7 @@ def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., Non
 
 def clean(state: State, dimensions: Sequence[Dimension]) -> Expr:
     """That the tile is whole along each of these dimensions that splits."""
-    return all_of(_clean(state, each)[0] for each in dimensions if state.strategy.remainders[each.axis] in _SPLITTING)
+    return all_of(_clean(state, each)[0] for each in dimensions if _splits(state, each))
 
 
 def guarded(state: State, dimension: Dimension) -> Extent:
@@ -71,6 +79,10 @@ def remainder(state: State, axis: int) -> int | None:
     rest = state.problem.shape[axis] % size if mode == Mode.KNOWN else 0
     state.require(equal((M, N, K)[axis] % size, rest))
     return rest
+
+
+def _splits(state: State, dimension: Dimension) -> bool:
+    return state.strategy.remainders[dimension.axis] in (Mode.SPLIT, Mode.HALVING)
 
 
 def _size(state: State, dimension: Dimension) -> int:

@@ -58,7 +58,6 @@ class Result:
             with state.before("start", 1) as body:
                 result_passes.clear_amax(body)
         self.sums_type = self.factors.sums_type  # in which `formula` wants the sums
-        self.apart = False  # whether only the launch that adds up parts of K can
 
     def placed(self, matrix: ir.Matrix, tile: Tile, half: int = 0) -> ir.Matrix:
         """D, or a matrix that the epilogue reads, as a tile sees it."""

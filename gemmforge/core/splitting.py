@@ -171,8 +171,8 @@ class Stream(Whole):
     A run is no longer than a tile, so it is two items: the end of one tile, and perhaps the start of the next.
     """
 
-    def __init__(self, state: State, tiles: Expr, room: Expr, steps: Expr, apart: bool) -> None:
-        super().__init__(tiles, apart)
+    def __init__(self, state: State, tiles: Expr, room: Expr, steps: Expr) -> None:
+        super().__init__(tiles, apart=False)
         self.room, self.steps = argument(maximum(room, 1)), argument(maximum(steps, 1))
         state.require(self.room * self.steps <= MAX_ITEMS)
         rest, run = streamed(tiles, self.room, self.steps, minimum, maximum)

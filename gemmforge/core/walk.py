@@ -51,11 +51,10 @@ class Walk:
         shape: tuple[int, int],
         grain: int,
         halved: bool,
-        apart: bool,
     ) -> None:
         """Tiles have this `shape` in D, and with a `grain` start back at a multiple of that many bytes along its rows.
 
-        `results` are D and perhaps C. With `apart`, even whole tiles leave their sums in the workspace.
+        `results` are D and perhaps C.
         """
         problem, strategy, result = state.problem, state.strategy, results[0]
         self.strategy, self.operands, self.results, self.shape, self.grain = strategy, operands, results, shape, grain
@@ -76,7 +75,7 @@ class Walk:
         self.blocks = argument(bounded(self.counts[0] * self.counts[1], 1, MAX_ITEMS))
         self.members = cluster[0] * cluster[1]
         room = ceil_div(UNITS * strategy.resident - self.members + 1, self.members)
-        self.cut = self._cut(state, argument(bounded(tiles, 1, MAX_ITEMS)), room, apart or halved)
+        self.cut = self._cut(state, argument(bounded(tiles, 1, MAX_ITEMS)), room)
         self.count = self.cut.items
         self.stride = argument(minimum(self.count, select(room > 0, room, 1))) if strategy.resident else self.count
         self.grid = self.stride * self.members
@@ -92,13 +91,13 @@ class Walk:
             row = argument(bounded(across * self.halves * self.cut.per_tile, 1, MAX_ITEMS))
             self.stop = maximum(bounded(used * row, 0, MAX_ITEMS), self.stride)
 
-    def _cut(self, state: State, tiles: Expr, room: Expr, apart: bool) -> splitting.Whole:
+    def _cut(self, state: State, tiles: Expr, room: Expr) -> splitting.Whole:
         leads = (each.matrix.dtype.elements(each.grain) - 1 for each in self.operands if each.grain)
         steps = ceil_div(K + sum(leads), self.strategy.tile[2])
         if self.strategy.stream:
-            return splitting.Stream(state, tiles, room, steps, apart)
+            return splitting.Stream(state, tiles, room, steps)
         if self.strategy.split == 1:
-            return splitting.Whole(tiles, apart)
+            return splitting.Whole(tiles, apart=self.halves > 1)
         layered = splitting.reduces(state.target, state.problem, self.strategy)
         return splitting.Even(state, tiles, room if self.strategy.resident else UNITS // self.members, steps, layered)
 
