@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import attrs
@@ -56,6 +57,22 @@ class Device(ABC):
                 self.launch(handle, bound, stream)
 
         return run
+
+    def time(self, queue: Callable[[int], None]) -> float:
+        """Has `queue` launch twice on the stream that it is given, and returns the seconds of the second lot.
+
+        This is the host's clock. A device whose launches can end before the next is queued overrides it with its own.
+        """
+        flag, ends = np.zeros(1, np.uint8), []
+        address = self.upload(flag, writable=True)
+        try:
+            for _ in range(2):
+                queue(0)
+                self.download(address, flag)
+                ends.append(perf_counter())
+        finally:
+            self.free(address)
+        return ends[1] - ends[0]
 
     @abstractmethod
     def allocate(self, size: int) -> int:

@@ -1,7 +1,9 @@
 """A base for devices with memory of their own: it mirrors views, given a driver's four memory calls."""
 
+import contextlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -28,6 +30,35 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _pieces(rows[index : index + 1])
     else:
         yield array
+
+
+def graph_seconds(call: Callable[..., Any], flagged: str, relaxed: Any, queue: Callable[[int], None]) -> float:
+    """`Device.time` for CUDA and HIP. Each lot is a graph, and the host submits the second while the first runs.
+
+    `call` takes a driver function's name without its prefix. `flagged` ends the names of those that take flags.
+    """
+    with contextlib.ExitStack() as cleanup:
+
+        def made(kind: str, function: str, *arguments: Any) -> Any:
+            handle = call(function, *arguments)
+            cleanup.callback(call, f"{kind}Destroy", handle)
+            return handle
+
+        stream, graphs = made("Stream", f"StreamCreate{flagged}", 0), []
+        marks = [made("Event", f"EventCreate{flagged}", 0) for _ in range(2)]
+        for _ in marks:
+            call("StreamBeginCapture", stream, relaxed)
+            try:
+                queue(int(stream))
+            finally:
+                graph = made("Graph", "StreamEndCapture", stream)
+            graphs.append(made("GraphExec", f"GraphInstantiate{flagged}", graph, 0))
+            call("GraphUpload", graphs[-1], stream)
+        for graph, mark in zip(graphs, marks, strict=True):
+            call("GraphLaunch", graph, stream)
+            call("EventRecord", mark, stream)
+        call("EventSynchronize", marks[1])
+        return float(call("EventElapsedTime", *marks)) / 1e3
 
 
 class DriverDevice(Device):

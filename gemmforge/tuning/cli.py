@@ -127,7 +127,7 @@ def _cells(row: dict[str, Any]) -> tuple[Any, ...]:
     each = row["candidates"]
     start = row["shape"], row["types"], row["layout"], f"{sum(not x['fault'] for x in each)} of {len(each)}"
     if "winner" not in row:
-        return *start, "", "", "none: it ends before the host can launch another" if row.get("host_bound") else "none"
+        return *start, "", "", "none"
     untuned = each[0]["strategy"].split(",")
     changed = ",".join(field for field in row["winner"].split(",") if field not in untuned)
     speed = f"{row['untuned_speed']:.0%}" if row["untuned_speed"] else "failed"

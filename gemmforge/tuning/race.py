@@ -1,42 +1,41 @@
 """One problem's candidates on one device: each is checked, and the right ones are timed. This runs in a child process.
 
 The method is that of `gemmforge.bench.timing`, on nothing but `Device`: launches rotate over input sets larger together
-than the last cache, candidates take turns in shuffled order, and the median counts. The clock is the host's, round a
-queue of launches and the wait for their end.
+than the last cache, candidates take turns in shuffled order, and the median counts.
 """
 
 import contextlib
 import itertools
-import math
 import random
 import statistics
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from gemmforge import isolation, registry, verify
 from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Kernel
 from gemmforge.core.problem import Problem
-from gemmforge.device import MOVING, Device
+from gemmforge.device import MOVING, PERIOD
+from gemmforge.emulation.memory import poisoned
 from gemmforge.errors import CheckFailed
-from gemmforge.runtime import dispatch, manifest, parts, winners
+from gemmforge.runtime import dispatch, manifest, winners
 from gemmforge.verify.drawing import Arrays, written
 from gemmforge.verify.guarded import framed
 from gemmforge.verify.ranges import widened
 from gemmforge.verify.reference import Reference
 
 MARGIN = 1.01  # by which a candidate has to beat the untuned choice
-_HOST_BOUND = 1.2  # a product that takes less than this many times its launches' host time has not been timed
-_SAMPLE_SECONDS = 5e-3  # at least, so that the wait at its end does not count
-_MOST_SETS, _MOST_CALLS = 256, 4096
+_ROOM = 512 << 20  # bytes of input sets: twice the largest last cache, an Instinct's Infinity Cache
+_SAMPLE_SECONDS, _MOST_CALLS = 1e-3, 128  # a sample reaches one of them, so that its start and end hardly count
 _ROUNDS = 5, 200
-_QUEUED = 16  # products, to time the host alone: no driver's queue is full with them
 _LIMIT = 120  # seconds for one check or sample on a chip
 
 Call = dict[str, Any]
+Moving = tuple[Any, ...]  # a call's values of MOVING
 
 
 class Race(NamedTuple):
@@ -56,16 +55,11 @@ class _Track:
         self.call: Call = dict.fromkeys(MOVING, 0) | winners.timed_call(race.problem)
         self.call |= {"units": device.units, "alpha": 1.0, "beta": 0.0}
         workspace = max(int(evaluate(each.entries[0].workspace, self.call)) for each in kernels.values())
-        self.call["workspace"] = self.hold(device, device.allocate(workspace)) if workspace else 0
-        self.flag = np.zeros(1, np.uint8)
-        self.flag_at = self.hold(device, device.upload(self.flag, writable=True))
+        self.call["workspace"] = self.hold(device.allocate(workspace)) if workspace else 0
 
-    def hold(self, device: Device, address: int) -> int:
-        self.cleanup.callback(device.free, address)
+    def hold(self, address: int) -> int:
+        self.cleanup.callback(self.device.free, address)
         return address
-
-    def wait(self) -> None:
-        self.device.download(self.flag_at, self.flag)
 
     def step(self, number: int) -> None:
         """From here on, a hang or a fault is this candidate's."""
@@ -77,26 +71,23 @@ class _Track:
         case = verify.Case(problem, problem.shape, values=values, beta=0, count=count, others=verify.Placement.DENSE)
         return case.tempered()
 
-    def upload(self, case: verify.Case, arrays: Arrays, names: Iterable[str]) -> Call:
-        """These arrays' addresses, with the strides of the further ones. C is not read, as beta is 0."""
-        results = written(case, arrays)
-        call: Call = {"alpha": case.alpha}
+    def strided(self, case: verify.Case, arrays: Arrays) -> Call:
+        """The call, with the strides of the further arrays."""
+        call = self.call | {"alpha": case.alpha}
         for name, matrix in arrays.items():
             steps = zip(case.problem.batching.strides(name), matrix.view.shape[:-2], matrix.view.strides, strict=False)
             call |= {key: stride * (extent > 1) for key, extent, stride in steps if name not in ("a", "b", "c", "d")}
-        for name in set(names) - {"c"}:
-            call[name] = self.hold(self.device, self.device.upload(arrays[name].view, name in results))
         return call
 
-    def prepare(self, number: int, call: Call) -> Callable[[], None]:
-        kernel, moving = self.kernels[number], tuple(call[name] for name in MOVING)
+    def prepare(self, number: int, call: Call) -> Callable[[Iterable[Moving], int], None]:
+        kernel = self.kernels[number]
         if number not in self.handles:
             self.handles[number] = self.device.load(kernel.module)
         launches = [self.device.prepare(self.handles[number], each, call) for each in kernel.entries[0].launches]
 
-        def run() -> None:
-            for launch in launches:
-                launch(moving, 0)
+        def run(products: Iterable[Moving], stream: int) -> None:
+            for moving, launch in itertools.product(products, launches):
+                launch(moving, stream)
 
         return run
 
@@ -105,7 +96,9 @@ class _Track:
         case, found = self.case(verify.Values.EXACT), {}
         arrays = verify.build(case)
         results = {name: arrays[name] for name in written(case, arrays)}
-        call, reference = self.call | self.upload(case, arrays, arrays.keys() - results), Reference(case, arrays)
+        call, reference = self.strided(case, arrays), Reference(case, arrays)
+        for name in arrays.keys() - {*results, "c"}:  # C is not read, as beta is 0
+            call[name] = self.hold(self.device.upload(arrays[name].view))
         blank = {name: each.frame.copy() for name, each in results.items()}
         for number in self.kernels:
             self.step(number)
@@ -116,7 +109,7 @@ class _Track:
                 for address in addresses.values():
                     cleanup.callback(device.free, address)
                 try:
-                    self.prepare(number, call | addresses)()
+                    self.prepare(number, call | addresses)([_moving(call | addresses)], 0)
                     for name, address in addresses.items():
                         device.download(address, results[name].view)
                 except CheckFailed as finding:
@@ -128,59 +121,42 @@ class _Track:
         isolation.step(None)
         return found
 
-    def sets(self) -> list[Call]:
-        """Of random values, since a chip's clock depends on what it multiplies."""
+    def sets(self) -> tuple[Call, Iterator[Moving]]:
+        """A call, and copies of its arrays in endless turns. Values are random, as a chip's clock depends on them."""
         case = self.case(verify.Values.RANDOM)
         arrays = verify.build(case)
-        room = 2 * registry.target(self.device.arch).costs.cache_bytes
-        count = min(max(2, math.ceil(room / sum(arrays[name].view.nbytes for name in "abd"))), _MOST_SETS)
-        return [self.call | self.upload(case, arrays, arrays) for _ in range(count)]
+        call, views = self.strided(case, arrays), {name: each.view for name, each in arrays.items() if name != "c"}
+        pitches = {name: -(-int(np.ptp(byte_bounds(view))) // PERIOD) * PERIOD for name, view in views.items()}
+        count = max(2, -(-_ROOM // sum(pitches.values())))
+        for name, view in views.items():
+            lead = view.ctypes.data % PERIOD
+            block, strides = poisoned(lead + count * pitches[name]), (pitches[name], *view.strides)
+            np.ndarray((count, *view.shape), view.dtype, block, lead, strides)[...] = view
+            call[name] = self.hold(self.device.upload(block, writable=True)) + lead
+        turns = (turn % count for turn in itertools.count())
+        return call, (_moving(call | {name: call[name] + turn * by for name, by in pitches.items()}) for turn in turns)
 
-    def time(self, numbers: Sequence[int], sets: Sequence[Call], seconds: float) -> dict[int, float]:
+    def time(self, numbers: Sequence[int], call: Call, sets: Iterator[Moving], seconds: float) -> dict[int, float]:
         """The median seconds of one product."""
-        runs: dict[int, list[Any]] = {}
-        turns = itertools.cycle(range(len(sets)))
+        runs = {}
 
         def sample(number: int, count: int) -> float:
             self.step(number)
-            queue = [runs[number][turn] for turn in itertools.islice(turns, count)]
-            start = time.perf_counter()
-            for run in queue:
-                run()
-            self.wait()
-            return time.perf_counter() - start
+            if number not in runs:
+                runs[number] = self.prepare(number, call)
+            return self.device.time(lambda stream: runs[number](itertools.islice(sets, count), stream)) / count
 
-        for number in numbers:
-            self.step(number)
-            runs[number] = [self.prepare(number, call) for call in sets]
-            sample(number, 1)
-        count = 1  # the same for all, so that all carry the same share of the wait
-        while (took := sample(numbers[0], count)) < _SAMPLE_SECONDS and count < _MOST_CALLS:
+        count = 1  # the same for all, so that all carry the same share of a sample's ends
+        while sample(numbers[0], count) * count < _SAMPLE_SECONDS and count < _MOST_CALLS:
             count *= 2
-        rounds, shuffler = min(max(round(seconds / took), _ROUNDS[0]), _ROUNDS[1]), random.Random(0)
         samples: dict[int, list[float]] = {number: [] for number in numbers}
-        for _ in range(rounds + rounds // 5 + 1):  # the first ones warm the chip
+        shuffler, end = random.Random(0), monotonic() + seconds * len(numbers)
+        for done in range(_ROUNDS[1]):
+            if done >= _ROUNDS[0] and monotonic() > end:
+                break
             for number in shuffler.sample(numbers, len(numbers)):
                 samples[number].append(sample(number, count))
-        return {number: statistics.median(each[-rounds:]) / count for number, each in samples.items()}
-
-    def launching(self, number: int, call: Call) -> float:
-        """The host's seconds for queueing a product. It is cut to one tile, as a device may work while it queues."""
-        entry = self.kernels[number].entries[0]
-        sizes = zip("mnk", entry.strategy.tile, strict=True)
-        corner = call | {name: (call[name] - 1) % tile + 1 for name, tile in sizes}
-        corner |= dict.fromkeys(parts.counts(self.race.problem), 1)
-        if not evaluate(entry.condition, corner):
-            return 0
-        self.step(number)
-        run, samples = self.prepare(number, corner), []
-        for _ in range(_ROUNDS[0]):
-            start = time.perf_counter()
-            for _ in range(_QUEUED):
-                run()
-            samples.append((time.perf_counter() - start) / _QUEUED)
-            self.wait()
-        return statistics.median(samples)
+        return {number: statistics.median(each[len(each) // 5 :]) for number, each in samples.items()}  # once warm
 
     def trusted(self, number: int, faults: dict[int, str]) -> bool:
         """Whether it passes the check that `matmul` will make before its first use."""
@@ -190,6 +166,10 @@ class _Track:
         except CheckFailed as failure:
             faults[number] = str(failure)
         return number not in faults
+
+
+def _moving(call: Call) -> Moving:
+    return tuple(call[name] for name in MOVING)
 
 
 def _fault(reference: Reference, results: Arrays) -> str | None:
@@ -208,14 +188,12 @@ def run(race: Race, numbers: Sequence[int]) -> dict[str, Any]:
         faults = track.faults()
         if track.device.emulated or not (right := [number for number in numbers if number not in faults]):
             return {"faults": faults}
-        sets, first = track.sets(), right[0]
-        seconds = track.time(right, sets, race.seconds)
-        if seconds[first] < _HOST_BOUND * track.launching(first, sets[0]):
-            return {"faults": faults, "host_bound": True}
+        (call, sets), first = track.sets(), right[0]
+        seconds = track.time(right, call, sets, race.seconds)
         faster = [number for number in sorted(right, key=seconds.__getitem__) if seconds[number] < seconds[first]]
         winner, final = next((number for number in faster if track.trusted(number, faults)), first), seconds
         if winner != first:  # the least of many noisy times flatters, so the two meet again
-            final = track.time([first, winner], sets, 2 * race.seconds)
+            final = track.time([first, winner], call, sets, 2 * race.seconds)
             winner = winner if final[winner] * MARGIN < final[first] else first
         isolation.step(None)
         return {"faults": faults, "seconds": seconds, "winner": winner, "final": (final[first], final[winner])}

@@ -136,7 +136,6 @@ def _outcome(each: race.Race, found: dict[str, Any], faults: dict[int, str]) -> 
             {"strategy": strategy, "microseconds": times.get(number), "fault": faults.get(number)}
             for number, strategy in enumerate(strategies)
         ],
-        "host_bound": "host_bound" in found,
     }
     if "winner" in found:
         first, best = found["final"]

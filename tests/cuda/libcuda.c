@@ -7,17 +7,18 @@
 enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, CAPTURING = 900 };
 typedef struct { int id; char pad[4]; union { unsigned words[3]; char pad[64]; void *pointer; } value; } Attribute;
 typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
-typedef struct { intptr_t context; int shared; } Function;
+typedef struct { intptr_t context; int shared, cluster; } Function;
 
 static __thread intptr_t stack[16];
 static __thread int depth, mode;
-int capturing, encodes, shifting;
+int capturing, encodes, shifting, driver_version = 13000, live;
+static intptr_t recorded, now; /* launches: in the graph being captured, and replayed */
 int (*on_launch)(intptr_t context, uint64_t *settings, void **parameters);
 #define CONTEXT if (!depth) return INVALID_CONTEXT
 #define UNSAFE CONTEXT; if (capturing && mode != 2) return CAPTURING
 
 int cuInit(unsigned flags) { return 0; }
-int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cuDriverGetVersion(int *version) { *version = driver_version; return 0; }
 int cuGetErrorString(int error, const char **text) { *text = "as the stand-in says"; return 0; }
 int cuDeviceGetCount(int *count) { *count = 3; return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
@@ -50,11 +51,12 @@ int cuModuleLoadData(intptr_t *module, void *image) {
 int cuModuleGetFunction(Function **function, intptr_t module, char *name) {
   UNSAFE;
   *function = malloc(sizeof(Function));
-  **function = (Function){module, 49152};
+  **function = (Function){module, 49152, 8};
   return 0;
 }
 int cuFuncGetAttribute(int *value, int which, Function *function) { *value = 1024; return which != 1; }
 int cuFuncSetAttribute(Function *function, int which, int value) {
+  if (which == 14) return function->cluster = value ? 16 : 8, 0;
   if (which != 8 || value + 1024 > 232448) return INVALID_VALUE;
   function->shared = value;
   return 0;
@@ -68,10 +70,12 @@ int cuTensorMapReplaceAddress(uint64_t *map, uint64_t base) {
 int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, uint64_t base, uint64_t *extents, uint64_t *strides,
                            unsigned *box, unsigned *steps, int interleave, int swizzle, int promotion, int fill) {
   if (rank < 1 || rank > 5 || interleave || promotion != 2 || fill) return INVALID_VALUE;
+  unsigned row = box[0] * (type == 4 ? 8 : 1 << type);
+  if (row % 16 || (swizzle && row > 16u << swizzle)) return INVALID_VALUE;
   memset(map, 0, 128);
   map[1] = type, map[2] = rank, map[3] = swizzle;
   for (unsigned i = 0; i < rank; i++) {
-    if (!extents[i] || !box[i] || box[i] > 256 || steps[i] != 1 || (i && strides[i - 1] % 16)) return INVALID_VALUE;
+    if (extents[i] > 1u << 31 || !extents[i] || !box[i] || box[i] > 256 || steps[i] != 1 || (i && strides[i - 1] % 16)) return INVALID_VALUE;
     if (i && (!strides[i - 1] || strides[i - 1] >> 40)) return INVALID_VALUE;
     map[4 + i] = extents[i], map[9 + i] = (i ? strides[i - 1] << 16 : 0) | box[i];
   }
@@ -89,8 +93,25 @@ int cuLaunchKernelEx(Config *config, Function *function, void **parameters, void
     else if (each->id == 6) settings[5] = each->value.words[0];
     else return INVALID_VALUE;
   }
+  if (config->grid[0] >> 31 || config->grid[0] % settings[4] || settings[4] > function->cluster) return INVALID_VALUE;
+  recorded += capturing && config->stream == &live;
   return on_launch ? on_launch(stack[depth], settings, parameters) : 0;
 }
+
+/* A graph is its count of launches, each of which takes a millisecond. `live` counts what has to be destroyed. */
+static int make(intptr_t **handle, intptr_t value) { CONTEXT; live++; *(*handle = malloc(8)) = value; return 0; }
+static int destroy(intptr_t *handle) { live--; free(handle); return 0; }
+int cuStreamCreate(void **stream, unsigned flags) { CONTEXT; live++; *stream = &live; return 0; }
+int cuStreamDestroy(void *stream) { live--; return capturing ? CAPTURING : 0; }
+int cuStreamBeginCapture(void *stream, int how) { recorded = 0; return !stream || capturing++ ? CAPTURING : 0; }
+int cuStreamEndCapture(void *stream, intptr_t **graph) { return capturing-- ? make(graph, recorded) : INVALID_VALUE; }
+int cuGraphInstantiateWithFlags(intptr_t **ready, intptr_t *graph, uint64_t flags) { return make(ready, *graph); }
+int cuGraphUpload(intptr_t *ready, void *stream) { return 0; }
+int cuGraphLaunch(intptr_t *ready, void *stream) { UNSAFE; now += *ready; return 0; }
+int cuEventCreate(intptr_t **event, unsigned flags) { return flags || make(event, 0); }
+int cuEventRecord(intptr_t *event, void *stream) { *event = now; return 0; }
+int cuEventSynchronize(intptr_t *event) { UNSAFE; return 0; }
+int cuEventElapsedTime(float *took, intptr_t *start, intptr_t *end) { *took = *end - *start; return 0; }
 
 int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t flags, int *status) {
 #define OFFER(function) if (!strcmp(name, #function)) *found = function;
@@ -101,6 +122,11 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t fl
   OFFER(cuThreadExchangeStreamCaptureMode) OFFER(cuMemAlloc) OFFER(cuMemFree) OFFER(cuMemcpyHtoD) OFFER(cuMemcpyDtoH)
   OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction) OFFER(cuFuncGetAttribute) OFFER(cuFuncSetAttribute)
   OFFER(cuTensorMapReplaceAddress) OFFER(cuTensorMapEncodeTiled) OFFER(cuLaunchKernelEx)
+  OFFER(cuStreamCreate) OFFER(cuStreamDestroy) OFFER(cuStreamBeginCapture) OFFER(cuStreamEndCapture)
+  OFFER(cuGraphInstantiateWithFlags) OFFER(cuGraphUpload) OFFER(cuGraphLaunch) OFFER(cuEventCreate)
+  OFFER(cuEventRecord) OFFER(cuEventSynchronize) OFFER(cuEventElapsedTime)
+  if (!strcmp(name, "cuGraphDestroy") || !strcmp(name, "cuGraphExecDestroy") || !strcmp(name, "cuEventDestroy"))
+    *found = destroy;
   if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;
   if (status) *status = !*found;
   return 0;

@@ -15,7 +15,7 @@ from gemmforge.core.launch import Argument, Launch, TensorMap
 from gemmforge.device import MOVING
 from gemmforge.errors import DeviceError, RequestError, Unavailable
 from gemmforge_nvidia_hopper.cuda import FAMILY
-from gemmforge_nvidia_hopper.cuda_driver import call
+from gemmforge_nvidia_hopper.cuda_driver import binding, call
 from gemmforge_nvidia_hopper.cuda_launch import patches
 
 LIBRARY = ctypes.CDLL("libcuda.so.1")
@@ -70,6 +70,30 @@ def test_only_hopper_is_offered():
     for name in ("cuda:3", "cuda:x", "cuda:-1"):
         with pytest.raises(Unavailable, match="has 3 CUDA"):
             FAMILY.open(name)
+
+
+def test_a_driver_for_cuda_12_is_refused():
+    ctypes.c_int.in_dll(LIBRARY, "driver_version").value = 12080
+    try:
+        with pytest.raises(Unavailable, match=r"for CUDA 12\.8, and .* 580 or later"):
+            binding.__wrapped__()
+    finally:
+        ctypes.c_int.in_dll(LIBRARY, "driver_version").value = 13000
+
+
+def test_a_time_is_that_of_the_second_graph_and_leaves_nothing_behind():
+    device, counts = FAMILY.open("cuda:1"), iter((2, 3))
+    run, moving = device.prepare(device.load(MODULE), LAUNCH, CALL), tuple(CALL[name] for name in MOVING)
+    assert device.time(lambda stream: [run(moving, stream) for _ in range(next(counts))]) == 3e-3
+    with pytest.raises(ZeroDivisionError):
+        device.time(lambda stream: 1 / 0)
+    assert [ctypes.c_int.in_dll(LIBRARY, name).value for name in ("live", "capturing")] == [0, 0]
+
+
+def test_a_cluster_of_sixteen_is_asked_for():
+    device = FAMILY.open("cuda:0")
+    device.launch(device.load(MODULE), attrs.evolve(LAUNCH, grid=M * 16, cluster=16).bind(CALL))
+    assert seen.last[1][4] == 16
 
 
 def test_a_view_goes_there_and_back():

@@ -32,7 +32,7 @@ def start(library, *arches):
 
 def finish(runtime):
     assert not runtime.complaints, runtime.complaints[0]
-    assert not runtime.blocks and not runtime.queue
+    assert not runtime.blocks and not runtime.queue and not runtime.objects
     assert (runtime.current, runtime.error) == (0, 0)
 
 
@@ -60,6 +60,11 @@ def session(library):
     device.launch(device.load(kernel.module), kernel.entries[0].launches[-1].bind(call), stream=0x7F00_0000_1230)
     assert runtime.launches[-1][1] == 0x7F00_0000_1230
     runtime.queue.clear()
+
+    runtime.captures[1] = []
+    with pytest.raises(gemmforge.RequestError, match="once before the capture"):
+        gemmforge.matmul(np.ones((8, 16), np.float16), np.ones((16, 8), np.float16), device=device)
+    runtime.captures.clear()
     finish(runtime)
 
 

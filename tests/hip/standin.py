@@ -1,6 +1,7 @@
 """What stands behind standin.c: a HIP runtime that checks each call and hands launches to the emulator."""
 
 import ctypes
+import itertools
 import re
 import struct
 import traceback
@@ -10,7 +11,8 @@ import numpy as np
 from gemmforge.emulation import GlobalMemory
 from gemmforge_amd_common import assembler, emulator
 
-OUT_OF_MEMORY, NO_DEVICE, NOT_FOUND, UNKNOWN = 2, 100, 500, 999  # hipError_t
+OUT_OF_MEMORY, NO_DEVICE, NOT_FOUND, CAPTURING, UNKNOWN = 2, 100, 500, 900, 999  # hipError_t
+UNSAFE = (b"hipMalloc", b"hipFree", b"hipDeviceSynchronize", b"hipMemcpyHtoD", b"hipMemcpyDtoH")  # during a capture
 NAME, UNITS, ARCH, PROPERTIES = 0, 388, 1160, 1472  # offsets in hipDeviceProp_tR0600, and its size
 MULTIPROCESSOR_COUNT = 63  # hipDeviceAttribute_t
 # From LLVM's AMDGPUUsage, "ELF Code Object".
@@ -27,6 +29,7 @@ class Runtime:
         self.arches, self.units = arches, units
         self.current, self.error, self.complaints = 0, 0, []
         self.blocks, self.modules, self.functions, self.queue, self.launches = {}, [None], [None], [], []
+        self.objects, self.handles, self.captures, self.now = {}, itertools.count(0x100), {}, 0  # launches are seconds
         self.sources = {}  # code object -> assembly: the emulator runs text
         self.tamper = lambda assembly: assembly
         self.handler, self.library = Handler(self.handle), ctypes.CDLL(str(library))
@@ -34,7 +37,9 @@ class Runtime:
 
     def handle(self, name, words, count):
         try:
-            status = getattr(self, name.decode())(*words[:count]) or 0
+            status = (
+                CAPTURING if self.captures and name in UNSAFE else getattr(self, name.decode())(*words[:count]) or 0
+            )
         except Exception:
             self.complaints.append(traceback.format_exc())
             status = UNKNOWN
@@ -149,4 +154,42 @@ class Runtime:
             arguments[offset : offset + length] = ctypes.string_at(place, length)
         self.launches.append((name, stream))
         geometry = (gx, gy, gz), (bx, by, bz)
-        self.queue.append((self.tamper(assembly), self.arches[device], name, *geometry, bytes(arguments), device))
+        launch = self.tamper(assembly), self.arches[device], name, *geometry, bytes(arguments), device
+        self.captures.get(stream, self.queue).append(launch)
+
+    def make(self, handle, contents=None):
+        self.objects[number := next(self.handles)] = contents
+        put(handle, ctypes.c_void_p, number)
+
+    def destroy(self, handle):
+        del self.objects[handle]
+
+    hipStreamCreateWithFlags = hipEventCreateWithFlags = make
+    hipStreamDestroy = hipGraphDestroy = hipGraphExecDestroy = hipEventDestroy = destroy
+
+    def hipStreamBeginCapture(self, stream, mode):
+        assert stream in self.objects and stream not in self.captures
+        self.captures[stream] = []
+
+    def hipStreamEndCapture(self, stream, graph):
+        self.make(graph, self.captures.pop(stream))
+
+    def hipGraphInstantiateWithFlags(self, ready, graph, flags):
+        self.make(ready, self.objects[graph])
+
+    def hipGraphUpload(self, ready, stream):
+        assert {ready, stream} <= self.objects.keys()
+
+    def hipGraphLaunch(self, ready, stream):
+        self.queue += self.objects[ready]
+        self.now += len(self.objects[ready])
+
+    def hipEventRecord(self, event, stream):
+        self.objects[event] = self.now
+
+    def hipEventSynchronize(self, event):
+        self.hipDeviceSynchronize()
+
+    def hipEventElapsedTime(self, took, start, end):
+        assert not self.queue, "hipErrorNotReady"
+        put(took, ctypes.c_float, 1e3 * (self.objects[end] - self.objects[start]))

@@ -3,30 +3,30 @@
 import os
 import signal
 import time
-from types import SimpleNamespace
 
 from gemmforge_tunechip.device import Cpu
 
+from gemmforge import device
 from gemmforge.device import DeviceFamily
 from gemmforge.hookspecs import hookimpl
 from gemmforge.tuning import race
 
-LAUNCH = 1e-4  # seconds
-SECONDS = {"64x64x16": 2e-3, "32x32x16": 4e-3, "16x64x16": 8e-3}  # for a product of more than one tile
+SECONDS = {"64x64x16": 2e-3, "32x32x16": 4e-3, "16x64x16": 8e-3}
 
 
 class Rigged(Cpu):
     """RIGGED has words such as `wrong:64x64x16`. RIGGED_LOG gets a line for each launch."""
 
-    now = 0.0
+    now, inputs = 0.0, []
 
     def __init__(self, name):
         super().__init__(name)
+        race._ROOM = 1 << 20
         if "hang" in os.environ.get("RIGGED", ""):
             race._LIMIT = 3
 
     def launch(self, handle, launch, stream=0):
-        race.time = SimpleNamespace(perf_counter=lambda: Rigged.now)
+        device.perf_counter = lambda: Rigged.now
         tile = next(tile for tile in SECONDS if tile in launch.launch.function)
         words = os.environ.get("RIGGED", "").split()
         call = {argument.name: value for argument, value in zip(launch.launch.arguments, launch.values, strict=True)}
@@ -42,7 +42,8 @@ class Rigged(Cpu):
         if f"stray:{tile}" in words:
             self.copy_in(call["d"] - 2, call["d"], 2)
         seconds = SECONDS["32x32x16"] / 1.005 if f"close:{tile}" in words else SECONDS[tile]
-        Rigged.now += LAUNCH if call["k"] <= 16 else seconds
+        Rigged.now += seconds
+        Rigged.inputs.append(call["a"])
 
 
 @hookimpl

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gemmforge
-from gemmforge import registry
+from gemmforge import device, registry
 from gemmforge.core.types import BF16
 from gemmforge.jobs import Progress
 from gemmforge.tuning import race
@@ -38,7 +38,8 @@ def chosen():
 
 @pytest.fixture
 def rigged(site, file, monkeypatch):
-    monkeypatch.setattr(race, "time", race.time)  # put back afterwards
+    for module, name in ((device, "perf_counter"), (race, "_ROOM")):
+        monkeypatch.setattr(module, name, getattr(module, name))  # put back afterwards
     monkeypatch.setattr(registry, "is_installed", lambda: False)
     registry.manager()
     monkeypatch.syspath_prepend(site)
@@ -81,9 +82,11 @@ def test_a_faulty_candidate_is_named_and_cannot_win(fault, words, rigged, cli, f
     assert [tile(line["strategy"]) for line in lines(file)] == ["32x32x16"]
 
 
-def test_a_time_that_is_the_hosts_is_not_kept(rigged, cli, file):
-    status, output, _ = cli(*TUNE, "--shape", "96x96x16")
-    assert status == 0 and "before the host can launch another" in output and not lines(file)
+def test_no_input_comes_back_before_the_room_is_filled(rigged, cli):
+    inputs = sys.modules["rigged"].Rigged.inputs
+    assert cli(*TUNE, *SHAPE)[0] == 0
+    sets = -(-race._ROOM // (2 * 96 * (40 + 40 + 96)))
+    assert len(set(inputs[-sets:])) == sets and inputs[-sets - 1] == inputs[-1]
 
 
 def test_a_log_is_tuned_but_for_what_is_named(rigged, cli, file):
@@ -207,7 +210,7 @@ def test_a_crash_and_a_hang_cost_one_candidate_each(full, start, file, monkeypat
     assert tile(problem["winner"]) == "16x64x16" and problem["untuned_speed"] is None
 
 
-def test_a_time_on_hip_includes_the_wait(full, start, file, tmp_path, monkeypatch):
+def test_a_time_on_hip_is_the_devices(full, start, file, tmp_path, monkeypatch):
     pytest.importorskip("hip")
     here = Path(__file__).parent
     build = runpy.run_path(str(here.parent / "hip" / "test_hip.py"))["build"]

@@ -8,7 +8,7 @@ import importlib.util
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ import attrs
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch
 from gemmforge.device import DeviceFamily
-from gemmforge.driver import DriverDevice
-from gemmforge.errors import DeviceError, Unavailable
+from gemmforge.driver import DriverDevice, graph_seconds
+from gemmforge.errors import DeviceError, RequestError, Unavailable
 from gemmforge_amd_common.arguments import pack
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*, in hip_runtime_api.h
@@ -60,6 +60,10 @@ def _call(function: str, *arguments: Any) -> Any:
     status, *results = getattr(_binding(), function)(*arguments)
     if status:
         _binding().hipGetLastError()  # or torch would take the error for its own
+        if "StreamCapture" in status.name:  # or the first-use check would blame the kernel
+            raise RequestError(
+                f"{function} cannot run while a graph is captured: make the call once before the capture"
+            )
         raise DeviceError(f"{function} failed: {status.name}")
     return results[0] if results else None
 
@@ -124,6 +128,11 @@ class HipDevice(DriverDevice):
         with self._current():
             function = handle.functions[plan.function]
             _call("hipModuleLaunchKernel", function, *geometry, stream, None, ctypes.addressof(extra))
+
+    def time(self, queue: Callable[[int], None]) -> float:
+        with self._current():
+            relaxed = _binding().hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+            return graph_seconds(lambda name, *rest: _call(f"hip{name}", *rest), "WithFlags", relaxed, queue)
 
     def allocate(self, size: int) -> int:
         with self._current():

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import importlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gemmforge.core.kernel import Module
@@ -18,6 +18,7 @@ from gemmforge_intel_xe.reader.chips import CHIPS, chip_of
 
 # From cl_ext.h: what cl_intel_device_attribute_query adds, and CL_MEM_ALLOW_UNRESTRICTED_SIZE_INTEL.
 _IP_VERSION, _EUS_PER_CORE, _ANY_SIZE = 0x4250, 0x4254, 1 << 23
+_SVM_POINTERS = 0x11B6  # CL_KERNEL_EXEC_INFO_SVM_PTRS
 
 
 @functools.cache
@@ -26,6 +27,11 @@ def _binding() -> Any:
         return importlib.import_module("pyopencl")
     except ImportError:
         raise Unavailable("Intel GPUs need pyopencl: pip install 'gemmforge[opencl]'") from None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(_binding()._cl.__file__)
 
 
 @contextlib.contextmanager
@@ -37,11 +43,15 @@ def _driver() -> Iterator[Any]:
         raise DeviceError(str(error)) from None
 
 
+def _call(function: str, handle: Any, name: int, value: Any, *rest: Any) -> None:
+    """Gets or sets what pyopencl has no name for, through the library that it is linked with."""
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    if status := _library()[function](ctypes.c_void_p(handle.int_ptr), name, size, ctypes.byref(value), *rest):
+        raise DeviceError(f"{function} failed: {status}")
+
+
 def _attribute(device: Any, name: int) -> int:
-    """pyopencl refuses the names that it does not know, so this asks the library that it is linked with."""
-    query, value = ctypes.CDLL(_binding()._cl.__file__).clGetDeviceInfo, ctypes.c_uint32()
-    if status := query(ctypes.c_void_p(device.int_ptr), name, ctypes.c_size_t(4), ctypes.byref(value), None):
-        raise DeviceError(f"clGetDeviceInfo failed: {status}")
+    _call("clGetDeviceInfo", device, name, value := ctypes.c_uint32(), None)
     return value.value
 
 
@@ -72,7 +82,8 @@ class OpenClDevice(DriverDevice):
             raise Unavailable(f"there is no {name}; OpenCL finds {', '.join(devices)}")
         self.name, self._device = name, devices[name]
         self._blocks: dict[int, Any] = {}
-        self._launching = threading.Lock()  # a kernel object holds the arguments of its next launch
+        self._launching = threading.RLock()  # a kernel object holds the arguments of its next launch
+        self._timed: list[Any] | None = None  # the events of launches, while they are being timed
         with _driver() as cl:
             self._version = _attribute(self._device, _IP_VERSION)
             chip = chip_of(self._version)
@@ -80,7 +91,7 @@ class OpenClDevice(DriverDevice):
             self.arch, self.units = chip.name, self._device.max_compute_units // _attribute(self._device, _EUS_PER_CORE)
             self._identity = f"{self._device.name}, IP {self._version:#x}, driver {self._device.driver_version}"
             self._context = cl.Context([self._device])
-            self._queue = cl.CommandQueue(self._context)
+            self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     @property
     def identity(self) -> str:
@@ -108,10 +119,29 @@ class OpenClDevice(DriverDevice):
         kernel, fields = handle[plan.function], zip(plan.arguments, launch.values, pack(launch), strict=True)
         with self._launching, _driver() as cl:
             for index, (argument, value, packed) in enumerate(fields):
-                # The driver makes resident the allocations that it is given pointers into.
                 kernel.set_arg(index, packed if argument.kind != "pointer" else _memory(value, 1) if value else None)
-            cl.enqueue_nd_range_kernel(self._queue, kernel, (launch.grid * plan.threads,), (plan.threads,))
+            # The driver makes resident only the allocations that it is told of, and arrays of pointers lead to others.
+            if held := tuple(self._blocks):
+                _call("clSetKernelExecInfo", kernel, _SVM_POINTERS, (ctypes.c_void_p * len(held))(*held))
+            event = cl.enqueue_nd_range_kernel(self._queue, kernel, (launch.grid * plan.threads,), (plan.threads,))
             self._queue.flush()
+            if self._timed is not None:
+                self._timed.append(event)
+
+    def time(self, queue: Callable[[int], None]) -> float:
+        """Nothing starts before all is queued. The driver still submits one by one, so the gaps do not count."""
+        with self._launching, _driver() as cl:
+            gate, events = cl.UserEvent(self._context), list[Any]()
+            try:
+                cl.enqueue_barrier(self._queue, [gate])
+                queue(0)
+                self._timed = events
+                queue(0)
+            finally:
+                self._timed = None
+                gate.set_status(cl.command_execution_status.COMPLETE)
+            self._queue.finish()
+            return float(sum(event.profile.end - event.profile.start for event in events)) / 1e9
 
     def allocate(self, size: int) -> int:
         with _driver() as cl:  # OpenCL promises an alignment of 128 at most
@@ -121,7 +151,7 @@ class OpenClDevice(DriverDevice):
         return address
 
     def release(self, address: int) -> None:
-        with _driver():
+        with self._launching, _driver():
             self._queue.finish()
             self._blocks.pop(address).release()
 

@@ -1,6 +1,6 @@
 """Devices `cuda:N`: Hopper GPUs through the driver API, in the primary context that torch, CuPy and JAX use too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import attrs
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch, Launch
 from gemmforge.device import DeviceFamily, Prepared
-from gemmforge.driver import DriverDevice
+from gemmforge.driver import DriverDevice, graph_seconds
 from gemmforge.errors import Unavailable
 from gemmforge_nvidia_hopper.cuda_driver import binding, call
 from gemmforge_nvidia_hopper.cuda_launch import PackedLaunch, patches
@@ -26,6 +26,10 @@ class _Loaded:
 def _attribute(ordinal: int, name: str) -> int:
     attribute = getattr(binding().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", ordinal)))
+
+
+def _relaxed() -> Any:
+    return binding().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def _product(ordinal: int) -> str:
@@ -69,8 +73,7 @@ class CudaDevice(DriverDevice):
         """Also relaxes this thread's capture mode, so that loading a module does not break a graph's capture."""
         call("cuCtxPushCurrent", self._context)
         try:
-            relaxed = binding().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            mode = call("cuThreadExchangeStreamCaptureMode", _relaxed())
             try:
                 yield
             finally:
@@ -110,6 +113,10 @@ class CudaDevice(DriverDevice):
                 if packed.follow(moves, call):
                     return packed.run
         return super().prepare(handle, launch, call)
+
+    def time(self, queue: Callable[[int], None]) -> float:
+        with self._current():
+            return graph_seconds(lambda name, *rest: call(f"cu{name}", *rest), "", _relaxed(), queue)
 
     def allocate(self, size: int) -> int:
         with self._current():

@@ -8,6 +8,7 @@ from typing import Any
 from gemmforge.errors import DeviceError, Unavailable
 
 _ABI = 12000  # the CUDA version whose signatures `entry_point` asks for
+_OLDEST = 13000  # the driver that loads what ptxas 13 writes, whatever its minor version
 _LEGACY_STREAM = 1  # stream 0 is the legacy default stream, as it is for torch
 
 
@@ -24,6 +25,9 @@ def binding() -> Any:
         raise Unavailable("NVIDIA's driver (libcuda) is not installed") from None
     if status:
         raise Unavailable(f"NVIDIA's driver did not start: {status.name}")
+    if (version := driver.cuDriverGetVersion()[1]) < _OLDEST:
+        found = f"{version // 1000}.{version % 1000 // 10}"
+        raise Unavailable(f"NVIDIA's driver is for CUDA {found}, and gemmforge needs one for CUDA 13: 580 or later")
     return driver
 
 

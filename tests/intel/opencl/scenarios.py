@@ -11,6 +11,7 @@ import gemmforge
 from gemmforge import registry, verify
 from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.types import BF16, F32
+from gemmforge.runtime import first_use
 from gemmforge_intel_xe.reader.zebin import WORD, read
 
 SMALL = Problem(c=F32, bias=BF16, shape=Shape(37, 21, 75))
@@ -46,6 +47,24 @@ def session(library):
     a = np.ones((16, 16), BF16.numpy)
     with pytest.raises(gemmforge.RequestError, match="for another chip"):
         devices[1].load(gemmforge.kernel_for(a, a.T, device=device).built.module)
+    return driver
+
+
+def lists(library):
+    """The matrices behind an array of pointers are no arguments, and have to be resident too."""
+    driver, matrices = Driver(library, [LUNAR_LAKE]), [np.full((8, 32), each, np.float16) for each in (1, 2)]
+    device, first_use.check = registry.device("opencl:0"), lambda *_: None
+    products = gemmforge.matmul(matrices, [each.T for each in matrices], device=device)
+    assert len(driver.launches) == 1 and [np.unique(each).tolist() for each in products] == [[32], [128]]
+
+    kernel = gemmforge.kernel_for(matrices[0], matrices[0].T, device=device).built
+    (launch,), block = kernel.entries[0].launches, device.allocate(512)
+    call = kernel.problem.dense_call() | dict.fromkeys("abd", block) | {"alpha": 1.0, "units": 2}
+    handle, counts = device.load(kernel.module), iter((1, 2))
+    assert device.time(lambda _: [device.launch(handle, launch.bind(call)) for _ in range(next(counts))]) == 2
+    with pytest.raises(ZeroDivisionError):
+        device.time(lambda _: 1 / 0)
+    device.free(block)
     return driver
 
 

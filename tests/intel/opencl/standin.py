@@ -17,10 +17,11 @@ TABLE = {1: "GetPlatformInfo", 2: "GetDeviceIDs", 3: "GetDeviceInfo", 4: "Create
 TABLE |= {12: "GetCommandQueueInfo", 27: "CreateProgramWithBinary", 30: "BuildProgram", 32: "GetProgramInfo"}
 TABLE |= {33: "GetProgramBuildInfo", 34: "CreateKernel", 38: "SetKernelArg", 39: "GetKernelInfo", 41: "Finish"}
 TABLE |= {47: "Finish", 59: "EnqueueNDRangeKernel", 123: "CreateCommandQueueWithProperties", 126: "SVMAlloc"}
-TABLE |= {127: "SVMFree", 129: "EnqueueSVMMemcpy", 134: "SetKernelArgSVMPointer"}
+TABLE |= {127: "SVMFree", 129: "EnqueueSVMMemcpy", 134: "SetKernelArgSVMPointer", 135: "SetKernelExecInfo"}
+TABLE |= {45: "GetEventProfilingInfo", 84: "CreateUserEvent", 85: "SetUserEventStatus", 106: "EnqueueBarrier"}
 TABLE |= dict.fromkeys((6, 7, 10, 11, 28, 29, 36, 37, 43, 44, 46, 95, 96), "Ignore")  # retain, release and flush
 NOT_FOUND, INVALID_VALUE, INVALID_BINARY, INVALID_KERNEL_NAME = -1, -30, -42, -46
-GPU, ANY_SIZE, WORD = 4, 1 << 23, 0xFFFFFFFF
+PROFILING, GPU, ANY_SIZE, WORD = 2, 4, 1 << 23, 0xFFFFFFFF
 Function = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_uint64] * 9)
 
 
@@ -52,6 +53,7 @@ class Driver:
     def __init__(self, library, versions):
         """A device for each IP version; None is another vendor's."""
         self.objects, self.blocks, self.queue, self.launches, self.complaints = {}, {}, [], [], []
+        self.gates = set()  # user events that the queue waits for
         self.tamper = lambda binary: binary
         self.functions = [Function(functools.partial(self.handle, TABLE.get(n, f"entry {n}"))) for n in range(180)]
         self.functions[0] = Function(functools.partial(self.handle, "GetPlatformIDs"))
@@ -107,8 +109,9 @@ class Driver:
         return answer({0x1081: [self.objects[context].device]}, name, size, value, length)
 
     def CreateCommandQueueWithProperties(self, context, device, properties, status):
-        assert not properties or not word(properties) or not word(properties + 8), "an in-order queue"
-        return self.new(status, context=context, device=device)
+        flags = word(properties + 8) if properties and word(properties) else 0
+        assert not flags & ~PROFILING, "an in-order queue"
+        return self.new(status, context=context, device=device, flags=flags)
 
     def GetCommandQueueInfo(self, queue, name, size, value, length):
         known = {0x1090: [self.objects[queue].context], 0x1091: [self.objects[queue].device], 0x1093: [0]}
@@ -137,7 +140,7 @@ class Driver:
             return put(status, "i", INVALID_KERNEL_NAME)
         kernel = program.kernels[name]
         fields = {field["arg_index"]: field for field in kernel.info["payload_arguments"] if "arg_index" in field}
-        return self.new(status, context=program.context, kernel=kernel, fields=fields, values={})
+        return self.new(status, context=program.context, kernel=kernel, fields=fields, values={}, others=[])
 
     def GetKernelInfo(self, kernel, name, size, value, length):
         kernel = self.objects[kernel]
@@ -155,23 +158,49 @@ class Driver:
         assert kernel.fields[index & WORD]["arg_type"] == "arg_bypointer"
         kernel.values[index & WORD] = struct.pack("Q", pointer)
 
+    def SetKernelExecInfo(self, kernel, name, size, value):
+        kernel = self.objects[kernel]
+        if name & WORD == 0x11B6:
+            kernel.others = [word(value + at) for at in range(0, size, 8)]
+            assert size and all(self.holder(kernel.context, each, 1) for each in kernel.others)
+        else:
+            assert name & WORD in (0x4200, 0x4201, 0x4202) and size == 4, "indirect access, which is to USM alone"
+
+    def CreateUserEvent(self, context, status):
+        return self.new(status)
+
+    def EnqueueBarrier(self, queue, count, waits, event):
+        self.gates.add(word(waits))
+        put(event, "Q", self.new())
+
+    def SetUserEventStatus(self, event, status):
+        assert not status & WORD
+        self.gates.discard(event)
+
+    def GetEventProfilingInfo(self, event, name, size, value, length):
+        """Each launch takes a second, and another passes before the next."""
+        event = self.objects[event]
+        assert event.profiled and not self.queue, "CL_PROFILING_INFO_NOT_AVAILABLE"
+        return answer({0x1282: [event.start], 0x1283: [event.start + 10**9]}, name, size, value, length)
+
     def EnqueueNDRangeKernel(self, queue, kernel, dimensions, offset, total, local, waits, events, event):
         kernel = self.objects[kernel]
         assert kernel.context == self.objects[queue].context and dimensions & WORD == 1 and not offset
         assert word(total) and word(total) % word(local) == 0
         arguments, memory = [kernel.values[index] for index in range(max(kernel.fields) + 1)], GlobalMemory()
-        for index, field in kernel.fields.items():  # only what a pointer argument points into is resident
-            base = self.holder(kernel.context, int.from_bytes(arguments[index], "little"), 1)
-            if field["arg_type"] == "arg_bypointer" and base:
-                memory.map(self.blocks[base][1], f"argument {index}", writable=True)
+        pointers = [arguments[index] for index, field in kernel.fields.items() if field["arg_type"] == "arg_bypointer"]
+        named = [*kernel.others, *(int.from_bytes(each, "little") for each in pointers)]
+        for base in {self.holder(kernel.context, each, 1) for each in named} - {None}:  # only these are resident
+            memory.map(self.blocks[base][1], hex(base), writable=True)
         self.queue.append(
             (Dispatch(kernel.kernel, (word(total) // word(local), 1, 1), (word(local), 1, 1), arguments), memory)
         )
         self.launches.append(kernel.kernel.name)
-        put(event, "Q", self.new())
+        put(event, "Q", self.new(profiled=self.objects[queue].flags, start=len(self.launches) * 2 * 10**9))
 
     def Finish(self):
         """Launches run as late as they may."""
+        assert not self.gates, "it would wait for ever"
         while self.queue:
             run(*self.queue.pop(0))
 

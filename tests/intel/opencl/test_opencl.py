@@ -20,7 +20,7 @@ def library(tmp_path_factory):
     return library
 
 
-@pytest.mark.parametrize("scenario", ["session", "failing_chip", "other_gpu", "no_driver"])
+@pytest.mark.parametrize("scenario", ["session", "lists", "failing_chip", "other_gpu", "no_driver"])
 def test_scenario(scenario, library, tmp_path):
     environment = os.environ | {"GEMMFORGE_CACHE_DIR": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     command = [sys.executable, HERE / "scenarios.py", scenario, library]
