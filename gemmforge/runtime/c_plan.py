@@ -64,7 +64,7 @@ class Body:
         value = argument.value
         if not isinstance(value, tuple):
             text = f"v->{identifier(value)}" if isinstance(value, str) else self.value(value)
-            self.lines.append(f"{_TYPES[argument.kind]} {name} = ({TYPES[argument.kind]}){text};")
+            self.lines.append(f"{_TYPES[argument.kind]} {name} = ({_TYPES[argument.kind]}){text};")
             return
         self.lines.append(f"_Alignas(128) CUtensorMap {name}[{len(value)}];")
         for index, each in enumerate(value):
