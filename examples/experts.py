@@ -115,7 +115,7 @@ class DeepSeekV3(Experts):
     def one_expert(self, x: Tensor, expert: int) -> Tensor:
         def linear(x: Tensor, weights: Quantized) -> Tensor:
             blocks = x.unflatten(1, (-1, 128))
-            scales = blocks.abs().amax(-1, keepdim=True) / 448
+            scales = blocks.abs().amax(-1, keepdim=True) / torch.tensor(448.0)  # a GPU would multiply by 1 / 448
             codes = blocks * (1 / scales)  # as `quantize` does: bf16 values often tie, and a division may tip them
             x = (codes.to(torch.float8_e4m3fn).float() * scales).flatten(1)
             spread = weights.scale[expert].repeat_interleave(128, 0).repeat_interleave(128, 1)
