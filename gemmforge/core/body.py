@@ -42,8 +42,8 @@ class Gemm:
             state.decide(f"{choice.access.name.upper()} edges: {choice}")
         self.operands = (_operand(state, 0, a), _operand(state, 1, b))
         self.result = Result(state)
-        for choice, reached in zip(choices, (*self.operands, self.result), strict=True):
-            _require(state, choice, reached.matrix)
+        for choice, matrix in zip(choices, (*(x.matrix for x in self.operands), self.result.matrix), strict=True):
+            _require(state, choice, matrix)
 
         # Sums that need scaling, or more bits, every so much of k are first made apart from the accumulator.
         self.accumulator = ir.Fragment("accumulator", state.atom.types[2], strategy.tile[:2])

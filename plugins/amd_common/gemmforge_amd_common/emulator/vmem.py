@@ -89,7 +89,8 @@ def _atomic(instruction: Instruction, chip: Chip) -> Step:
     def step(waves: Waves) -> None:
         reach = locate(waves)
         live = np.ones(reach.addresses.shape, bool) if reach.live is None else reach.live
-        addresses, values = reach.addresses[live], np.ascontiguousarray(data(waves)).view(dtype)[live]
+        addresses = reach.addresses[live]
+        values: Array = np.ascontiguousarray(data(waves)).view(dtype)[live]
         if (addresses % 4).any():
             raise CheckFailed("an atomic must be aligned")
         if addresses.size:
