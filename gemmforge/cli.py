@@ -190,6 +190,7 @@ def run(
 def conform(
     device: Annotated[list[str] | None, typer.Option(help="May be repeated. By default, all that are there.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Add the long sweeps.")] = False,
+    random: Annotated[int, typer.Option(min=0, metavar="N", help="Run N random cases in place of the usual ones.")] = 0,
     case: Annotated[str | None, typer.Option(help="Only the cases whose names hold this text.")] = None,
     seed: Seed = 0,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Only part I of N, counted from 1.")] = None,
@@ -211,6 +212,7 @@ def conform(
     report = gemmforge_conformance.run(
         device or [],
         full=full,
+        random=random,
         case=case,
         seed=seed,
         shard=shard,

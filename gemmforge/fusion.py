@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from gemmforge import registry
+from gemmforge.arguments import explained
 from gemmforge.core import planner
 from gemmforge.core.kernel import Finish
 from gemmforge.errors import RequestError
@@ -13,6 +14,7 @@ from gemmforge.runtime import first_use, options
 from gemmforge.runtime.api import Kernel
 
 
+@explained
 def fuse(
     arch: str,
     finish: Finish,
@@ -30,6 +32,8 @@ def fuse(
     `gemmforge.core.lanes` into `state`, and may ask it for `scratch` memory and `require` things of the call. It is
     called once for each entry and candidate. Such a kernel is not cached: save it to keep it.
     """
+    if not callable(finish):
+        raise RequestError(f"finish is a function of (state, tile, results), not a {type(finish).__name__}")
     problem = options.problem(dtype, out_dtype, None, layout, shape, epilogue)
     if problem.epilogue.gated or problem.d.bits < 16:
         raise RequestError("a fused kernel has no gate, and a result of 16 bits or more")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gemmforge import storage
 from gemmforge.command import (
     Batch,
     Conjugate,
@@ -51,11 +52,11 @@ def explain(
     """Say why a strategy wins, why the others do not, and where its cycles go."""
     from gemmforge import registry
     from gemmforge.explain import report
-    from gemmforge.runtime import cache, options
+    from gemmforge.runtime import options
 
     if (arch is None) == (device is None):
         raise RequestError("give one of --arch and --device, such as --arch gfx950")
-    if html and html.expanduser().is_dir():
+    if html and storage.path(html).is_dir():
         raise RequestError(f"{html} is a folder; name a file for the page")
     backend = registry.backend(registry.device(device).arch if arch is None else arch)
     more: dict[str, Any] = {"scales": scales, "batch": batch, "groups": groups, "triangle": triangle}
@@ -64,10 +65,7 @@ def explain(
     if html:
         from gemmforge.explain.page import render
 
-        try:
-            cache.replace(html.expanduser(), render(data).encode())
-        except OSError as error:
-            raise RequestError(f"cannot write {html}: {error.strerror}") from None
+        storage.write({storage.path(html): render(data).encode()})
     if as_json:
         print(json.dumps(data))
         return

@@ -13,7 +13,7 @@ from gemmforge.core import planner
 from gemmforge.core.kernel import Kernel
 from gemmforge.core.problem import NOTHING, Problem
 from gemmforge.core.strategy import Strategy
-from gemmforge.errors import CheckFailed, Refusal, RequestError
+from gemmforge.errors import CheckFailed, Refusal, RequestError, Unavailable
 from gemmforge.jobs import Runner
 from gemmforge.library.family import Build, Family
 from gemmforge.library.kinds import Kind, Settings, Use
@@ -52,6 +52,8 @@ def build_kernel(build: Build) -> dict[str, Any]:
         compact = planner.first_built(backend, build.problem, NOTHING, {}, buildable)
         kernel = planner.build_entries(backend, build.problem, [(build.facts, build.strategy), (NOTHING, compact)])
         first_use.require_no_finding(kernel)
+    except Unavailable:  # which says nothing of this kernel, and must not be remembered
+        raise
     except RequestError as refusal:
         return {"refusal": str(refusal)}
     except CheckFailed as failure:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gemmforge import storage
 from gemmforge.command import Json, print_table
 from gemmforge.errors import RequestError
 
@@ -80,7 +81,7 @@ def generate(
     from gemmforge.library import build, files
     from gemmforge.runtime.launcher import stem
 
-    name, output = stem(name or DEFAULT_NAME), output.expanduser()
+    name, output = stem(name or DEFAULT_NAME), storage.path(output)
     with Runner(scheduler, workers) as runner:
         library = build.build(workload.defaults.arch, workload, settings, runner)
     if not library.kinds:

@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gemmforge import storage
 from gemmforge.core.problem import MAX_DIMENSIONS, MAX_SIZE, VECTOR
-from gemmforge.errors import RequestError
 from gemmforge.library.build import Library
 from gemmforge.library.family import BATCH_BOUNDS, BOUNDS
 from gemmforge.library.kinds import Kind
 from gemmforge.runtime import launcher, manifest, parts
-from gemmforge.runtime.cache import replace
 from gemmforge.runtime.drivers import DRIVERS
 from gemmforge.workloads.record import COLUMNS
 
@@ -233,20 +232,15 @@ def write(library: Library, folder: Path, name: str) -> tuple[dict[str, Any], di
         texts = {"header": _header(library, kinds, interface), "launcher": source, "cmake": _cmake(interface)}
     suffixes = {"header": ".h", "launcher": ".c", "cmake": ".cmake", "manifest": ".json"}
     paths = {part: folder / f"{name}{suffixes[part]}" for part in (*texts, "manifest")}
-    try:
-        kernels = []
-        for kernel, stem in zip(library.kernels, names, strict=True):
-            saved, fast = (
-                manifest.save(kernel, folder / f"{name}_kernels", stem, with_launcher=False),
-                kernel.entries[0],
-            )
-            about = {"name": stem, "arch": kernel.arch, "assumes": str(fast.facts), "strategy": str(fast.strategy)}
-            kernels.append(about | {part: str(path.relative_to(folder)) for part, path in saved.items()})
-        data = {"format": FORMAT, "version": VERSION, "name": name, "arch": library.arch, "kernels": kernels}
-        data |= {"kinds": {kind.name: index for index, kind in enumerate(kinds, 1)}}
-        data |= {"problems": list(_problems(library, names))}
-        for part, text in (texts | {"manifest": json.dumps(data, indent=1) + "\n"}).items():
-            replace(paths[part], text.encode())
-    except OSError as error:
-        raise RequestError(f"cannot write into {folder}: {error.strerror}") from None
+    storage.spare(paths.values())
+    kernels = []
+    for kernel, stem in zip(library.kernels, names, strict=True):
+        saved, fast = manifest.save(kernel, folder / f"{name}_kernels", stem, with_launcher=False), kernel.entries[0]
+        about = {"name": stem, "arch": kernel.arch, "assumes": str(fast.facts), "strategy": str(fast.strategy)}
+        kernels.append(about | {part: str(path.relative_to(folder)) for part, path in saved.items()})
+    data = {"format": FORMAT, "version": VERSION, "name": name, "arch": library.arch, "kernels": kernels}
+    data |= {"kinds": {kind.name: index for index, kind in enumerate(kinds, 1)}}
+    data |= {"problems": list(_problems(library, names))}
+    texts["manifest"] = json.dumps(data, indent=1) + "\n"
+    storage.write({paths[part]: text.encode() for part, text in texts.items()})
     return data, paths

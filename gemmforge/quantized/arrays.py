@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gemmforge.core import types
+from gemmforge.core.problem import MAX_SIZE
 from gemmforge.core.types import DType
 from gemmforge.errors import RequestError
 
@@ -19,6 +20,8 @@ def is_tensor(array: Any) -> bool:
 def checked(name: str, array: Any) -> Any:
     if not (isinstance(array, np.ndarray) or is_tensor(array)):
         raise RequestError(f"{name} is a numpy array or a torch tensor, not {type(array).__name__}")
+    if max(array.shape, default=0) > MAX_SIZE:
+        raise RequestError(f"{name} has shape {tuple(array.shape)}, and each size is at most {MAX_SIZE}")
     return array
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
+from gemmforge.arguments import explained
 from gemmforge.core import types
 from gemmforge.core.packed import pack, packed_width, unpack
 from gemmforge.core.scaling import MX_BLOCK, WHOLE, Scaling, implied
@@ -47,6 +48,7 @@ class Quantized:
     k: int
     transposed: bool  # none of the other fields changes with this
 
+    @explained
     def __init__(
         self,
         dtype: Any,
@@ -84,11 +86,13 @@ class Quantized:
         _ = self.scaling  # checks the types
 
     @classmethod
+    @explained
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, group_size: int | None = None) -> Self:
         """An AWQ layer in its GEMM layout, as out_features × in_features: the layer is `matmul(x, w.T)`."""
         return cls(**checkpoints.awq(qweight, qzeros, scales, group_size))
 
     @classmethod
+    @explained
     def from_gptq(
         cls,
         qweight: Any,
@@ -103,6 +107,7 @@ class Quantized:
         return cls(**checkpoints.gptq(qweight, qzeros, scales, g_idx, group_size, checkpoint_format))
 
     @classmethod
+    @explained
     def from_gpt_oss(cls, blocks: Any, scales: Any) -> Self:
         """gpt-oss's `blocks` (experts × rows × k / 32 × 16 bytes) and `scales`, in place."""
         return cls(**checkpoints.gpt_oss(blocks, scales))
@@ -143,6 +148,7 @@ class Quantized:
         """With each of its arrays changed, as by `torch.Tensor.cuda`."""
         return self.replace(**{name: change(each) for name in _ARRAYS if (each := getattr(self, name)) is not None})
 
+    @explained
     def to(self, device: Any) -> Self:
         """As torch tensors on a device."""
         import torch

@@ -66,7 +66,7 @@ def _scaling(given: Any) -> Scaling | None:
         return None
     upright = rest[-1:] == ["c"]
     kinds = [None if name == "none" else types.dtype(name) for name in rest[: len(rest) - upright]]
-    sides = re.fullmatch(r"(\d+)[x×](\d+)", block)
+    sides = re.fullmatch(r"(\d{1,9})[x×](\d{1,9})", block)
     if not (sides or block in _NAMED) or len(kinds) > 2:
         raise RequestError(f"scales are none, tensor, row or a block, as in 128x128 or 1x128:f16:u8, not {given!r}")
     scale, zero = (*kinds, *(F32, None)[len(kinds) :])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gemmforge import registry
+from gemmforge.arguments import explained
 from gemmforge.core import types
 from gemmforge.core.packed import unpack
 from gemmforge.core.problem import LINE
@@ -16,6 +17,7 @@ from gemmforge.quantized.arrays import beside, checked, is_tensor, on_host, view
 from gemmforge.quantized.matrix import Quantized
 
 
+@explained
 def prepack(x: Any, operand: str = "b", *, arch: str | None = None, sums: bool = False) -> Any:
     """The same matrix, or stack, with k contiguous and every row starting on a cache line. It works on any chip.
 
@@ -26,6 +28,8 @@ def prepack(x: Any, operand: str = "b", *, arch: str | None = None, sums: bool =
     """
     if operand not in ("a", "b"):
         raise RequestError(f"operand is a or b, not {operand!r}")
+    if not isinstance(sums, int | np.bool_):
+        raise RequestError(f"sums is True or False, not a {type(sums).__name__}")
     if arch is not None:
         registry.target(arch)
     if not isinstance(x, Quantized):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmforge.arguments import explained
 from gemmforge.core import codes, types
 from gemmforge.core.arrays import compute
 from gemmforge.core.formula import Formula
@@ -26,6 +27,7 @@ _ABOVE, _BELOW, _ZERO, _SEED, _ROW, _COLUMN = (
 )
 
 
+@explained
 def quantize(
     x: Any, dtype: Any, block: Block | None = None, *, scale_dtype: Any = None, seed: Any = None, device: Any = None
 ) -> Quantized:

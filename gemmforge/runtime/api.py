@@ -9,7 +9,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from gemmforge import registry
+from gemmforge import registry, storage
+from gemmforge.arguments import blame, explained
 from gemmforge.core import kernel as core
 from gemmforge.core.launch import Entry
 from gemmforge.core.packed import Packed
@@ -60,10 +61,14 @@ def matmul(a: Any, b: Any, **keywords: Any) -> Any:
         device: such as `"cuda:0"` or `"emulator:gfx950"`. By default the tensors' own, or else the first GPU.
         strategy: fields to fix, such as `"tile=128x128x64,stages=3"`, or a whole `Strategy`.
     """
-    if type(a) in LISTS or type(b) in LISTS:
-        products = lists.items({"a": a, "b": b, **keywords})
-        return front_of(products[0]["a"]).listed(products) if products else []
-    return front_of(a).matmul(a, b, **keywords)
+    try:  # as `explained` does, without the time of another call
+        if type(a) in LISTS or type(b) in LISTS:
+            products = lists.items({"a": a, "b": b, **keywords})
+            return front_of(products[0]["a"]).listed(products) if products else []
+        return front_of(a).matmul(a, b, **keywords)
+    except Exception as error:
+        blame(error, {"a": a, "b": b, **keywords})
+        raise
 
 
 def grouped_matmul(
@@ -91,11 +96,12 @@ def grouped_matmul(
     """
     if offsets is None:
         raise RequestError("offsets is an array with each group's end row, not None")
-    return front_of(a).matmul(
-        a, experts, offsets=offsets, gather=gather, scatter=scatter, row_scale=row_scale, **keywords
-    )
+    if type(a) in LISTS or type(experts) in LISTS:
+        raise RequestError("a is one matrix, and experts one array of E × k × n: stack the list")
+    return matmul(a, experts, offsets=offsets, gather=gather, scatter=scatter, row_scale=row_scale, **keywords)
 
 
+@explained
 def kernel_for(a: Any, b: Any, **keywords: Any) -> "Kernel | None":
     """The kernel of one entry that `matmul` runs for these arguments, without running it; None for an empty result.
 
@@ -108,6 +114,7 @@ def kernel_for(a: Any, b: Any, **keywords: Any) -> "Kernel | None":
     return Kernel(job.kernel) if job else None
 
 
+@explained
 def prepare(b: Any, max_m: int = 8192, *, a: Any = None, **keywords: Any) -> None:
     """Builds and loads all that `matmul(a, b, **keywords)` needs for a contiguous `a` of up to `max_m` rows.
 
@@ -176,18 +183,17 @@ class Kernel:
             raise RequestError("a kernel's strategy is fixed when it is generated")
         return matmul(a, b, kernel=self.built, **keywords)
 
+    @explained
     def write(self, folder: str | os.PathLike[str], name: str | None = None) -> dict[str, Path]:
         """Writes the files, and returns the paths of `assembly`, `binary`, `launcher`, `header`, `manifest`."""
-        try:
-            return manifest.save(self.built, Path(folder).expanduser(), launcher.stem(name or self.name))
-        except OSError as error:
-            raise RequestError(f"cannot write into {folder}: {error.strerror}") from None
+        return manifest.save(self.built, storage.path(folder), launcher.stem(name or self.name))
 
     def save(self, folder: str | os.PathLike[str], name: str | None = None) -> Path:
         """Writes the kernel's files, and returns the path of its manifest."""
         return self.write(folder, name)["manifest"]
 
 
+@explained
 def generate(
     arch: str,
     *,
@@ -225,6 +231,7 @@ def generate(
     return Kernel(dispatch.total_kernel(backend, attrs.evolve(problem, c=c), options.wishes(strategy)))
 
 
+@explained
 def load(path: str | os.PathLike[str]) -> Kernel:
     """The kernel that a manifest describes. Loading runs no code and needs no assembler."""
     if not isinstance(path, str | os.PathLike):

@@ -1,6 +1,7 @@
 """The disk cache: one checksummed file for each key, put in place by a rename.
 
 A kill leaves no partial entry, a damaged entry reads as a miss, and two processes that write one key write equal files.
+Past its size, the entries that were used longest ago go.
 """
 
 import contextlib
@@ -10,19 +11,24 @@ import inspect
 import json
 import os
 import pkgutil
-import uuid
+import re
 import warnings
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gemmforge import registry
+from gemmforge import registry, storage
+from gemmforge.errors import RequestError
+
+SIZE_VARIABLE, DEFAULT_MEBIBYTES = "GEMMFORGE_CACHE_MIB", 4096
+_OURS = re.compile(r"[0-9a-f]{64}\.entry|\.[0-9a-f]{32}\.tmp")  # the folder may hold a user's files too
+_room: dict[Path, int] = {}  # the bytes that this process may write before it looks at that folder's size again
 
 
 def directory() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gemmforge")
-    return Path(os.environ.get("GEMMFORGE_CACHE_DIR") or default).expanduser()
+    return storage.path(os.environ.get("GEMMFORGE_CACHE_DIR") or default)
 
 
 def digest(data: bytes) -> str:
@@ -61,19 +67,43 @@ def _path(key: str) -> Path:
 def read(key: str) -> Any:
     """The stored value, or None."""
     try:
-        checksum, _, body = _path(key).read_bytes().partition(b"\n")
-    except OSError:
+        checksum, _, body = storage.read(path := _path(key)).partition(b"\n")
+    except RequestError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     return json.loads(body) if checksum == digest(key.encode() + body).encode() else None
 
 
 def write(key: str, value: Any) -> None:
-    body = json.dumps(value).encode()
+    body, folder = json.dumps(value).encode(), directory()
+    if _room.get(folder, 0) < len(body):
+        _room[folder] = _evict(folder)
+    _room[folder] = _room.get(folder, 0) - len(body)
     try:
-        replace(_path(key), digest(key.encode() + body).encode() + b"\n" + body)
-    except OSError as error:
-        message = f"gemmforge cannot write its cache in {directory()} ({error.strerror}); set GEMMFORGE_CACHE_DIR"
+        storage.write({_path(key): digest(key.encode() + body).encode() + b"\n" + body}, durable=False)
+    except RequestError as error:
+        cause = str(error).rpartition(": ")[2]
+        message = f"gemmforge cannot write its cache in {folder} ({cause}); set GEMMFORGE_CACHE_DIR"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _evict(folder: Path) -> int:
+    """Leaves a sixteenth of the cache's size free, and returns that."""
+    text = os.environ.get(SIZE_VARIABLE, "").strip() or str(DEFAULT_MEBIBYTES)
+    if not re.fullmatch("[0-9]{1,12}", text):
+        raise RequestError(f"{SIZE_VARIABLE} is a whole number of MiB, such as {DEFAULT_MEBIBYTES}, not {text!r}")
+    size, found = int(text) << 20, []
+    with contextlib.suppress(OSError), os.scandir(folder) as files:
+        for file in (each for each in files if _OURS.fullmatch(each.name)):
+            with contextlib.suppress(OSError):  # another process may be evicting too
+                found.append((file.stat().st_mtime_ns, file.stat().st_size, file.path))
+    left = size - size // 16
+    for _, used, path in sorted(found, reverse=True):
+        if (left := left - used) < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+    return size // 16
 
 
 def remove(key: str) -> None:
@@ -82,11 +112,4 @@ def remove(key: str) -> None:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Writes a file so that readers find the old one or the new one, whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    storage.write({path: data})

@@ -1,6 +1,8 @@
 """Kernels as JSON data, and as files: a manifest with its assembly and binary beside it. Reading runs no code."""
 
 import base64
+import codecs
+import contextlib
 import json
 import os
 import re
@@ -11,6 +13,7 @@ from typing import Any
 
 import cattrs
 
+from gemmforge import storage
 from gemmforge.core import expr
 from gemmforge.core.kernel import Kernel, Module
 from gemmforge.core.launch import Argument, Entry, TensorMap
@@ -19,7 +22,7 @@ from gemmforge.core.strategy import Strategy, parse_wishes
 from gemmforge.core.types import DType, dtype
 from gemmforge.errors import RequestError
 from gemmforge.runtime import launcher
-from gemmforge.runtime.cache import digest, replace
+from gemmforge.runtime.cache import digest
 from gemmforge.runtime.options import parse_shape
 from gemmforge.runtime.parts import SCALES, integers
 
@@ -116,25 +119,32 @@ def save(kernel: Kernel, folder: Path, stem: str, with_launcher: bool = True) ->
         f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in (data | {"sha256": _plan_digest(data)}).items()
     )
     contents["manifest"], paths["manifest"] = ("{\n" + ",\n".join(lines) + "\n}\n").encode(), folder / f"{stem}.json"
-    for part, path in paths.items():
-        replace(path, contents[part])
+    marked = [paths[part] for part in ("launcher", "header", "manifest") if part in paths]
+    if not any(map(os.path.exists, marked)):  # or else the assembly and the binary there are an earlier kernel's
+        marked = [path for part, path in paths.items() if os.path.isfile(path) and storage.read(path) != contents[part]]
+    storage.spare(marked)
+    storage.write({path: contents[part] for part, path in paths.items()})
     return paths
 
 
-def load(manifest: str | os.PathLike[str]) -> Kernel:
-    path = Path(manifest).expanduser()
+@contextlib.contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Names the file, whatever goes wrong as its JSON is taken apart."""
     try:
-        return _load(path)
-    except OSError as error:
-        raise RequestError(f"cannot read {error.filename}: {error.strerror}") from None
+        yield
     except RequestError as error:
         raise RequestError(f"{path}: {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise RequestError(f"{path} is not a kernel's manifest: {type(error).__name__}: {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RuntimeError) as error:
+        raise RequestError(f"{path} is not {kind}: {type(error).__name__}: {error}") from None
 
 
-def _load(path: Path) -> Kernel:
-    data = json.loads(path.read_bytes())
+def load(manifest: str | os.PathLike[str]) -> Kernel:
+    content = storage.read(path := storage.path(manifest))
+    with reading(path, "a kernel's manifest"):
+        return _load(path, json.loads(content))
+
+
+def _load(path: Path, data: Any) -> Kernel:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise RequestError("it is JSON, but not a kernel's manifest")
     if isinstance(data["version"], int) and data["version"] > VERSION:
@@ -147,8 +157,9 @@ def _load(path: Path) -> Kernel:
         file = data[part]["file"]
         if Path(file).name != file:
             raise RequestError(f"its {part} {file!r} is not a file beside it")
-        source = path.with_name(file)
-        content = source.read_text("utf-8-sig").encode() if part == "assembly" else source.read_bytes()
+        content = storage.read(path.with_name(file))
+        if part == "assembly":  # as an editor or git may have saved it
+            content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
         if digest(content) != data[part]["sha256"]:
             raise RequestError(f"{file} has changed since it was written: generate the kernel again")
         return content

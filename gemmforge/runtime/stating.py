@@ -24,6 +24,7 @@ def stated(
     problem: Problem,
     epilogue: Any,
     out_dtype: Any,
+    /,
     *,
     inputs: Any = (),
     clamp: Any = None,

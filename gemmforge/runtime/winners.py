@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from gemmforge import storage
 from gemmforge.core.problem import MAX_DIMENSIONS, Batching, Facts, Problem, Shape
 from gemmforge.core.scaling import Scaling
 from gemmforge.core.strategy import Strategy, Wishes, parse_wishes
@@ -74,7 +75,7 @@ def timed_call(problem: Problem) -> dict[str, int]:
 
 def path() -> Path:
     default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "gemmforge", "tuning.jsonl")
-    return Path(os.environ.get(VARIABLE) or default).expanduser()
+    return storage.path(os.environ.get(VARIABLE) or default)
 
 
 def _scales(scaling: Scaling | None) -> str:
@@ -115,18 +116,23 @@ def line(problem: Problem, arch: str, units: int, strategy: str, notes: Mapping[
 
 def append(file: Path, *lines: str) -> None:
     """Adds those that are not there yet. With none, it only finds out whether it could."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("a+b") as opened:
+    with storage.doing(f"write {file}"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    with storage.doing(f"write {file}"), file.open("ab") as opened:
         fcntl.flock(opened, fcntl.LOCK_EX)
-        opened.seek(0)
-        data = opened.read()
+        data = storage.read(file)
         start = json.dumps({"format": FORMAT}).encode()
         if FORMAT.encode() not in data and not start.startswith(data.strip(b"\xef\xbb\xbf \t\r\n")):
             raise RequestError(f"{file} is not a tuning file in UTF-8, so nothing is added to it: name another")
         if new := "".join(f"{each}\n" for each in lines if each.encode() not in data):
-            opened.write(b"\n" * (data[-1:] not in b"\n") + new.encode())
-            opened.flush()
-            os.fsync(opened.fileno())
+            unwritten = b"\n" * (data[-1:] not in b"\n") + new.encode()
+            try:
+                while unwritten:
+                    unwritten = unwritten[os.write(opened.fileno(), unwritten) :]
+                os.fsync(opened.fileno())
+            except OSError:
+                os.ftruncate(opened.fileno(), len(data))  # a full disk leaves no half line
+                raise
     read.cache_clear()
 
 
@@ -158,10 +164,10 @@ def _winner(text: str, place: str) -> tuple[Key, Winner]:
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
     try:
-        data = file.read_bytes()
-    except OSError as error:
-        if not isinstance(error, FileNotFoundError) or os.environ.get(VARIABLE):
-            warnings.warn(f"cannot read the tuning file {file}: {error.strerror}", RuntimeWarning, stacklevel=1)
+        data = storage.read(file)
+    except RequestError as error:
+        if os.path.exists(file) or os.environ.get(VARIABLE):
+            warnings.warn(f"no tuning file is used: {error}", RuntimeWarning, stacklevel=1)
         return
     for number, text in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines(), 1):
         if (text := text.strip("\ufeff \t")) and not text.startswith(("#", "//")):

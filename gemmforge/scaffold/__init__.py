@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from gemmforge import storage
 from gemmforge.command import Json
 from gemmforge.errors import RequestError
 
@@ -39,7 +40,7 @@ def write(where: Path, name: str, like: str | None = None) -> list[Path]:
         raise RequestError(f"{name!r} is not a name such as mychip: a letter, then up to 39 letters, digits, - or _")
     folder, target = where / name, name.lower()
     package = f"gemmforge_{target.replace('-', '_')}"
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(not each.is_dir() for each in folder.rglob("*"))):
         raise RequestError(f"{folder} is there already; move it, or choose another name")
     if registry.is_taken(target) or find_spec(package):
         raise RequestError(f"an installed plugin, architecture or device has the name {target!r}; choose another")
@@ -49,9 +50,8 @@ def write(where: Path, name: str, like: str | None = None) -> list[Path]:
     files = {folder / "pyproject.toml": _HERE / "pyproject.toml.in", folder / "README.md": _HERE / "README.md.in"}
     for source in sorted((_HERE / ("host-cpu" if like is None else "like-arch")).glob("*.py")):
         files[folder / package / source.name] = source
-    (folder / package).mkdir(parents=True)
-    for path, source in files.items():
-        path.write_text(re.sub("|".join(words), lambda word: words[word[0]], source.read_text("utf-8")), "utf-8")
+    texts = (re.sub("|".join(words), lambda word: words[word[0]], each.read_text("utf-8")) for each in files.values())
+    storage.write(dict(zip(files, map(str.encode, texts), strict=True)))
     return list(files)
 
 

@@ -159,7 +159,7 @@ def matmul(
 
 def listed(products: list[dict[str, Any]]) -> list[Any]:
     """Addresses come from the host, so a graph, like autograd, gets one product after another."""
-    arguments = [each for keywords in products for each in (*keywords.values(), *keywords.get("inputs", ()))]
+    arguments = [each for keywords in products for each in (*keywords.values(), *(keywords.get("inputs") or ()))]
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if tensors and (op.watched(*tensors) or op.transformed()):
         if products[0].get("out") is not None:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from gemmforge.errors import RequestError
 from gemmforge.runtime.request import DEFAULTS, Options
 from gemmforge.torch.op import cast, product
 
@@ -41,6 +42,8 @@ def swap_linear(model: Model, run_on: str | None = None) -> Model:
     Each layer stays the same object, so parameters, tied weights, hooks, optimizers and checkpoints are untouched.
     Subclasses keep their own `forward`.
     """
+    if not isinstance(model, nn.Module):
+        raise RequestError(f"model is a torch.nn.Module, not a {type(model).__name__}")
     for layer in model.modules():
         kind = type(layer)
         if kind in (nn.Linear, Linear):

@@ -182,7 +182,7 @@ def test_matmul_takes_the_winner_for_a_batch_of_scaled_operands(file):
 
 def test_a_named_file_that_is_missing_is_reported(file, monkeypatch):
     monkeypatch.setenv(winners.VARIABLE, str(file))
-    with pytest.warns(RuntimeWarning, match="cannot read the tuning file"):
+    with pytest.warns(RuntimeWarning, match="no tuning file is used: cannot read"):
         assert not winners.shapes("gfx950")
 
 

@@ -3,13 +3,11 @@
 import importlib.metadata
 import importlib.resources
 import platform
-import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from gemmforge.core.kernel import Function, Module
 from gemmforge.errors import CheckFailed
+from gemmforge.machine import toolchain
 
 # Conversions round to nearest even. They use no header and no library.
 _PRELUDE = """\
@@ -51,13 +49,10 @@ class Compiler:
     def assemble(self, functions: Sequence[Function]) -> Module:
         source = "\n".join([_PRELUDE, *(function.code for function in functions)])
         zig = str(importlib.resources.files("ziglang") / "zig")
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.c").write_text(source, encoding="utf-8")
-            for step in (["clang", *_FLAGS, "-c", "kernel.c"], ["ld.lld", "-shared", "kernel.o", "-o", "kernel.so"]):
-                done = subprocess.run([zig, *step], cwd=folder, capture_output=True, text=True, check=False)
-                if done.returncode:
-                    raise CheckFailed(f"{step[0]} rejects the generated code:\n{done.stderr[:2000]}")
-            binary = Path(folder, "kernel.so").read_bytes()
+        steps = [zig, "clang", *_FLAGS, "-c", "kernel.c"], [zig, "ld.lld", "-shared", "kernel.o", "-o", "kernel.so"]
+        binary, log = toolchain.run("kernel.c", source, steps, "kernel.so")
+        if binary is None:
+            raise CheckFailed(f"the compiler rejects the generated code:\n{log[:2000]}")
         resources = {each.launch.function: {"lines": each.code.count("\n")} for each in functions}
         return Module(source, binary, resources, (".c", ".so"))
 

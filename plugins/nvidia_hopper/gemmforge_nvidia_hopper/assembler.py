@@ -3,9 +3,7 @@
 import functools
 import re
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -13,6 +11,7 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.kernel import Function, Module
 from gemmforge.errors import Error, Refusal, Unavailable
+from gemmforge.machine import toolchain
 from gemmforge_nvidia_hopper.budget import SPARE_REGISTERS, Threads
 from gemmforge_nvidia_hopper.ptx import PREFIXES, Kind
 
@@ -84,16 +83,12 @@ class Assembler:
 
     def assemble(self, functions: Sequence[Function]) -> Module:
         text = "\n".join([_HEADER, *map(_text, functions)])
-        with tempfile.TemporaryDirectory() as folder:
-            source, output = Path(folder, "gemm.ptx"), Path(folder, "gemm.cubin")
-            source.write_text(text)
-            command = [_ptxas(), "-arch=sm_90a", "-v", source.name, "-o", output.name]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            if "Insufficient registers" in done.stderr:
-                raise Refusal("ptxas: one wgmma needs more registers than a lane has")
-            if done.returncode:
-                raise Error(f"ptxas rejected the kernel: {done.stderr.strip()}")
-            binary, log = output.read_bytes(), done.stderr
+        command = [_ptxas(), "-arch=sm_90a", "-v", "gemm.ptx", "-o", "gemm.cubin"]
+        binary, log = toolchain.run("gemm.ptx", text, [command], "gemm.cubin")
+        if "Insufficient registers" in log:
+            raise Refusal("ptxas: one wgmma needs more registers than a lane has")
+        if binary is None:
+            raise Error(f"ptxas rejected the kernel: {log.strip()}")
         # ptxas goes on when it has to undo what makes a kernel fast, and only says so.
         if complaint := re.search(r"Potential Performance Loss: (.*)|([1-9]\d* bytes spill stores)", log):
             raise Refusal(f"ptxas: {complaint[1] or complaint[2]}")
