@@ -93,7 +93,8 @@ class Gemm:
             self._promoting(state, tile, windows, slot, depth)
         else:
             afresh = state.atom.asynchronous and not (zeroed or self.period)  # see `start`
-            self._products(state, windows, slot, range(depth.size), depth.valid, wrap(step) > 0 if afresh else wrap(1))
+            accumulate = wrap(step) > 0 if afresh else wrap(1)
+            self._products(state, tile, windows, slot, range(depth.size), depth.valid, accumulate)
 
     def _promoting(
         self, state: State, tile: Tile, windows: Sequence[Sequence[ir.Window]], slot: ir.Slot, depth: Extent
@@ -106,7 +107,7 @@ class Gemm:
                 if not asynchronous:
                     within.emit(ir.Zero(self.partial))
                 columns = range(start, min(start + self.period, depth.size))
-                self._products(within, windows, slot, columns, depth.valid, wrap(not asynchronous))
+                self._products(within, tile, windows, slot, columns, depth.valid, wrap(not asynchronous))
                 if asynchronous:
                     within.emit(ir.Retire(0))
                 formula = self.result.promoted(tile, self.accumulator, windows[0][0].origin[1] + start)
@@ -116,6 +117,7 @@ class Gemm:
     def _products(
         self,
         state: State,
+        tile: Tile,
         windows: Sequence[Sequence[ir.Window]],
         slot: ir.Slot,
         columns: range,
@@ -128,6 +130,7 @@ class Gemm:
         share = span // strategy.teams
         skip = ir.team(strategy) * share
         heights = fragment_rows(strategy)
+        wanted = tile.remaining[0] if self.walk.bands else None  # every group has a last, partial band
         down, across = (range(0, each.shape[0], heights[each.axis]) for each in self.operands)
         for k in columns[::span]:
             with state.when(depth is None or k == columns.start or depth > k) as within:
@@ -138,7 +141,7 @@ class Gemm:
                         fetch(ir.View(operand, slot, (row, k), (height, share), own[row // own[0].shape[0]], skip))
                         for operand, own, row, height in zip(self.operands, windows, origin, heights, strict=True)
                     )
-                    within.emit(ir.Mma(self.partial or self.accumulator, origin, a, b, accumulate))
+                    within.emit(ir.Mma(self.partial or self.accumulator, origin, a, b, accumulate, wanted))
 
     def depth(self, state: State, tile: Tile, step: Integer) -> Dimension:
         """K at one step, for the remainder driver."""

@@ -18,6 +18,7 @@ from gemmforge.core.tiling import atom_shape
 
 DEFERRED_SHARE = 0.7  # of a store's time that still shows when it runs beside the next tile's steps
 LATE_SHARE = 0.15  # and of the time of the epilogue's function
+ALONE = 2  # times as long as a tile's store takes if one of two sets of waves makes it
 LANES, SPECIAL_LANES = 128, 16  # results a cycle in a compute unit: of arithmetic, and of exp2 and the like
 STREAM_DOUBT = 0.03  # of the loop's time: runs of steps start anywhere in K, and so share less in the cache
 # These three are typical of GPUs, and not measured.
@@ -88,7 +89,9 @@ class CostModel:
         step = _overlapped(multiply, f["shared"], latency, copies / costs.cache)
         step = step + f["step"] / spread + copies * costs.copy_energy
         item = np.maximum(steps * step + f["tile"] / spread, (f["waits"] + (steps - 1) * f["stalls"] + step) / crowd)
-        unthrottled = rounds * item + (1 + (rounds - 1) * f["exposed"]) * store
+        finish = f["turns"] * (f["function"] + ALONE * store)  # beside the next tile's steps
+        item = np.maximum(item, (item + finish) / 2)
+        unthrottled = rounds * item + np.maximum((1 + (rounds - 1) * f["exposed"]) * store, finish)
         loop = unthrottled * (1 - costs.throttle * (1 - busy * multiply / step))
         a, b, d = (
             sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8 * stacked[name]
@@ -175,8 +178,10 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "shared": shared / costs.shared,
         "step": costs.step + sum(overhead.step for overhead in overheads),
         "latency": costs.latency + sum(overhead.latency for overhead in overheads),
-        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function,
-        "exposed": 1 if strategy.overlap == Overlap.NONE else DEFERRED_SHARE,
+        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function * (strategy.turns == 1),
+        "exposed": {Overlap.NONE: 1, Overlap.TURNS: 0}.get(strategy.overlap, DEFERRED_SHARE),
+        "turns": strategy.turns > 1,
+        "function": function,
         "bytes_a": tile_bytes[0] / cluster[1],
         "bytes_b": tile_bytes[1] / cluster[0],
         "bytes_d": m * n * choices[2].access.dtype.bits / 8 / (1 + paired),

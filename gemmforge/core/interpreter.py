@@ -81,8 +81,11 @@ class _Waves:
                 case ir.If():
                     yield from self.run(op.then if self.number(op.condition) else op.otherwise)
                 case ir.Roles():
-                    roles = (op.producer, op.consumer)
-                    _run_together([_Waves(self.program, self.values, self.memory, self.ring).run(r) for r in roles])
+                    _run_together(list(self.roles(op)))
+                case ir.Handover():
+                    yield from self.values["baton"].move("free", f"for {1 - self.number(ir.TURN)}")
+                case ir.Takeover():
+                    yield from self.values["baton"].move(f"for {self.number(ir.TURN)}", "free")
                 case ir.Acquire():
                     yield from self.slot(op.slot).move("free", "acquired")
                     tiles = {each.name: np.full(each.shape, self.undefined) for each in self.program.operands}
@@ -101,6 +104,12 @@ class _Waves:
                         self.execute(op)
                 case _:
                     self.execute(op)
+
+    def roles(self, op: ir.Roles) -> Iterator[Iterator[bool]]:
+        shared = {**self.values, "baton": _Slot()}
+        yield _Waves(self.program, shared, self.memory, self.ring).run(op.producer)
+        for turn in reversed(range(self.program.strategy.turns)):
+            yield _Waves(self.program, {**shared, "turn": turn}, self.memory, self.ring).run(op.consumer)
 
     def hand_over(self, op: lanes.Elements) -> Iterator[bool]:
         """Only the first team runs a branch on the team, so then the others' lanes do nothing."""
@@ -185,12 +194,13 @@ class _Waves:
     def multiply(self, op: ir.Mma) -> None:
         a, b, accumulate = self.place(op.a), self.place(op.b), self.number(op.accumulate)
         sums = _part(self.place(op.accumulator)(), op.origin, (op.a.shape[0], op.b.shape[0]))
-
+        wanted = len(sums) if op.wanted is None else self.number(op.wanted) - op.origin[0]
         conjugate = self.program.problem.conjugate
 
         def finish() -> None:
             left, right = (x.conj() if name in conjugate else x for name, x in (("a", a()), ("b", b())))
             sums[:] = left @ right.T + (sums if accumulate else 0)
+            sums[max(wanted, 0) :] = self.undefined
 
         if self.program.atom.asynchronous:
             self.multiplies.append(finish)

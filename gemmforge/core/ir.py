@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_TILES = (1 << 30) - 1
 WORKGROUP = variable("workgroup", hi=MAX_TILES, level=Level.WAVE)
+TURN = variable("turn", hi=1, level=Level.WAVE)  # of two sets of waves that take tiles in turn
 
 
 def team(strategy: Strategy) -> Expr:
@@ -229,7 +230,7 @@ class If(Op):
 
 @attrs.frozen
 class Roles(Op):
-    """Runs `producer` on one more wave, beside `consumer` on those that multiply."""
+    """Runs `producer` on one more wave, beside `consumer` on those that multiply, of each TURN."""
 
     producer: Block
     consumer: Block
@@ -269,6 +270,16 @@ class Release(Op):
     """Says that this wave's reads of the slot are over."""
 
     slot: Slot
+
+
+@attrs.frozen
+class Handover(Op):
+    """Lets the other TURN's waves go on to the ring's next slots."""
+
+
+@attrs.frozen
+class Takeover(Op):
+    """Waits for their Handover."""
 
 
 @attrs.frozen
@@ -347,6 +358,7 @@ class Mma(Op):
     a: Fragment | View
     b: Fragment | View
     accumulate: Expr
+    wanted: Expr | None = None  # the accumulator's rows that are of use; the others may be left as they are
 
 
 @attrs.frozen

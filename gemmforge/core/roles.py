@@ -4,7 +4,7 @@ import functools
 
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
-from gemmforge.core.expr import Expr, equal, minimum, negate, select
+from gemmforge.core.expr import Expr, equal, minimum, negate, select, wrap
 from gemmforge.core.formula import ACCUMULATOR, Formula
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
@@ -52,11 +52,18 @@ def _consume(state: State, gemm: Gemm) -> None:
     lagging = asynchronous and set(strategy.routes) == {Route.SHARED} and strategy.stages > 1 and not gemm.period
     slot = _first_slot(state)
     previous = ir.Slot(state.declare("previous_slot", 0, hi=strategy.stages - 1)) if lagging else slot
-    deferred = _Deferred(state, gemm) if strategy.overlap != Overlap.NONE else None
-    with gemm.walk.loop(state) as (each_tile, index):
-        tile = gemm.walk.tile(each_tile, index)
-        gemm.start(each_tile, tile)
-        with each_tile.loop("step", 0, tile.steps) as (each_step, step):
+    deferred = _Deferred(state, gemm) if strategy.defers else None
+    turns = strategy.turns > 1
+    waiting = state.declare("waiting", ir.TURN, hi=1) if turns else wrap(0)  # whether the item is the other set's
+
+    def multiply(tile: Tile, index: Expr, state: State) -> None:
+        if turns:  # the sums then hold no registers through the epilogue
+            state.emit(ir.Zero(gemm.accumulator))
+            with state.when(index > gemm.walk.first) as later:
+                later.emit(ir.Takeover())
+        else:
+            gemm.start(state, tile)
+        with state.loop("step", 0, tile.steps) as (each_step, step):
             each_step.emit(ir.Wait(slot))
             depth = gemm.depth(state, tile, step)
             drive(each_step, [depth], lambda state, extent: gemm.multiply(state, tile, step, slot, extent))
@@ -70,14 +77,22 @@ def _consume(state: State, gemm: Gemm) -> None:
             if not lagging:
                 each_step.emit(*[ir.Retire(0)] * asynchronous, ir.Release(slot))
             _advance(each_step, slot)
+        with state.when(negate(gemm.walk.is_last(index)) if turns else 0) as more:
+            more.emit(ir.Handover())
         if lagging:
-            each_tile.emit(ir.Retire(0))
-            with each_tile.when(tile.steps > 0) as any_steps:
+            state.emit(ir.Retire(0))
+            with state.when(tile.steps > 0) as any_steps:
                 any_steps.emit(ir.Release(previous))
         if deferred:
-            deferred.hold(each_tile, tile, gemm.walk.is_last(index))
+            deferred.hold(state, tile, gemm.walk.is_last(index))
         else:
-            gemm.finisher.finish(each_tile, tile)
+            gemm.finisher.finish(state, tile)
+
+    with gemm.walk.loop(state) as (each_tile, index):
+        tile = gemm.walk.tile(each_tile, index)
+        passing = functools.partial(_pass_over, slot, tile.steps)
+        each_tile.branch([(waiting, passing), (1, functools.partial(multiply, tile, index))])
+        each_tile.assign(waiting, 1 - waiting)
 
 
 class _Deferred:
@@ -88,8 +103,6 @@ class _Deferred:
 
     def __init__(self, state: State, gemm: Gemm) -> None:
         strategy = state.strategy
-        if not strategy.resident:
-            raise Refusal("only a persistent workgroup has a next tile to defer its stores to")
         self.late = strategy.overlap == Overlap.LATE
         if gemm.finisher.parts or gemm.partial or (gemm.result.matrix.dtype.bits < 16 and not self.late):
             raise Refusal("only finished sums, or results of 16 or 32 bits, can be held for the next tile to store")
@@ -146,6 +159,12 @@ class _Deferred:
 
 def _first_slot(state: State) -> ir.Slot:
     return ir.Slot(state.declare("slot", 0, hi=state.strategy.stages - 1), state.declare("lap", 0, hi=1))
+
+
+def _pass_over(slot: ir.Slot, steps: Expr, state: State) -> None:
+    stages = state.strategy.stages
+    state.assign(slot.lap, slot.lap ^ (slot.index + steps) // stages % 2)
+    state.assign(slot.index, (slot.index + steps) % stages)
 
 
 def _advance(state: State, slot: ir.Slot) -> None:

@@ -72,7 +72,11 @@ def check(target: Target, problem: Problem, strategy: Strategy) -> None:
     if problem.batching != Batching() and "stacks" not in target.operations:
         raise Refusal(f"{target.name} multiplies one pair of matrices in a launch")
     uneven = parted or strategy.stream or strategy.teams > 1 or problem.batching.groups or problem.triangle
-    if strategy.overlap != Overlap.NONE and uneven:
+    if strategy.overlap != Overlap.NONE and not strategy.resident:
+        raise Refusal("only a persistent workgroup has a next tile to overlap with")
+    if strategy.turns > 1 and (strategy.teams > 1 or problem.output.amax):
+        raise Refusal("waves that take turns share no scratch memory, which teams and amax need")
+    if strategy.defers and uneven:
         raise Refusal("stores can be deferred only where all tiles have the same steps, and are stored whole")
     if problem.epilogue.custom and (uneven or strategy.overlap != Overlap.NONE or problem.scale != problem.accumulate):
         raise Refusal("a caller's own tile IR needs all of a tile's sums in one team's accumulator")

@@ -39,6 +39,7 @@ class Overlap(enum.StrEnum):
     NONE = "none"
     DEFERRED = "deferred"  # a finished tile waits in registers and is stored during the next one's first steps
     LATE = "late"  # its sums wait there, so that the epilogue too runs beside those steps
+    TURNS = "turns"  # two sets of `waves` take tiles in turn, so that one multiplies while the other finishes
 
 
 class Order(enum.StrEnum):
@@ -111,6 +112,15 @@ class Strategy:
     remainders: tuple[Mode, Mode, Mode] = _field(Mode, (Mode.SPLIT,) * 3, 3, "/")
     edges: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")
     scales: tuple[str, str, str] = _field(str, (AUTO,) * 3, 3, "/")  # the way in which each matrix's scales are applied
+
+    @property
+    def turns(self) -> int:
+        """The sets of `waves` that have a tile of their own."""
+        return 2 if self.overlap == Overlap.TURNS else 1
+
+    @property
+    def defers(self) -> bool:
+        return self.overlap in (Overlap.DEFERRED, Overlap.LATE)
 
     def __str__(self) -> str:
         def spell(field: Any) -> str:

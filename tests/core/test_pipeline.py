@@ -102,6 +102,7 @@ def test_every_remainder_mode(lowering, modes):
         f"{ROLES},routes=direct/shared,stages=1",
         f"{ROLES},overlap=deferred,chunk=4,cluster=1x2",
         f"{ROLES},overlap=deferred,edges=interleave/zeros/zeros,cluster=1x2",
+        f"{ROLES},overlap=turns,stages=3,edges=interleave/zeros/zeros,cluster=1x2",
         f"{ROLES},edges=interleave/realign/zeros",
         f"{ROLES},split=3,edges=interleave/zeros/zeros,cluster=1x2",
         "lowering=roles,split=0,tile=64x64x4",

@@ -14,6 +14,7 @@ from gemmforge_nvidia_hopper.target import SM90
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 RANDOM = np.random.default_rng(0)
+GROUPED = ["tile=128x32x64,swap=no,cluster=2x1", "tile=16x64x64,swap=yes", "tile=128x16x64,swap=no,overlap=turns"]
 
 
 def draw(*shape, dtype=BF16, order="r"):
@@ -89,7 +90,7 @@ def test_odd_matrices_are_shifted_only_if_they_lie_end_to_end():
     run(a[:, 1:], b, product(a[:, 1:], b), wishes, launches=2)
 
 
-@pytest.mark.parametrize("strategy", ["tile=64x32x64,swap=no,cluster=2x1", "tile=16x64x64,swap=yes"])
+@pytest.mark.parametrize("strategy", GROUPED)
 def test_a_group_is_stored_up_to_its_own_end(strategy):
     """Whole pieces go by the copy engine, and the last rows by lanes; the rows after the last group stay."""
     ends = [0, 3, 3, 140, 141, 210]
@@ -150,6 +151,7 @@ def test_results_of_8_bits_saturate(dtype, n, strategy):
     [
         ("swap=no,tile=64x96x64,cluster=2x1,overlap=late,chunk=16", "r", BF16),
         ("swap=no,tile=64x32x64,cluster=2x1,overlap=deferred", "c", BF16),
+        ("swap=no,tile=64x32x64,cluster=1x2,overlap=turns,stages=2", "c", BF16),
         ("swap=yes,tile=32x128x64,waves=1x1,overlap=none", "c", BF16),
         ("swap=no,tile=32x64x32,edges=rows/rows/predicate", "r", np.float32),
     ],

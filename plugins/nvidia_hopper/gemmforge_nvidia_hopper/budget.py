@@ -41,10 +41,11 @@ class Threads(NamedTuple):
 
     @classmethod
     def of(cls, strategy: Strategy) -> "Threads":
-        waves, resident = strategy.waves[strategy.swap] * strategy.teams, max(strategy.resident, 1)
+        sets = strategy.teams * strategy.turns
+        waves, resident = strategy.waves[strategy.swap] * sets, max(strategy.resident, 1)
         launch = REGISTER_FILE // resident // ((waves + 1) * WARPGROUP) // 8 * 8
         words = SM90.atom(strategy.atom).types[2].size // 4
-        accumulator = strategy.tile[0] * strategy.tile[1] * words * strategy.teams // (waves * WARPGROUP)
+        accumulator = strategy.tile[0] * strategy.tile[1] * words * sets // (waves * WARPGROUP)
         scaled = 3 * SPARE_REGISTERS * (set(strategy.scales[:2]) != {AUTO})  # for codes on their way, and their scales
         wanted = 2 * accumulator + 2 * SPARE_REGISTERS + scaled
         if launch >= min(wanted, SM90.registers) or "lanes" in strategy.edges:
@@ -99,10 +100,8 @@ class SharedMemory:
         tables = scales.tables(problem, strategy.tile, halved, a + b)
         slot = a + b + _whole_periods(sum(each.bytes * each.pieces for each in tables.values()))
         staging = slot * strategy.stages
-        barriers = (
-            staging
-            + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * strategy.waves[strategy.swap]
-        )
+        storing = strategy.waves[strategy.swap] * strategy.turns
+        barriers = staging + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * storing
         size = barriers + 2 * BARRIER * strategy.stages
         return cls(tuple(arrangements), (0, a), slot, staging, barriers, size, tables, "lanes" in strategy.edges)
 

@@ -254,4 +254,4 @@ def clear(selector: Selector, op: ir.Clear) -> None:
             address = writer.address(selector.element_address(view, row, column))
             writer.emit(f"st.shared.b{bits}", address, zero, guard=guard)
     writer.emit("fence.proxy.async.shared::cta")
-    writer.emit("bar.sync", 1, threads)
+    selector.meet()

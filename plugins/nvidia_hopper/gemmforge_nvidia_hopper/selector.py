@@ -18,7 +18,9 @@ from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.passes import Pass
 from gemmforge_nvidia_hopper.products import Products
 from gemmforge_nvidia_hopper.ptx import KINDS, Address, Register
-from gemmforge_nvidia_hopper.target import WARP, WARPGROUP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, WARP, WARPGROUP
+
+WAVE_BARRIERS, TURN_BARRIERS = 2, 2 + MAX_WAVES  # the first named barrier of each kind
 
 
 def select(program: ir.Program) -> Function:
@@ -33,7 +35,7 @@ class Selector(Control):
         self.strategy, self.atom = program.strategy, program.atom
         self.first = int(self.strategy.swap)  # the axis of D along which the atom's 64 rows run
         self.waves = self.strategy.waves[self.first]  # of one team
-        self.consumer_threads = self.waves * self.strategy.teams * WARPGROUP
+        self.consumer_threads = self.waves * self.strategy.teams * WARPGROUP  # that work on one tile
         self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
         self.stores_in_flight = False
         self.landing: list[Callable[[], None]] = []  # the stores that the producer's lanes owe to the slot
@@ -50,7 +52,8 @@ class Selector(Control):
             raise Refusal("sm90's waves divide the tile along the atom's first axis only")
         if self.atom.asynchronous and strategy.tile[1 - self.first] != self.atom.shape[1]:
             raise Refusal("one wgmma spans the tile along its second axis")
-        if self.waves * strategy.teams > MAX_WAVES or strategy.resident > 4 or self.members > 4 or strategy.chunk % 8:
+        multiplying = self.waves * strategy.teams * strategy.turns
+        if multiplying > MAX_WAVES or strategy.resident > 4 or self.members > 4 or strategy.chunk % 8:
             raise Refusal(
                 "sm90 takes up to 3 multiplying waves, 4 resident workgroups, clusters of 4, chunks in eights"
             )
@@ -69,15 +72,18 @@ class Selector(Control):
         writer.variables["shared"] = writer.make("mov.u32", "shared")
         # The shuffle tells ptxas that the value is the same in every lane.
         index = writer.make("shfl.sync.idx.b32", writer.integer(self.thread // WARP), 0, 31, "0xffffffff")
-        self._warp = self._bind("warp", index, (self.consumer_threads + WARPGROUP) // WARP - 1, Level.WAVE)
+        self._warp = self._bind("warp", index, (multiplying + 1) * WARPGROUP // WARP - 1, Level.WAVE)
         self.wave = self._warp // 4
         if strategy.teams > 1:
             self._bind("team", writer.register(self.wave // self.waves), strategy.teams - 1, Level.WAVE)
             self.wave %= self.waves
         self.wave = self._bind("wave", writer.register(self.wave), self.waves - 1, Level.WAVE)
-        self.warp = self._warp % 4
-        self.staging_bytes = (self.memory.barriers - self.memory.staging) // self.waves
-        self.staging = SHARED + self.memory.staging + self.wave * self.staging_bytes
+        self.warp, self.seat = self._warp % 4, self.wave  # its place among the waves that store
+        if strategy.turns > 1:  # each is one wave, whose threads count from 0
+            self.seat = self._bind("turn", writer.register(self._warp // 4), 1, Level.WAVE)
+            self._bind("thread", writer.register(self.lane), WARPGROUP - 1, Level.LANE)
+        self.staging_bytes = (self.memory.barriers - self.memory.staging) // (self.waves * strategy.turns)
+        self.staging = SHARED + self.memory.staging + self.seat * self.staging_bytes
         self._start_barriers()
         outside = ir.walk(tuple(op for op in program.body if not isinstance(op, ir.Roles)))
         if any(isinstance(op, lanes.Fetch | lanes.Put | lanes.Atomic) for op in outside):
@@ -172,6 +178,10 @@ class Selector(Control):
                 self._wait(self.full_barrier(op.slot), op.slot.lap)
             case ir.Release():
                 self._release(op.slot)
+            case ir.Handover():
+                writer.emit("bar.arrive", writer.integer(TURN_BARRIERS + 1 - ir.TURN), 2 * WARPGROUP)
+            case ir.Takeover():
+                writer.emit("bar.sync", writer.integer(TURN_BARRIERS + ir.TURN), 2 * WARPGROUP)
             case ir.Prefetch() if self.memory.by_lanes:
                 raise Refusal("sm90 looks ahead only through tensor maps")
             case ir.Copy() | ir.Prefetch():
@@ -184,7 +194,9 @@ class Selector(Control):
                 for word in self.registers(op.fragment):
                     writer.emit(f"mov.{word.kind}", word, 0)
             case ir.Mma():
-                self.products.multiply(op)
+                skips = op.wanted is not None and self.atom.asynchronous and not self.first
+                with self.when(op.wanted > op.origin[0] + self.wave * ATOM_ROWS if skips else wrap(1), hoist=True):
+                    self.products.multiply(op)
             case ir.Retire():
                 writer.emit("wgmma.wait_group.sync.aligned", op.pending)
             case ir.Compute():
@@ -201,7 +213,13 @@ class Selector(Control):
                 super().operation(op)
 
     def meet(self) -> None:
-        self.writer.emit("bar.sync", 1, self.consumer_threads)
+        if self.strategy.turns > 1:
+            self.meet_wave()
+        else:
+            self.writer.emit("bar.sync", 1, self.consumer_threads)
+
+    def meet_wave(self) -> None:
+        self.writer.emit("bar.sync", self.writer.integer(WAVE_BARRIERS + self.seat), WARPGROUP)
 
     def _elements(self, op: lanes.Elements) -> None:
         fragment, layout = op.fragment, self.layout(op.fragment.shape)
@@ -237,7 +255,7 @@ class Selector(Control):
     def _roles(self, op: ir.Roles) -> None:
         writer, threads = self.writer, Threads.of(self.strategy)
         produce, issuers = writer.label("producer"), self.memory.issuers
-        writer.emit("bra.uni", produce, guard=writer.predicate(self._warp >= self.consumer_threads // WARP))
+        writer.emit("bra.uni", produce, guard=writer.predicate(self._warp >= (threads.total - WARPGROUP) // WARP))
         with writer.values.block(ir.assigned(op.consumer), sealed=True) as code:
             writer.note("consumers")
             if threads.consumer > threads.launch:

@@ -66,13 +66,9 @@ def store(selector: Selector, op: ir.Store, drain: Drain) -> None:
             epilogue.forget()
             words = epilogue.words(places(range(first, first + band), range(second, second + columns)))
             writer.emit("cp.async.bulk.wait_group.read", 0)
-            _synchronize(selector)
+            selector.meet_wave()
             _stage(selector, words, matrix, staging)
             drain(selector, piece, staging)
-
-
-def _synchronize(selector: Selector) -> None:
-    selector.writer.emit("bar.sync", selector.writer.integer(selector.wave + 2), WARPGROUP)
 
 
 def _stage(selector: Selector, words: Sequence[Register], matrix: ir.Matrix, staging: tma.Panels) -> None:
@@ -128,7 +124,7 @@ def drain_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> No
 def _copy_boxes(selector: Selector, piece: ir.Window, staging: tma.Panels) -> None:
     writer = selector.writer
     writer.emit("fence.proxy.async.shared::cta")
-    _synchronize(selector)
+    selector.meet_wave()
     with selector.when(selector.warp < 1):
         copies = [
             (tma.source(writer, piece, staging, box), writer.address(selector.staging + box.offset))
@@ -159,7 +155,7 @@ def drain_vectors(selector: Selector, piece: ir.Window, staging: tma.Panels) -> 
         head = -(corner % VECTOR + matrix.pitch * size * step % VECTOR * (row % vector)) % VECTOR // size
         return corner + matrix.pitch * size * step * row, head
 
-    _synchronize(selector)
+    selector.meet_wave()
     across = min(1 << math.ceil(math.log2(columns // vector)), WARPGROUP // 8)
     for left in range(0, columns, across * vector):
         column = lane % across * vector + left

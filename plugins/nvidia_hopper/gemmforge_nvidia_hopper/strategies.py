@@ -206,5 +206,5 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
     defers = facts.ordinary and strategy.resident and strategy.split == 1 and not strategy.stream and spare >= deferring
     if problem.a.bits != problem.b.bits and strategy.tile[not strategy.swap] < SHARING_WIDTH:
         defers = False
-    for overlap in (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
+    for overlap in [Overlap.TURNS] if strategy.turns > 1 else (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
         yield attrs.evolve(strategy, stages=max(stages(chunk), 1), chunk=chunk, overlap=overlap)

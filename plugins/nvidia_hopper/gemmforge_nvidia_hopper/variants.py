@@ -17,9 +17,23 @@ SMALL_WIDTHS = (8, 16, 24, 32, 48, 64)
 UNSTAGED_WIDTH = 32  # up to which unaligned results leave straight from the registers
 LATE_CHUNK = 32
 STREAMED = ((128, 128), (128, 192), (128, 256))  # along the atom's axes
+TURNED = ((64, 128), (64, 208), (64, 256), (128, 128), (128, 160), (128, 176), (128, 192))  # likewise
 
 
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
+    offered = _candidates(problem, facts, wishes)
+    return [*map(_by_bands, offered)] if problem.batching.groups and problem.a.bits == problem.b.bits == 16 else offered
+
+
+def _by_bands(strategy: Strategy) -> Strategy:
+    """At a group's end, a wave then skips each of its atoms that has no rows."""
+    band = ATOM_ROWS * strategy.waves[0]
+    return strategy if strategy.swap or strategy.tile[0] == band else attrs.evolve(strategy, subtile=(band, 0))
+
+
+def _candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
+    if wishes.get("overlap") == Overlap.TURNS:
+        return list(_in_turns(problem, facts, wishes))
     offered = strategies.candidates(problem, facts, wishes)
     if small := list(_small(problem, facts, wishes)):
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
@@ -34,7 +48,18 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]
         offered += _late(problem, facts, wishes)
     if not problem.plain and facts.ordinary and not wishes.keys() & {"stream", "split"}:
         offered += _streamed(offered)
+    if not problem.plain and problem.a.bits == problem.b.bits == 16 and facts.ordinary and "overlap" not in wishes:
+        offered += _in_turns(problem, facts, wishes) if wishes.keys() <= {"swap", "edges", "cluster"} else ()
     return [with_scratch(problem, each) for each in offered] if wishes.get("teams", 1) > 1 else offered
+
+
+def _in_turns(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
+    """Each of two waves has a tile of its own."""
+    depth = min(problem.b.elements(LINE), 128)
+    for swap in [wishes["swap"]] if "swap" in wishes else [False, True]:
+        for tile in [wishes["tile"]] if "tile" in wishes else [(*each[:: -1 if swap else 1], depth) for each in TURNED]:
+            own = {"tile": tile, "swap": swap, "waves": (1, 1), "overlap": Overlap.TURNS, "split": 1, "stream": False}
+            yield from strategies.candidates(problem, facts, {**own, **wishes})
 
 
 def _skinny_pairs(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:

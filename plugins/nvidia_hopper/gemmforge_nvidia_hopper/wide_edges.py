@@ -9,7 +9,6 @@ from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.expr import Expr, Integer, wrap
 from gemmforge.core.problem import VECTOR
-from gemmforge.core.strategy import Overlap
 from gemmforge_nvidia_hopper import tma
 from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.loads import Tma, fma_factors
@@ -73,7 +72,7 @@ class Predicate(EdgeStrategy):
             return "it serves results only"
         if access.target.atom(access.strategy.atom).asynchronous and access.strategy.edges[2] != self.name:
             return "it stores the results of wgmma only if it is named"
-        return None if access.strategy.overlap == Overlap.NONE else "it stores straight from the accumulator"
+        return "it stores straight from the accumulator" if access.strategy.defers else None
 
     def overhead(self, access: Access) -> Overhead:
         return Overhead(traffic=3)
