@@ -19,8 +19,11 @@ import numpy as np
 
 from gemmforge.core import formula
 from gemmforge.core.formula import Formula
+from gemmforge.core.spelling import polynomial
 
 _LOG2_E = math.log2(math.e)
+# log₂ Φ(−t) from 0 to 15: a minimax fit of t Φ(−t), which is then within 1.3e-7
+_LOG2_TAIL = (2.6573506e-05, -0.000711012907, 0.0078856768, -0.0531052176, -0.459001827, -1.15112768, -1.0)
 
 
 def _recording(*values: Any) -> bool:
@@ -45,7 +48,6 @@ _erf, _erfc = (np.vectorize(each, otypes=[float]) for each in (math.erf, math.er
 exp2, log2, sqrt = _of_floats("exp2", np.exp2), _of_floats("log2", np.log2), _of_floats("sqrt", np.sqrt)
 tanh, erf, rint = _of_floats("tanh", np.tanh), _of_floats("erf", _erf), _of_floats("rint", np.rint)
 rsqrt = _of_floats("rsqrt", lambda x: 1 / np.sqrt(x))
-_tail = _of_floats("erfc", _erfc)  # for x ≥ 0
 
 
 def exp(x: Any) -> Any:
@@ -102,8 +104,10 @@ def gelu(x: Any) -> Any:
     """x Φ(x), with the error function."""
     if torch := _torch(x):
         return torch.nn.functional.gelu(x)
-    below = _tail(abs(x) * math.sqrt(0.5)) * 0.5
-    return x * where(x < 0, below, 1.0 - below)
+    if not _recording(x):
+        return x * _erfc(x * -math.sqrt(0.5)) / 2
+    size = minimum(abs(x), 15.0)
+    return maximum(x, 0) - size * exp2(polynomial(size, *_LOG2_TAIL))
 
 
 def gelu_tanh(x: Any) -> Any:
