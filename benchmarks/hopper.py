@@ -3,8 +3,8 @@
     python benchmarks/hopper.py [KIND...] [--fresh SEED] [--candidates N] [--output times.jsonl]
     python benchmarks/hopper.py --from gemms.log --draw 100 --candidates 12
 
-The kinds are those of `hopper_work.py`, and the method is that of `gemmforge bench`. With --candidates, the planner's next
-choices are timed beside its first, as `gemmforge tune` would. Processes compile side by side, and take turns on the GPU.
+The kinds are those of `hopper_work.py`, and the method is that of `gemmforge bench`. With --candidates, the planner's
+next choices are timed beside its first. Processes compile side by side, and take turns on the GPU.
 """
 
 import collections

@@ -3,6 +3,7 @@
 import functools
 import random
 
+import numpy as np
 import pytest
 
 import gemmforge
@@ -73,3 +74,12 @@ def test_random_strategies_are_right_or_refused(seed):
         except Refusal:
             continue
     pytest.fail("every strategy was refused")
+
+
+@pytest.mark.parametrize(("pitch", "edge"), [((1 << 21) + 16, "tma"), (16, "realign"), (0, "realign")])
+def test_rows_far_apart_are_read_in_place_and_split_but_overlapping_ones_are_copied(pitch, edge):
+    values = np.random.default_rng(0).integers(-2, 3, 1 << 22, np.int8).astype(np.float16)
+    a, b = np.lib.stride_tricks.as_strided(values, (3, 16384), (pitch, 2)), values[: 8 * 16384].reshape(8, -1).T
+    strategy = gemmforge.kernel_for(a, b, device="emulator:sm90", out_dtype="f32").strategy
+    assert (strategy.edges[0], strategy.split) == (edge, 0)
+    assert np.array_equal(gemmforge.matmul(a, b, device="emulator:sm90", out_dtype="f32"), a @ b.astype(np.float32))

@@ -9,9 +9,9 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
-from gemmforge.core.expr import Expr, Integer, bounded
+from gemmforge.core.expr import Expr, Integer, bounded, maximum
 from gemmforge.core.layout import COLUMN, ROW
-from gemmforge.core.problem import LINE, SECTOR, VECTOR
+from gemmforge.core.problem import LINE, NARROW_PITCH, SECTOR, VECTOR
 from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Route
 from gemmforge.core.tiling import fragment_layout, granules
@@ -85,8 +85,8 @@ class Tma(BoxLoads):
     def refusal(self, access: Access) -> str | None:
         if reason := self.unsuited(access) or tma.objection(access):
             return reason
-        if not (access.ordinary or access.scratch):
-            return "it needs ordinary strides"
+        if access.name == "d" and access.strategy.split != 1:
+            return "it does not store parts of K"
         if access.alignment < VECTOR:
             return "rows must start on 16 bytes" + ", and end there too" * (access.name == "d")
         if access.shifted:
@@ -94,6 +94,12 @@ class Tma(BoxLoads):
         if access.name != "d" and access.dtype.bytes(access.shape[1]) % 32:
             return "a tile's rows must be multiples of 32 bytes"
         return None
+
+    def requirement(self, matrix: ir.Matrix) -> Integer:
+        """Rows may be far apart, but the driver documents no map whose rows overlap."""
+        if matrix.name not in ("a", "b", "d") or matrix.dtype.bytes(matrix.pitch).hi < NARROW_PITCH:
+            return 1
+        return matrix.pitch >= maximum(matrix.extents[matrix.contiguous], 1)
 
     def unsuited(self, access: Access) -> str | None:
         """Why it does not go with the atom."""

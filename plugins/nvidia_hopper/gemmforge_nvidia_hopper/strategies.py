@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from gemmforge.core.adapters import Interleave, Realign, Transpose
-from gemmforge.core.problem import LINE, SECTOR, VECTOR, Facts, Problem
+from gemmforge.core.problem import LINE, NOTHING, SECTOR, VECTOR, Facts, Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
@@ -91,7 +91,7 @@ def _fed(problem: Problem, order: int) -> tuple[DType, DType] | None:
 def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
     if not all(8 <= each.bits <= 32 for each in (problem.d, problem.c, problem.bias) if each):
         return
-    clusters = _wished(wishes, "cluster", [(1, 1), (2, 1), (1, 2)] if facts.ordinary else [(1, 1)])
+    clusters = _wished(wishes, "cluster", [(1, 1), (2, 1), (1, 2)] if facts != NOTHING else [(1, 1)])
     streams = facts.ordinary and min(problem.a.bits, problem.b.bits) <= 8 and not wishes.keys() & {"split", "stream"}
     for swap in _wished(wishes, "swap", [False, True]):
         order = -1 if swap else 1
@@ -120,7 +120,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
             if streams and cluster == clusters[0] and "interleave" not in edges:
                 yield from _fitted(problem, facts, attrs.evolve(strategy, stream=True, **wishes), wishes)
             if (
-                facts.ordinary
+                facts != NOTHING
                 and rows <= (192 if expanding else 128)
                 and width in SPLIT_WIDTHS
                 and edges[2] != "interleave"
@@ -149,7 +149,7 @@ def _tiles(
 
     promotes = promotion(problem) or (first.bits == 8 and not first.integer)
     tiles = EXPANDING_TILES if expanding else PROMOTING_TILES if promotes else TILES
-    tiles = tiles if facts.ordinary else {(128, 2): (128,)}
+    tiles = tiles if facts != NOTHING else {(128, 2): (128,)}
     return [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
 
 
@@ -157,7 +157,7 @@ def _ways(
     problem: Problem, facts: Facts, wishes: Wishes, order: int, expanding: bool
 ) -> Iterator[tuple[Route, tuple[str, str, str]]]:
     """The first operand's route, and the edge strategies that may go with it; the remainder driver refuses some."""
-    mapped = facts.ordinary and not problem.batching.pointers
+    mapped = not problem.batching.pointers
     aligned = {name: mapped and facts.alignment(problem, name) == VECTOR for name in "abd"}
     wanted = dict(zip("abd", wishes.get("edges", (AUTO,) * 3), strict=True))
     first, narrow = "ab"[::order][0], min(problem.a.bits, problem.b.bits) <= 8
@@ -165,6 +165,8 @@ def _ways(
         name: ["realign" if not aligned[name] else "expand" if expanding and name == first else "tma"] for name in "ab"
     }
     offered["d"] = ["shift"] if wishes.get("split", 1) != 1 else ["tma"] if aligned["d"] else ["shift", "interleave"]
+    if not facts.ordinary:  # for rows that overlap
+        offered = {name: list(dict.fromkeys([*offered[name], "shift" if name == "d" else "realign"])) for name in "abd"}
     outer = "ab"["mn".index(problem.dimensions("d")[0])]
     if not aligned[outer] and problem.dimensions(outer)[1] == "k":
         offered[outer] += ["interleave"] if narrow else ["interleave", "interleave32"]  # bytes have twice the classes
