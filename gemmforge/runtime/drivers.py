@@ -28,6 +28,7 @@ class Driver:
     package: tuple[str, str]  # for CMake: what to find, and what to link
     where: tuple[str, ...] = ()  # parameters that say where to load, if the driver has no current device
     release: str = ""  # of the function `{}`
+    indirect: tuple[str, ...] = ()  # let the function `{}` follow pointers that it reads from memory
     preamble: str = ""  # lines before the header
     sized: bool = False  # `launch` also takes the count and the sizes of the arguments, with 0 for a pointer
 
@@ -73,6 +74,7 @@ CUDA = Driver(
     lambda slot, launch: [
         f'cuModuleGetFunction(&{slot}, *module, "{launch.function}")',
         f"cuFuncSetAttribute({slot}, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, {launch.dynamic_shared_bytes})",
+        *[f"cuFuncSetAttribute({slot}, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)"] * (launch.cluster > 8),
     ],
     "cuModuleUnload({})",
     """\
@@ -135,6 +137,7 @@ OPENCL = Driver(
 #include <string.h>
 
 enum { IP_VERSION = 0x4250, EUS_PER_CORE = 0x4254 }; /* of cl_intel_device_attribute_query */
+enum { HOST_USM = 0x4200, DEVICE_USM, SHARED_USM }; /* CL_KERNEL_EXEC_INFO_INDIRECT_*_ACCESS_INTEL */
 
 /* The driver takes a binary only with its own die's IP version. `dies` may run it, at any revision. */
 static cl_int load_stamped(cl_program *program, cl_context context, cl_device_id device, const unsigned char *binary,
@@ -175,6 +178,10 @@ static cl_int launch(cl_kernel function, unsigned grid, unsigned threads, unsign
     ("OpenCL", "OpenCL::OpenCL"),
     where=("cl_context context", "cl_device_id device"),
     release="clReleaseKernel({})",
+    indirect=tuple(
+        f"clSetKernelExecInfo({{}}, {kind}_USM, sizeof(cl_uint), &(cl_uint){{{{1}}}})"
+        for kind in ("HOST", "DEVICE", "SHARED")
+    ),
     preamble="#ifndef CL_TARGET_OPENCL_VERSION\n#define CL_TARGET_OPENCL_VERSION 300\n#endif\n",
     sized=True,
 )

@@ -10,6 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 
 import attrs
+import numpy as np
 import pytest
 
 import gemmforge
@@ -133,6 +134,33 @@ def test_kernels_with_further_arrays(arch, options, tmp_path, request):
         assert launcher(call | change)[::2] == (INVALID, []), change
     wrapping = dict.fromkeys(("n", "k", "lda", "ldb", "ldd", "batch0", "batch1", "batch2"), 1 << 30) | {"groups": 64}
     assert launcher(call | wrapping) == (INVALID, 0, [])
+
+
+def compile_only(source, include):
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-c", "-I", include, source, "-o", source.with_suffix(".o")]
+    subprocess.run([sys.executable, "-m", "ziglang", "cc", *flags], check=True)
+
+
+def test_nvidias_own_header_takes_the_launcher(tmp_path):
+    header = Path(*pytest.importorskip("nvidia.cu13").__path__, "include", "cuda.h")
+    if not header.exists():
+        pytest.skip("needs nvidia-cuda-runtime")
+    a = np.empty((64, 64), np.float16)
+    built = gemmforge.kernel_for(a, a.T, device="emulator:sm90").built
+    entry = attrs.evolve(built.entries[0], launches=(attrs.evolve(built.entries[0].launches[0], cluster=16),))
+    source = gemmforge.Kernel(attrs.evolve(built, entries=(entry,))).write(tmp_path, "gemm")["launcher"]
+    assert "NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1" in source.read_text()
+    compile_only(source, header.parent)
+
+
+def test_opencl_may_follow_an_array_of_pointers(tmp_path):
+    a = np.empty((8, 32), np.float16)
+    built = gemmforge.kernel_for(a, a.T, device="emulator:xe2").built
+    listed = attrs.evolve(built.problem, batching=attrs.evolve(built.problem.batching, dimensions=1, pointers=True))
+    for problem, count in ((built.problem, 0), (listed, 3)):
+        source = gemmforge.Kernel(attrs.evolve(built, problem=problem)).write(tmp_path / str(count), "gemm")["launcher"]
+        assert source.read_text().count("TRY(clSetKernelExecInfo(functions[0], ") == count
+    compile_only(source, Path(__file__).parents[1] / "library" / "stand_ins")
 
 
 def test_pointers_are_only_as_aligned_as_the_call_says(toy, tmp_path):

@@ -12,7 +12,7 @@ from gemmforge_amd_common.isa import Dialect
 
 _SIZES = {"i32": 4, "f32": 4, "i64": 8, "f64": 8, "pointer": 8}
 _PREFETCHED_WORDS = 256  # the instruction cache reads ahead of the last instruction
-_S_NOP = 0xBF800000
+_PADDING = {64: 0xBF800000, 32: 0xBF9F0000}  # by wave size: s_nop on CDNA, and s_code_end elsewhere
 
 
 def argument_places(arguments: Sequence[Argument]) -> Iterator[tuple[int, int]]:
@@ -41,7 +41,8 @@ def code_object(arch: str, dialect: Dialect, listings: Sequence[Listing]) -> str
     lines = [f'\t.amdgcn_target "{target}"', "\t.amdhsa_code_object_version 5", "\t.text"]
     for listing in listings:
         lines += _function(listing, dialect)
-    lines += [f"\t.p2alignl 6, {_S_NOP}", f"\t.fill {_PREFETCHED_WORDS}, 4, {_S_NOP}", "", "\t.rodata"]
+    padding = _PADDING[dialect.wave_size]
+    lines += [f"\t.p2alignl 6, {padding}", f"\t.fill {_PREFETCHED_WORDS}, 4, {padding}", "", "\t.rodata"]
     for listing in listings:
         lines += _descriptor(listing)
     lines += ["", "\t.amdgpu_metadata", "---", "amdhsa.kernels:"]

@@ -14,6 +14,7 @@ from gemmforge_amd_rdna.dual import FMA, DualFragments
 from gemmforge_amd_rdna.tensor import prefetch
 
 _RESERVED_SGPRS = 2  # VCC
+_CODE_LINE, _MOST_PREFETCHED = 128, 63  # bytes; and the lines that a launch can have fetched ahead, on gfx11
 
 
 class RdnaSelector(Selector):
@@ -62,6 +63,8 @@ class RdnaAssembler(AmdAssembler):
         if banked:
             switch_banks(program)
         descriptor = {"next_free_vgpr": used["vgprs"], "next_free_sgpr": used["sgprs"], "wavefront_size32": 1}
+        least = 4 * sum(len(block.instructions) for block in program.blocks)  # bytes of code
+        descriptor["inst_pref_size"] = min(least // _CODE_LINE, _MOST_PREFETCHED)
         if isinstance(chip.dialect.workgroup_id, int):
             descriptor["user_sgpr_count"] = chip.dialect.workgroup_id
         metadata = {"vgpr_count": used["vgprs"], "sgpr_count": used["sgprs"] + _RESERVED_SGPRS}
@@ -69,4 +72,5 @@ class RdnaAssembler(AmdAssembler):
 
     def resources(self, code: Code) -> dict[str, int]:
         vgprs = max(bank * VGPR.count + code.used[file] for bank, file in enumerate(BANKS) if code.used.get(file))
-        return {"vgprs": vgprs, "sgprs": code.used[SGPR], "shared_bytes": code.lds_bytes}
+        sgprs = max(code.used[SGPR], self.target.details.hazards.opening_sgprs)
+        return {"vgprs": vgprs, "sgprs": sgprs, "shared_bytes": code.lds_bytes}

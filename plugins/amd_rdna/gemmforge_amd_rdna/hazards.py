@@ -107,6 +107,7 @@ class Hazards:
     overlap: int = 0  # VALU instructions that can issue while a WMMA still uses its registers
     splits_waits: bool = False
     opening: tuple[str, ...] = ()  # what every function starts with
+    opening_sgprs: int = 0
 
     @property
     def window(self) -> int:
@@ -164,10 +165,12 @@ REPLAYING = Hazards(
     (_replayed_sources,),
     overlap=4,
     splits_waits=True,
-    # As LLVM starts a kernel: several accesses may be in replay, and an erratum wants a nop and an access first.
+    # As LLVM starts a kernel: several accesses may be in replay, and an erratum wants exactly the rest.
     opening=(
         "s_setreg_imm32_b32 hwreg(HW_REG_WAVE_MODE, 25, 1), 1",
+        "s_mov_b64 s[64:65], 0",
         "v_nop",
-        "global_prefetch_b8 v0, s[0:1] scope:SCOPE_SE",
+        "global_prefetch_b8 v0, s[64:65] scope:SCOPE_SE",
     ),
+    opening_sgprs=66,
 )

@@ -29,7 +29,7 @@ def check_tensor_map(tensor: TensorMap[int]) -> None:
     rules = {
         "elements of 1, 2, 4 or 8 bytes": tensor.element_bytes in (1, 2, 4, 8),
         "a base aligned to 16 bytes": tensor.base % 16 == 0,
-        "extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in tensor.extents),
+        "extents from 1 to 2^31": all(1 <= extent <= 2**31 for extent in tensor.extents),
         "strides that are multiples of 16 below 2^40": all(0 <= s < 2**40 and s % 16 == 0 for s in tensor.strides),
         "box sizes from 1 to 256": all(1 <= size <= 256 for size in tensor.box),
         "box rows of a multiple of 16 bytes": row % 16 == 0,

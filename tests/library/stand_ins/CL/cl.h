@@ -23,6 +23,7 @@ cl_program clCreateProgramWithBinary(cl_context, cl_uint, const cl_device_id *, 
 cl_int clBuildProgram(cl_program, cl_uint, const cl_device_id *, const char *, void *, void *);
 cl_kernel clCreateKernel(cl_program, const char *, cl_int *);
 cl_int clSetKernelArg(cl_kernel, cl_uint, size_t, const void *), clSetKernelArgSVMPointer(cl_kernel, cl_uint, const void *);
+cl_int clSetKernelExecInfo(cl_kernel, cl_uint, size_t, const void *);
 cl_int clEnqueueNDRangeKernel(cl_command_queue, cl_kernel, cl_uint, const size_t *, const size_t *, const size_t *,
                               cl_uint, const void *, void *);
 cl_int clEnqueueSVMMemcpy(cl_command_queue, cl_uint, void *, const void *, size_t, cl_uint, const void *, void *);
