@@ -45,6 +45,7 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Check and time the best candidates on a device, and keep the winners for `matmul` and `generate`."""
+    from gemmforge import storage
     from gemmforge.jobs import Runner
     from gemmforge.library.kinds import Settings
     from gemmforge.runtime import options, winners
@@ -58,7 +59,7 @@ def tune(
         options.problem(dtype, out_dtype, accumulate, layout, each, epilogue, conjugate, scales=scales, batch=batch)
         for each in shape or ()
     ]
-    file = (output or winners.path()).expanduser()
+    file = storage.path(output or winners.path())
     with Runner(scheduler, workers) as runner:
         on = runner.call(search.chip, device)
         if source:

@@ -88,7 +88,13 @@ def _build(fields: Sequence[_Field], count: int, runner: Runner) -> None:
     title = "kernels"
     while any((wanted := {field: field.wanted(count) for field in fields}).values()):
         jobs = {key: build for builds in wanted.values() for key, build in builds.items()}
-        built = runner.run(title, build_candidate, jobs, died=lambda _, error: {"refusal": str(error)})
+        built = runner.run(
+            title,
+            build_candidate,
+            jobs,
+            sound=lambda data: "died" not in data,
+            died=lambda _, error: {"refusal": str(error), "died": True},
+        )
         for field, builds in wanted.items():
             for key, build in builds.items():
                 field.learn(key, build, built[key])
