@@ -128,6 +128,15 @@ def test_weights_with_ragged_ends(weights, strategy):
     exact(small(BF16, (5, 555)), quantized(shape=(261, 555), **weights).T, f"{strategy},edges=auto/expand/auto")
 
 
+@pytest.mark.parametrize(
+    "parts", ["split=3", *(pytest.param(each, marks=FULL) for each in ("split=1,cluster=2x1", "stream=yes", "teams=2"))]
+)
+def test_spans_of_scales_go_round_their_ring(parts):
+    """Parts of K start inside a span, and a workgroup's spans outnumber the ring's laps."""
+    weights = quantized(U4, (130, 1700), (1, 16), BF16, U8)
+    exact(small(BF16, (3, 1700)), weights.T, f"tile=16x64x128,scales=plain/operand/plain,{parts}")
+
+
 @pytest.mark.parametrize(("codes", "scale"), [(U4, BF16), (E2M1, E8M0), (E4M3, BF16)], ids=str)
 def test_unaligned_weights_are_not_copied(codes, scale):
     weights = quantized(codes, (133, 301), (1, 32), scale, step=1)

@@ -63,16 +63,20 @@ def shared_limit(strategy: Strategy) -> int:
 
 @attrs.frozen
 class SharedMemory:
-    """The ring's slots, each with a tile of A and of B and their scales; then each wave's staging; then barriers."""
+    """The ring's slots, each with a tile of A and of B and their scales; then spans, staging and barriers."""
 
     arrangements: tuple[tma.Arrangement, ...]
-    tiles: tuple[int, int]  # offsets within a slot
+    tiles: tuple[int, int, int]  # offsets within a slot: of A, B and their scales
     slot: int
     staging: int
     barriers: int
     bytes: int
     tables: Mapping[tuple[int, str], scales.Table]
     by_lanes: bool  # the producer's lanes load an operand
+
+    @property
+    def span(self) -> int:
+        return _span(self.tables)
 
     @property
     def issuers(self) -> int:
@@ -97,13 +101,18 @@ class SharedMemory:
             own = edge.arrange(shape if k_major else shape[::-1], dtype.size, alignment, k_major, share)
             arrangements.append(tma.halved(own, k_major) if name == "b" and halved else own)
         a, b = (_whole_periods(each.bytes) for each in arrangements)
-        tables = scales.tables(problem, strategy.tile, halved, a + b)
-        slot = a + b + _whole_periods(sum(each.bytes * each.pieces for each in tables.values()))
-        staging = slot * strategy.stages
+        tables = scales.tables(problem, strategy, halved)
+        scaling, span = sum(each.bytes * each.pieces for each in tables.values()), _span(tables)
+        slot = a + b + _whole_periods(0 if span else scaling)
+        staging = slot * strategy.stages + _whole_periods(2 * scaling if span else 0)
         storing = strategy.waves[strategy.swap] * strategy.turns
         barriers = staging + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * storing
-        size = barriers + 2 * BARRIER * strategy.stages
-        return cls(tuple(arrangements), (0, a), slot, staging, barriers, size, tables, "lanes" in strategy.edges)
+        size = barriers + 2 * BARRIER * (strategy.stages + bool(span))
+        return cls(tuple(arrangements), (0, a, a + b), slot, staging, barriers, size, tables, "lanes" in strategy.edges)
+
+
+def _span(tables: Mapping[tuple[int, str], scales.Table]) -> int:
+    return max((each.span for each in tables.values()), default=0)
 
 
 def _whole_periods(size: int) -> int:

@@ -132,8 +132,10 @@ class Products:
         start = (selector.element_address(view, row, k) - SHARED + SHARED % (1 << 18)) // 16
         low = start + (panels.shape[0] * panels.swizzle // 16 << 16)
         high = 8 * panels.swizzle // 16 + ({128: 1, 64: 2, 32: 3}[panels.swizzle] << 30)
-        return writer.values.share(
+        low, offset = low.split()
+        base = writer.values.share(
             (low, high),
             low.variables,
             lambda: writer.make("mov.b64", [writer.register(low), writer.register(high)], kind="b64"),
         )
+        return writer.make("add.s64", base, offset, kind="b64")  # one instruction, where each half would take its own

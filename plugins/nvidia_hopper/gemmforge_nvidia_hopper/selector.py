@@ -1,6 +1,9 @@
 """The tile IR as PTX: a producer warp issues TMA into a ring of mbarriers, and warpgroups issue `wgmma`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import attrs
 
 from gemmforge.core import ir, lanes
 from gemmforge.core.expr import Expr, Integer, Level, equal, wrap
@@ -11,7 +14,7 @@ from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Lowering
 from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
-from gemmforge_nvidia_hopper import lane_loads, loads, tma
+from gemmforge_nvidia_hopper import lane_loads, loads, scales, tma
 from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SHARED, SharedMemory, Threads, shared_limit
 from gemmforge_nvidia_hopper.control import Control
 from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
@@ -85,6 +88,8 @@ class Selector(Control):
         self.staging_bytes = (self.memory.barriers - self.memory.staging) // (self.waves * strategy.turns)
         self.staging = SHARED + self.memory.staging + self.seat * self.staging_bytes
         self._start_barriers()
+        if self.memory.span:
+            self._assign(scales.SPANS, wrap(0))
         outside = ir.walk(tuple(op for op in program.body if not isinstance(op, ir.Roles)))
         if any(isinstance(op, lanes.Fetch | lanes.Put | lanes.Atomic) for op in outside):
             self._follow_previous_launch()
@@ -138,6 +143,17 @@ class Selector(Control):
     def tile_address(self, operand: ir.Operand, slot: ir.Slot) -> Expr:
         return SHARED + slot.index * self.memory.slot + self.memory.tiles[operand.axis]
 
+    def table_address(self, slot: ir.Slot) -> Expr:
+        memory = self.memory
+        if not memory.span:
+            return SHARED + slot.index * memory.slot + memory.tiles[2]
+        ring = memory.slot * self.strategy.stages
+        return SHARED + ring + scales.SPANS % 2 * ((memory.staging - ring) // 2)
+
+    def _span_barrier(self, place: Integer) -> Expr:
+        """Says that its place is empty. The slot of a span's first step says that it is full."""
+        return SHARED + self.memory.barriers + (2 * self.strategy.stages + place) * BARRIER
+
     def element_address(self, view: ir.View, row: Integer, column: Integer) -> Expr:
         operand = view.operand
         position = tma.in_memory_order(operand.matrix, (view.origin[0] + row, view.origin[1] + view.skip + column))
@@ -164,6 +180,8 @@ class Selector(Control):
         match op:
             case ir.Roles():
                 self._roles(op)
+            case ir.Loop() if self.memory.span and any(isinstance(each, ir.Acquire | ir.Wait) for each in op.body):
+                self._spanned_steps(op)
             case ir.Acquire():
                 self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)
                 self._ring = op.slot
@@ -212,6 +230,27 @@ class Selector(Control):
             case _:
                 super().operation(op)
 
+    def _spanned_steps(self, op: ir.Loop) -> None:
+        self._span_starts, ends = scales.span_ends(op, self.memory.span)
+        advance = ir.Assign(scales.SPANS, (scales.SPANS + ends) % 4)
+        with self.loop(attrs.evolve(op, body=(*op.body, advance))):
+            self.block(op.body)
+            if any(isinstance(each, ir.Wait) for each in op.body):
+                barrier, guard = (
+                    self._span_barrier(scales.SPANS % 2),
+                    self.writer.predicate(ends & (self.thread % WARP < 1)),
+                )
+                self.writer.emit("mbarrier.arrive.shared::cta.b64", "_", self.writer.address(barrier), guard=guard)
+            self.operation(advance)
+
+    @contextmanager
+    def filling_tables(self) -> Iterator[None]:
+        """What is emitted inside runs in the steps that bring scales, once there is room for them."""
+        with self.when(self._span_starts if self.memory.span else wrap(1)):
+            if self.memory.span:
+                self._wait(self._span_barrier(scales.SPANS % 2), scales.SPANS // 2 ^ 1)
+            yield
+
     def meet(self) -> None:
         if self.strategy.turns > 1:
             self.meet_wave()
@@ -242,6 +281,10 @@ class Selector(Control):
             for slot in (ir.Slot(wrap(index)) for index in range(self.strategy.stages)):
                 for barrier, count in ((self.full_barrier(slot), writers), (self.empty_barrier(slot), readers)):
                     writer.emit("mbarrier.init.shared::cta.b64", writer.address(barrier), count, guard=leader)
+            for barrier in map(self._span_barrier, range(2 * bool(self.memory.span))):
+                writer.emit(
+                    "mbarrier.init.shared::cta.b64", writer.address(barrier), readers // self.members, guard=leader
+                )
             writer.emit("fence.mbarrier_init.release.cluster")
         if self.members > 1:
             self._meet_cluster()

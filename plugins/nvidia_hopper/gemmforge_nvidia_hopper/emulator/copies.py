@@ -15,7 +15,7 @@ _NEVER = 1 << 26  # a time that no clock reaches
 _IN_FLIGHT: WeakKeyDictionary[Warpgroup, list[tuple[Array, Array, int]]] = WeakKeyDictionary()  # lanes, cells, line
 
 
-@instruction(r"cp\.async\.ca\.shared(?:::cta)?\.global")
+@instruction(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global")
 def _copy(target: Address, source: Address, width: int, taken: Name) -> Step:
     """Only the first `taken` bytes are read; the rest become zeros."""
 
