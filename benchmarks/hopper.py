@@ -18,6 +18,8 @@ import os
 import random
 import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -27,8 +29,9 @@ import attrs
 import torch
 import typer
 from filelock import FileLock
-from hopper_work import KINDS, Case, Maker, listed, values
+from hopper_work import AIMS, KINDS, Case, Maker, listed, values
 from hopper_work import fresh as freshened
+from rows import Row
 
 import gemmforge
 from gemmforge import registry, workloads
@@ -90,7 +93,7 @@ class Inputs(timing.Inputs):
 
 def planned(case, place="cuda", **more):
     """The case's problem and facts, and the strategy that a call gets."""
-    task = KINDS[case.kind][0](case, Maker(place, filled=False))
+    task = KINDS[case.kind].work(case, Maker(place, filled=False))
     a, b, out = task.draw()
     job = work.plan(ahead.Phantoms(arrays(a, more.get("device"))), a, b, out=out, **task.keywords, **more).job
     count = job.call.get("groups") or math.prod(job.call.get(f"batch{each}", 1) for each in range(3))
@@ -127,7 +130,7 @@ def compiled(case, share, count, place="cuda", **more):
 
 
 def timed(case, found, seconds, place="cuda"):
-    task = KINDS[case.kind][0](case, Maker(place, filled=True))
+    task = KINDS[case.kind].work(case, Maker(place, filled=True))
     estimate = found["default"][1]["modelled"] / 1e6
     inputs = Inputs.of(task, estimate)
     rival = inputs
@@ -161,7 +164,7 @@ def worker(tasks, taken, count, seconds, lock, output):
         (case, share), row = tasks[index], {}
         try:
             found, refusals = compiled(case, share, count)
-            task = KINDS[case.kind][0](case, Maker("cuda", filled=False))
+            task = KINDS[case.kind].work(case, Maker("cuda", filled=False))
             with contextlib.suppress(RuntimeError):  # the peer loads its library now, and fails again when it is timed
                 task.peer(*(task.rival or task).draw())
             timing.settle()
@@ -234,6 +237,32 @@ def report(output, verbose=False):
         speeds, shares = zip(*pairs, strict=True)
         means = [statistics.geometric_mean(each) for each in (speeds, shares)]
         print(f"| {label} | {len(pairs)} | {means[0]:.2f} | {min(speeds):.2f} | {means[1]:.3f} |")
+
+
+def tabulated(output):
+    """A row of geometric means for each class, and one for each shape that is under 0.9 of its peer."""
+    classes = collections.defaultdict(dict)
+    for case, times in results(output).items():
+        for name in ("default", "peer"):
+            if times[name]["fault"]:
+                raise RuntimeError(f"{case}, {name}: {times[name]['fault']}")
+        classes[case.label or case.kind][case] = times["default"]["microseconds"], times["peer"]["microseconds"]
+    for label, times in classes.items():
+        peer, means = (
+            KINDS[next(iter(times)).kind].peer,
+            map(statistics.geometric_mean, zip(*times.values(), strict=True)),
+        )
+        yield Row(f"{label}, {len(times)} shapes", *means, peer, "µs", wanted=AIMS.get(label, 0))
+        shapes = (Row(str(case), *pair, peer, "µs", wanted=0.9) for case, pair in times.items())
+        yield from (row for row in shapes if row.missed)
+
+
+def rows(seed):
+    """For `wide.py`, whose process may have used CUDA."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--fresh", str(seed), "--output", f"{folder}/times.jsonl"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        yield from tabulated(command[-1])
 
 
 def drawn(files, count, seed):

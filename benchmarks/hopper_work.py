@@ -238,30 +238,46 @@ LAYOUTS = [
     for b in "rc"
     for d in "rc"
 ]
-# The function that makes the work, its cases, and the multiple that their sizes keep
+
+
+class Kind(NamedTuple):
+    work: Callable
+    cases: list[Case]
+    peer: str
+    grain: int = 64  # fresh sizes keep their remainders modulo this; with 0, m and n stay equal
+
+
+def variants(work, names, *fields):
+    return {name: Kind(functools.partial(work, name=name), *fields) for name in names}
+
+
 KINDS = {
-    "bf16": (plain, LISTED + LAYOUTS, 64),
-    **{name: (functools.partial(plain, name=name), CUBES, 64) for name in ("f16", "tf32", "f32", "f64")},
-    "batch": (batch, BATCHES, 64),
-    "broadcast": (broadcast, sized((512, 512, 128), count=128), 64),
-    "groups": (groups, GROUPS, 64),
-    "gather": (functools.partial(groups, routed=True), GROUPS[1:], 64),
-    "triangle": (triangle, CUBES[:2], 0),
-    "c": (addend, FUSED, 64),
-    **{name: (functools.partial(activated, name=name), FUSED, 64) for name in ACTIVATIONS},
-    "gated": (gated, FUSED, 64),
-    "function": (function, FUSED, 64),
-    "fp8": (fp8, LARGE, 128),
-    "fp8-rows": (functools.partial(fp8, blocks=((1, None), (1, None))), LARGE, 128),
-    "fp8-blocks": (functools.partial(fp8, blocks=((1, 128), (128, 128))), LARGE, 512),
-    "int8": (int8, LARGE, 128),
-    **{name: (functools.partial(weights, name=name), LAYERS, 128) for name in ("u4", "mxfp4", "i8")},
+    "bf16": Kind(plain, LISTED + LAYOUTS, "cuBLAS"),
+    **variants(plain, ("f16", "tf32", "f32", "f64"), CUBES, "cuBLAS"),
+    "batch": Kind(batch, BATCHES, "torch.bmm"),
+    "broadcast": Kind(broadcast, sized((512, 512, 128), count=128), "torch.matmul"),
+    "groups": Kind(groups, GROUPS, "torch._grouped_mm"),
+    "gather": Kind(functools.partial(groups, routed=True), GROUPS[1:], "indexing, then torch._grouped_mm"),
+    "triangle": Kind(triangle, CUBES[:2], "cuBLAS on both halves", 0),
+    "c": Kind(addend, FUSED, "torch.addmm"),
+    **variants(activated, ACTIVATIONS, FUSED, "our plain kernel"),
+    "gated": Kind(gated, FUSED, "our plain kernel"),
+    "function": Kind(function, FUSED, "torch.mm, then addcmul"),
+    "fp8": Kind(fp8, LARGE, "torch._scaled_mm", 128),
+    "fp8-rows": Kind(functools.partial(fp8, blocks=((1, None), (1, None))), LARGE, "torch._scaled_mm", 128),
+    "fp8-blocks": Kind(functools.partial(fp8, blocks=((1, 128), (128, 128))), LARGE, "torch._scaled_mm", 512),
+    "int8": Kind(int8, LARGE, "torch._int_mm", 128),
+    **variants(weights, ("u4", "mxfp4", "i8"), LAYERS, "cuBLAS on bf16", 128),
 }
+# By class: the geometric mean of the speed over the peer's that is aimed at
+AIMS = {"aligned": 1, "ragged": 3.8, "skinny": 1.1, "real": 1.1, "odd batch": 2, "aligned batch": 1, "groups": 1.15}
+AIMS |= {"fp8": 1, "fp8-rows": 1, "fp8-blocks": 1, "int8": 1.4, "u4": 3, "mxfp4": 3}
+AIMS |= dict.fromkeys([*ACTIVATIONS, "gated"], 1 / 1.05)
 
 
 def listed(*names):
     """The cases of these kinds or classes; all of them by default."""
-    cases = [case._replace(kind=kind) for kind, (_, cases, _) in KINDS.items() for case in cases]
+    cases = [case._replace(kind=kind) for kind, each in KINDS.items() for case in each.cases]
     return [case for case in cases if not names or case.kind in names or case.label in names]
 
 
@@ -269,7 +285,7 @@ def fresh(cases, seed):
     """Each size is scaled by 0.6 to 1.6 and keeps its remainder modulo the kind's multiple. A triangle stays square."""
     chance = random.Random(seed)
     for case in cases:
-        grain = KINDS[case.kind][2]
+        grain = KINDS[case.kind].grain
         step, factors = grain or 64, [chance.uniform(0.6, 1.6) for _ in "mnk"]
         factors[1] = factors[1] if grain else factors[0]
         sizes = zip(case.shape, factors, strict=True)
