@@ -1,11 +1,13 @@
 """The command `gemmforge doctor`. Its stages are in `gemmforge_conformance.doctor`."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gemmforge import storage
 from gemmforge.command import Json
 from gemmforge.errors import RequestError
 
@@ -35,15 +37,13 @@ def doctor(
     if replay:
         report = stages.replay(replay, max(timeout, isolation.PATIENCE), show)
     else:
-        report = stages.climb(device, output, only, timeout, show) | {"report": str(output.expanduser().absolute())}
+        report = stages.climb(device, output, only, timeout, show) | {"report": str(storage.path(output).absolute())}
     if as_json:
         probes = [{key: value for key, value in each.items() if key != "kernel"} for each in report["probes"]]
         print(json.dumps(report | {"probes": probes}, indent=2))
     show(f"\n{report['finding']}")
     if not replay:
-        show(
-            f"The report is {output}"
-            + (f"; `gemmforge doctor --replay {output}` emulates it." * (not report["passed"]))
-        )
+        again = f"; `gemmforge doctor --replay {shlex.quote(str(output))}` emulates it."
+        show(f"The report is {output}" + again * (not report["passed"]))
     if not report["passed"]:
         raise typer.Exit(1)

@@ -134,7 +134,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(f"{path}: {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RuntimeError) as error:
+    except Exception as error:  # of json, of cattrs, or of any constructor
         raise RequestError(f"{path} is not {kind}: {type(error).__name__}: {error}") from None
 
 

@@ -1,13 +1,16 @@
 """Reads the files in which people keep their GEMM problems. Content decides the format, and lines are streamed."""
 
 import contextlib
+import functools
 import io
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from gemmforge import storage
 from gemmforge.errors import RequestError
 from gemmforge.workloads import blas, onednn, table
 from gemmforge.workloads.record import Call, Defaults, Place, Remark, Workload
@@ -21,18 +24,16 @@ _LOGS = (
     ("-bench", "hipblaslt-bench or rocblas-bench lines", blas.command),
     ("function", "hipBLASLt or rocBLAS profile", blas.profile),
 )
-_INVISIBLE = re.compile(
-    "\ufeff|\x1b\\[[0-9;]*[A-Za-z]"
-)  # the mark of a file that was appended, and a terminal's colours
+# The mark of a file that was appended, and a terminal's colours.
+_INVISIBLE = re.compile("\ufeff|\x1b\\[[0-9;]*[A-Za-z]")
+MAX_LINE = 1 << 24  # characters; a file may have any number of lines
+MAX_DEPTH = 32  # of files that include each other
 _FORMATS = ", ".join(name for _, name, _ in _LOGS) + ", benchdnn file, or CSV whose header has m, n and k"
 
 
 def read(path: Path, workload: Workload) -> Workload:
     """Adds a file's problems; `-` is standard input."""
-    try:
-        _read(path, workload, onednn.Benchdnn(workload), ())
-    except OSError as error:
-        raise RequestError(f"cannot read {path}: {error.strerror}") from None
+    _read(storage.path(path), workload, onednn.Benchdnn(workload), ())
     if not workload.formats:
         raise RequestError(f"{path} holds no problem in a known form. These are read, as plain text: {_FORMATS}")
     workload.close()
@@ -41,19 +42,26 @@ def read(path: Path, workload: Workload) -> Workload:
 
 @contextlib.contextmanager
 def numbered_lines(path: Path) -> Iterator[Iterator[tuple[int, str]]]:
-    with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
-        yield enumerate(io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace"), 1)
+    def numbered(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+        for number, line in enumerate(iter(functools.partial(text.readline, MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise RequestError(f"{path}, line {number}: it is longer than the limit of {MAX_LINE:,} characters")
+            yield number, line
+
+    piped = str(path) == "-"
+    with storage.doing(f"read {path}"), open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped) as file:
+        yield numbered(io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace"))
 
 
-def _read(path: Path, workload: Workload, benchdnn: onednn.Benchdnn, including: tuple[Path, ...]) -> None:
+def _read(path: Path, workload: Workload, benchdnn: onednn.Benchdnn, including: tuple[str, ...]) -> None:
     def include(name: str) -> None:
-        other = path.parent / name
-        if other.resolve() in (chain := (*including, path.resolve())):
+        if not os.path.isfile(other := path.parent / name):
+            raise RequestError(f"cannot read {name[:200]!r}: there is no such file beside this one")
+        if os.path.realpath(other) in (chain := (*including, os.path.realpath(path))):
             raise RequestError(f"{name!r} includes itself")
-        try:
-            _read(other, workload, benchdnn, chain)
-        except OSError as error:
-            raise RequestError(f"cannot read {name!r}: {error.strerror}") from None
+        if len(chain) > MAX_DEPTH:
+            raise RequestError(f"files include each other more than {MAX_DEPTH} deep")
+        _read(other, workload, benchdnn, chain)
 
     with numbered_lines(path) as lines:
         for number, line in lines:

@@ -39,7 +39,7 @@ _GEMM = re.compile(r"matmul|(?:rocblas_)?([hsdcz])?gemm(?:_batched|_strided_batc
 
 _TORCH_TYPE = r"Float[48]_[a-z0-9]+(?:_x2)?|[^_]+"
 _OPERATOR = re.compile(rf"(\w+)TunableOp_({_TORCH_TYPE})(?:_({_TORCH_TYPE})_({_TORCH_TYPE}))?_[NTC]{{2}}")
-_PARAMETERS = re.compile(r"([ntc])([ntc])_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_[a-z].*?)??(?:_bias_(\w+))?", re.IGNORECASE)
+_PARAMETERS = re.compile(r"(?i)([ntc])([ntc])_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_[a-z].*?)??(?:_bias_(\w{1,40}))?")
 _TORCH = {"c10::complex<float>": "c64", "c10::complex<double>": "c128"}
 
 

@@ -134,7 +134,7 @@ class Benchdnn:
         if not word.startswith("--"):
             if problem := _PROBLEM.fullmatch(word) or STARTS.match(word):
                 self.workload.formats[BENCHDNN] = None
-            repeats = re.search(r'n.*\*(\d{1,18})"?$', word) if problem else None
+            repeats = re.search(r'\*(\d{1,18})"?$', word) if problem else None  # in its name
             for call in self._calls(word):
                 self.workload.add(call, int(repeats[1]) if repeats else 1, place)
         elif name == "batch" and value and not value.isdigit():

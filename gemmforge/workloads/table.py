@@ -26,6 +26,7 @@ _SYNONYMS = {"batchcount": "batch", "batchsize": "batch", "callcount": "count", 
 _SYNONYMS |= {"atype": "a", "btype": "b", "transposea": "transa", "transposeb": "transb"}
 _SYNONYMS |= {"adtype": "a", "bdtype": "b", "ddtype": "d", "datatype": "dtype"}
 _RESULT = ("d_type", "out_dtype")  # without the underscore, these would be other columns
+_TOTAL = re.compile("(grand |sub)?totals?:?", re.IGNORECASE)  # a spreadsheet's row of sums, which is no problem
 _NO, _YES = ("", "0", "false", "no", "none"), ("1", "true", "yes")
 
 
@@ -152,7 +153,7 @@ def rows(
             reject(numbers[0], f"a quote is not closed, and takes in the rows up to line {numbers[-1]}")
         elif not any(map(str.isdigit, cells)) and (names := _names(cells)):
             head = head._replace(names=names)
-        elif any(cells) and not cells[0].startswith("# "):
+        elif any(cells) and not cells[0].startswith("# ") and not _TOTAL.fullmatch(next(filter(None, cells))):
             yield numbers[0], head, cells
 
 

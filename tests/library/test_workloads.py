@@ -55,6 +55,7 @@ def test_other_separators(sample, separator, read):
         ("K;N;M\n4.096;1 024;8,0", ["8,1024,4096,1,bf16,bf16,bf16,rcr,1"]),
         ('#,m,n,k,note\n1,2,3,1E+03,"two\n# lines"\nm,k,n\n2,1000,3', ["2,3,1000,1,bf16,bf16,bf16,rcr,2"]),
         ("m,n,k,B,transA,transB,dtype\n1,2,3,4,t,n,TF32", ["1,2,3,4,tf32,tf32,f32,rcc,1"]),
+        ("layer,m,n,k\nup,1,2,3\nTotal,1,2,3", ["1,2,3,1,bf16,bf16,bf16,rcr,1"]),
         ("m,n,k,a,b\n1,2,3,uint8,int8", ["1,2,3,1,u8,i8,i32,rcr,1"]),
         ("m,n,k,note\n,,,Decoder\n1,2,3", ["1,2,3,1,bf16,bf16,bf16,rcr,1"]),
         ("\x1b[32m1x2:2x3\x1b[0m", ["1,3,2,1,f32,f32,f32,rrr,1"]),
@@ -128,6 +129,7 @@ def test_options_fill_in_what_is_unsaid(read):
         ("\n1x2:2x3", "2x1x2:3x2x4", "do not broadcast"),
         ("\n1x2:2x3", "oops", "not a problem"),
         ("\n1x2:2x3", "--batch=absent", "cannot read 'absent'"),
+        ("\n1x2:2x3", "--batch=a\0b", "no such file"),
         ("\n1x2:2x3", "--batch=file", "includes itself"),
     ],
 )
@@ -208,6 +210,11 @@ def test_strides_that_are_not_dense_are_kept(read):
 def test_an_included_file_shares_the_options(read, tmp_path):
     (tmp_path / "shapes").write_text("1x2:2x3\n")
     assert rows(read("--dt=f16 --batch=shapes")) == ["1,3,2,1,f16,f16,f16,rrr,1"]
+
+
+def test_an_endless_line_is_refused():
+    with pytest.raises(RequestError, match="line 1: it is longer than the limit"):
+        workloads.read(Path("/dev/zero"), Workload())
 
 
 def test_memory_does_not_grow_with_the_lines(tmp_path):

@@ -51,7 +51,9 @@ def operand(token: str) -> Operand | None:
     if match := _REGISTER.fullmatch(token):
         kind, base = _FILES[match[1]]
         first = int(match[2] or match[3])
-        return register(kind, base + first, int(match[4] or first) - first + 1)._replace(half=match[5] or "")
+        if not first <= (last := int(match[4] or first)) < VECTOR_BITS.bit_count():
+            raise ValueError(f"no chip has the registers {token}")
+        return register(kind, base + first, last - first + 1)._replace(half=match[5] or "")
     if token in _NAMED:
         return register("s", *_NAMED[token])
     if token in ("off", "null"):

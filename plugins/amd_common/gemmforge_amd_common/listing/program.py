@@ -137,7 +137,7 @@ def read(assembly: str, arch: str) -> Program:
             elif line and line[0] != ".":
                 program.code.append(decode(line, program.chip))
                 program.lines.append(number)
-        except (CheckFailed, ValueError, IndexError) as error:
+        except (CheckFailed, ValueError, IndexError, OverflowError) as error:
             raise at_line(number, line, error) from None
     _find_blocks(program)
     if "s_set_vgpr_msb" in text:

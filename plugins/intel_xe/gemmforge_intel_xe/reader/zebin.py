@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import yaml
 from elftools.common.exceptions import ELFError
+from elftools.construct import ConstructError
 from elftools.elf.elffile import ELFFile
 
 from gemmforge.emulation import at_line
@@ -111,10 +112,12 @@ def read(binary: bytes, assembly: str = "") -> dict[str, Kernel]:
         kernels = {}
         for info in yaml.load(sections[".ze_info"].data(), _LOADER)["kernels"]:
             text = sections[f".text.{info['name']}"]
+            if text["sh_offset"] + text["sh_size"] > len(binary) or not isinstance(info["execution_env"], dict):
+                raise CheckFailed(f"the zebin's kernel {info['name']} is cut short")
             kernels[info["name"]] = Kernel(info["name"], chip, text.data(), text["sh_offset"], info, assembly)
     except KeyError as error:
         raise CheckFailed(f"the zebin lacks {error}") from None
-    except (ELFError, yaml.YAMLError) as error:
+    except (ELFError, ConstructError, yaml.YAMLError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise CheckFailed(f"not a zebin: {error}") from None
     kernels.pop("Intel_Symbol_Table_Void_Program", None)  # the compiler's holder of global symbols, which never runs
     return kernels

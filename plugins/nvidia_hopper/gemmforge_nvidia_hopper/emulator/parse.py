@@ -9,7 +9,7 @@ from attrs import field, frozen
 from gemmforge.errors import CheckFailed
 
 _ENTRY = re.compile(r"\.entry\s+(\w+)\s*(?:\(([^)]*)\))?([^{]*)\{")
-_PARAMETER = re.compile(r"\.param\b.*?\.[bsuf](\d+)\b.*?(\w+)\s*(?:\[(\d+)\])?\s*$", re.DOTALL)
+_PARAMETER = re.compile(r"\.param\b.*?\.[bsuf](\d{1,3})\b.*?(\w+)\s*(?:\[(\d{1,9})\])?\s*$", re.DOTALL)
 _DIRECTIVE = re.compile(r"\.(\w+)([\s\d,]*)")
 _SHARED = re.compile(r"\.extern\s+\.shared\b[^;]*?(\w+)\[\]")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*)")
@@ -72,7 +72,7 @@ def parse(text: str, name: str) -> Entry:
         if not (found := _PARAMETER.search(declaration)):
             raise CheckFailed(f"{name}: unknown parameter `{declaration.strip()}`")
         parameters[found[2]] = int(found[1]) // 8 * int(found[3] or 1)
-    directives = {key: tuple(map(int, re.findall(r"\d+", value))) for key, value in _DIRECTIVE.findall(match[3])}
+    directives = {key: tuple(map(int, re.findall(r"\d{1,18}", value))) for key, value in _DIRECTIVE.findall(match[3])}
     body = _body(text[match.end() :], text.count("\n", 0, match.end()) + 1)
     return Entry(name, parameters, directives, tuple(_SHARED.findall(text)), body)
 
@@ -98,7 +98,10 @@ def _instruction(line: int, text: str, scopes: list[dict[str, int]]) -> Instruct
     if not match or not text.endswith(";") or ";" in text[:-1]:
         raise CheckFailed(f"line {line}: `{text}` is not one statement")
     negated, guard, opcode, rest = match.groups()
-    operands = tuple(map(_operand, _OPERAND.findall(rest)))
+    try:
+        operands = tuple(map(_operand, _OPERAND.findall(rest)))
+    except ValueError:
+        raise CheckFailed(f"line {line}: `{text}` has a malformed number") from None
     if opcode in ("bra", "bra.uni"):
         operands = tuple(scope[rest] for scope in scopes if rest in scope)[:1]
         if not operands:
