@@ -17,7 +17,8 @@ import numpy as np
 from gemmforge.core.kernel import Kernel
 from gemmforge.errors import Error, RequestError
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 MAX_RANK = 32  # an array's dimensions
 
 
