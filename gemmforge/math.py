@@ -19,11 +19,9 @@ import numpy as np
 
 from gemmforge.core import formula
 from gemmforge.core.formula import Formula
-from gemmforge.core.spelling import polynomial
+from gemmforge.core.spelling import TAIL_END
 
 _LOG2_E = math.log2(math.e)
-# log₂ Φ(−t) from 0 to 15: a minimax fit of t Φ(−t), which is then within 1.3e-7
-_LOG2_TAIL = (2.6573506e-05, -0.000711012907, 0.0078856768, -0.0531052176, -0.459001827, -1.15112768, -1.0)
 
 
 def _recording(*values: Any) -> bool:
@@ -106,8 +104,8 @@ def gelu(x: Any) -> Any:
         return torch.nn.functional.gelu(x)
     if not _recording(x):
         return x * _erfc(x * -math.sqrt(0.5)) / 2
-    size = minimum(abs(x), 15.0)
-    return maximum(x, 0) - size * exp2(polynomial(size, *_LOG2_TAIL))
+    size = minimum(abs(x), TAIL_END)
+    return -size * formula.apply("tail", size) + maximum(x, 0)
 
 
 def gelu_tanh(x: Any) -> Any:

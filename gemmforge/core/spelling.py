@@ -9,6 +9,7 @@ from gemmforge.core.formula import Formula, apply, choose
 from gemmforge.errors import Refusal
 
 LOG2_E = math.log2(math.e)
+TAIL_END = 15.0  # from which on the normal distribution's tail is less than any f32
 ARITHMETIC = ("add", "mul", "fma")  # every target has these, in the types that it sums in
 
 
@@ -32,7 +33,7 @@ def _extreme(x: Formula, y: Formula, greater: bool) -> Formula:
     return chosen if y.dtype.integer or (y.op == "constant" and y.value == y.value) else choose("eq", y, y, chosen, y)
 
 
-def polynomial(x: Formula, *coefficients: float) -> Formula:
+def _polynomial(x: Formula, *coefficients: float) -> Formula:
     """The highest power first."""
     return functools.reduce(
         lambda value, each: value * x + each, coefficients[2:], x * coefficients[0] + coefficients[1]
@@ -41,20 +42,19 @@ def polynomial(x: Formula, *coefficients: float) -> Formula:
 
 def _tanh(x: Formula) -> Formula:
     """Taylor's series near zero, where the other form cancels."""
-    near = polynomial(x * x, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0) * x
+    near = _polynomial(x * x, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0) * x
     return choose("lt", x * x, 0.08, near, 1 / (apply("exp2", x * (2 * LOG2_E)) + 1.0) * -2.0 + 1.0)
 
 
-def _erfc(x: Formula) -> Formula:
-    """For x ≥ 0, within 1.5e-7: Abramowitz and Stegun, 7.1.26."""
-    t = 1 / (x * 0.3275911 + 1.0)
-    series = polynomial(t, 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-    return series * t * apply("exp2", x * x * -LOG2_E)
+def _tail(x: Formula) -> Formula:
+    """The normal distribution's Φ(−x) from 0 to TAIL_END: a minimax fit, with which x Φ(−x) is within 1.3e-7."""
+    coefficients = (2.6573506e-05, -0.000711012907, 0.0078856768, -0.0531052176, -0.459001827, -1.15112768, -1.0)
+    return apply("exp2", _polynomial(x, *coefficients))
 
 
 def _erf(x: Formula) -> Formula:
-    near = polynomial(x * x, *(2 / math.sqrt(math.pi) / each for each in (216, -42, 10, -3, 1))) * x
-    far = 1.0 - _erfc(abs(x))
+    near = _polynomial(x * x, *(2 / math.sqrt(math.pi) / each for each in (216, -42, 10, -3, 1))) * x
+    far = _tail(apply("min", abs(x) * math.sqrt(2), TAIL_END)) * -2.0 + 1.0
     return choose("lt", x * x, 0.16, near, (far.bits | x.bits & 1 << 31).bits)
 
 
@@ -74,6 +74,7 @@ _DEFINITIONS: dict[str, Callable[..., Formula]] = {
     "rint.f32": _rint,
     "rsqrt.f32": lambda x: 1 / apply("sqrt", x),
     "tanh.f32": _tanh,
+    "tail.f32": _tail,
     "erf.f32": _erf,
 }
 

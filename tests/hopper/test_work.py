@@ -75,10 +75,10 @@ def test_lanes_cut_their_vectors_at_the_end_of_k():
     run(a, b, product(a, b), "tile=64x24x64,swap=no,edges=lanes/lanes/auto")
 
 
-@pytest.mark.parametrize("strategy", ["", "edges=realign/realign/shift,tile=64x32x64"])
+@pytest.mark.parametrize("strategy", ["edges=tma", "edges=lanes/lanes/shift", "edges=realign/realign/shift"])
 def test_arrays_of_pointers(strategy):
     a, b = [draw(40, 72) for _ in range(3)], [draw(72, 24) for _ in range(3)]
-    found = gemmforge.matmul(a, b, device="emulator:sm90", strategy=strategy or None)
+    found = gemmforge.matmul(a, b, device="emulator:sm90", strategy=f"{strategy},tile=64x32x64,swap=no")
     np.testing.assert_array_equal(np.array(found, float), product(np.array(a), np.array(b)))
 
 

@@ -51,7 +51,8 @@ class Threads(NamedTuple):
         if launch >= min(wanted, SM90.registers) or "lanes" in strategy.edges:
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)
-        consumer = min((launch * (waves + 1) - PRODUCER_REGISTERS) // waves // 8 * 8, 240)
+        lean = strategy.turns > 1 and strategy.edges[:2] == ("tma", "tma")
+        consumer = min((launch * (waves + 1) - PRODUCER_REGISTERS + 8 * lean) // waves // 8 * 8, 240)
         if scaled:  # the producer holds the addresses of the scales
             consumer = min(consumer, wanted + -wanted % 8)
         return cls((waves + 1) * WARPGROUP, launch, consumer, min(launch * (waves + 1) - consumer * waves, launch))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr
-from gemmforge.core.formula import Formula, widen
+from gemmforge.core.formula import Formula, constant, widen
 from gemmforge.core.spelling import spell
 from gemmforge.core.types import BF16, E4M3, E5M2, F16, F32, F64, I32, DType
 from gemmforge.errors import Refusal
@@ -76,6 +76,8 @@ def _paired(node: Formula) -> Formula:
 def instruction(writer: Writer, node: Formula, args: Sequence[Register], leaves: Leaves) -> Register:
     bits = node.dtype.bits
     kind = KINDS[bits]
+    if node.name == "mul.f32" and node.args[1] is constant(-1, F32):  # which ptxas folds into the next instruction
+        return writer.make("neg.f32", args[0])
     if opcode := _OPCODES.get(node.name):
         return writer.make(opcode, *args, kind=kind)
     match node.op:
