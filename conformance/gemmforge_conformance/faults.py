@@ -17,6 +17,8 @@ _SCALES = ((1.0, 1.0), (-1.5, 0.25), (2.0, -3.0), (0.75, 1.0))  # alpha and beta
 _WHOLE_SCALES = ((1.0, 1.0), (2.0, -3.0), (-7.0, 5.0))
 _COMPLEX_SCALES = ((1.0, 1.0), (2 - 1j, -3j), (-0.5j, 1 + 2j))
 _GRID_LIMIT = 1 << 16
+_FILLED = 1 / 8  # of the kernels fill a chip whatever that costs,
+_CHEAP_RESULT = 1 << 19  # and the others with about so many elements
 
 
 @attrs.frozen
@@ -28,6 +30,7 @@ class Setting:
     device: Device
     full: bool
     random: random.Random
+    walking: bool = False  # the kernel is there to test the loop over tiles
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -190,10 +193,16 @@ def few_units(at: Setting) -> Iterator[Case]:
 
 @_kind(SPECIAL)
 def filling(at: Setting) -> Iterator[Case]:
-    """On a chip: every compute unit gets several tiles, and the bits stay the same."""
-    across = math.isqrt(2 * at.device.units * max(at.entry.strategy.resident, 1) // math.prod(at.case().batch)) + 1
+    """On a chip: every compute unit gets several tiles, and the bits stay the same.
+
+    The reference for so large a result takes longer than all other cases together, so most kernels get fewer tiles.
+    """
+    strategy, tiles = at.entry.strategy, 2 * at.device.units * max(at.entry.strategy.resident, 1)
+    if not (at.walking or at.random.random() < _FILLED):
+        tiles = min(tiles, _CHEAP_RESULT // (at.tile[0] * at.tile[1]))
+    across = math.isqrt(tiles // math.prod(at.case().batch)) + 1
     yield at.case(across * at.tile[0] + 5, across * at.tile[1] + 3, at.ring + at.tile[2] + 7, runs=3)
-    if at.full:
+    if at.full and (at.walking or strategy.split != 1 or strategy.stream or strategy.teams > 1):
         yield at.case(across * at.tile[0] - 1, across * at.tile[1] - 1, 1029, values=Values.RANDOM, runs=5)
 
 

@@ -4,10 +4,9 @@ import fnmatch
 import glob
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from gemmforge import registry
+from gemmforge import registry, storage
 from gemmforge.errors import RequestError
 
 
@@ -26,9 +25,7 @@ class Gap(NamedTuple):
 def read(file: str) -> list[Gap]:
     """Each line has a text as for --case, and then the reason. A # starts a comment."""
     try:
-        lines = Path(file).expanduser().read_text("utf-8-sig").splitlines() if file else []
-    except OSError as error:
-        raise RequestError(f"cannot read the gaps file {file}: {error.strerror}") from None
+        lines = storage.read(storage.path(file)).decode("utf-8-sig").splitlines() if file else []
     except UnicodeError:
         raise RequestError(f"the gaps file {file} is not UTF-8 text: save it as that") from None
     gaps = []

@@ -41,7 +41,7 @@ class Selection(NamedTuple):
         return [each for each in found if everything or not (each.emulated and registry.target(each.arch).sibling)]
 
     def share(self) -> slice:
-        numbers = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", self.shard)
+        numbers = re.fullmatch(r"\s*([0-9]{1,18})\s*/\s*([0-9]{1,18})\s*", self.shard)
         if not numbers or not 1 <= int(numbers[1]) <= int(numbers[2]):
             raise RequestError(f"shard {self.shard!r} is not I/N with I from 1 to N, such as 2/4")
         return slice(int(numbers[1]) - 1, None, int(numbers[2]))

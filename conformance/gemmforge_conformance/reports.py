@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from gemmforge import registry
+from gemmforge import registry, storage
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
 
@@ -25,12 +25,8 @@ def describe(device: Device) -> dict[str, Any]:
 
 
 def writable(file: str | os.PathLike[str]) -> Path:
-    path = Path(file).expanduser()
+    path = storage.path(file)
     if path.is_dir():
         raise RequestError(f"{file} is a folder; name a file for the report")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(b"")  # an older report must not pass for that of a run that is killed
-    except OSError as error:
-        raise RequestError(f"cannot write {file}: {error.strerror}") from None
+    storage.write({path: b""})  # an older report must not pass for that of a run that is killed
     return path

@@ -1,5 +1,6 @@
 """Runs the suite as jobs, one for each kernel on each device, and sums it up."""
 
+import itertools
 import os
 import pickle
 import re
@@ -10,12 +11,13 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from gemmforge.device import Device
+from gemmforge import storage
 from gemmforge.errors import Error, RequestError, Unavailable
 from gemmforge.jobs import Runner, cores
 from gemmforge_conformance import gaps, suite, supervisor
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.reports import describe, writable
+from gemmforge_conformance.subjects import Subject
 from gemmforge_conformance.supervisor import Job, Result
 
 _MOST_ON_A_CHIP = 16  # workers; each holds a context there
@@ -40,21 +42,23 @@ def _write_junit(path: Path, results: Sequence[Result], seconds: float, properti
         case, text = ElementTree.SubElement(parent, "testcase", named), _NOT_XML.sub("\ufffd", _text(result))
         if tag := {"failed": "failure", "skipped": "skipped", "gap": "skipped"}.get(result.outcome):
             ElementTree.SubElement(case, tag, message=text.partition("\n")[0], type=result.outcome).text = text
-    ElementTree.ElementTree(root).write(path, "utf-8", xml_declaration=True)
+    storage.write({path: ElementTree.tostring(root, "utf-8", xml_declaration=True)})
 
 
-def _results(
-    selection: Selection, devices: dict[str, Device], declared: Sequence[gaps.Gap], runner: Runner, quiet: bool
-) -> list[Result]:
-    groups: dict[str, list[suite.Check]] = {}
+def _brevity(subject: Subject) -> int:
+    return 0 if subject.whole or not subject.rows or "grid-limits" in subject.only else 2 if subject.only else 1
+
+
+def _results(selection: Selection, declared: Sequence[gaps.Gap], runner: Runner, quiet: bool) -> list[Result]:
     known, jobs, started = {}, {}, time.time()
-    for check in suite.select(selection):
-        groups.setdefault(check.group, []).append(check)
-        known[check.name] = gaps.find(check.name, check.trial.device.arch, declared)
-    for group, checks in groups.items():
-        names, subject = tuple(check.name for check in checks), pickle.dumps(checks[0].trial.subject)
-        excused, identity = tuple(name for name in names if known[name]), devices[group.partition("/")[0]].identity
-        jobs[repr((selection, group, identity))] = Job(selection, subject, names, excused, identity, started)
+    groups = [list(each) for _, each in itertools.groupby(suite.select(selection), lambda check: id(check.trial))]
+    # The longest first, so that no worker is left alone with one at the end.
+    for checks in sorted(groups, key=lambda each: _brevity(each[0].trial.subject)):
+        device, names = checks[0].trial.device, tuple(check.name for check in checks)
+        known |= {name: gaps.find(name, device.arch, declared) for name in names}
+        subject, excused = pickle.dumps(checks[0].trial.subject), tuple(name for name in names if known[name])
+        job = Job(selection, subject, names, excused, device.identity, started)
+        jobs[repr((selection, names[0], device.identity))] = job
 
     def sound(rows: list[Any]) -> bool:
         return all(Result(*row).outcome != "failed" for row in rows)
@@ -96,7 +100,7 @@ def run(
         if not all(device.emulated for device in devices.values()):
             workers = workers or min(cores(), _MOST_ON_A_CHIP)
         runner = Runner(scheduler, workers)
-        results = _results(selection._replace(devices=tuple(devices), gaps=""), devices, declared, runner, quiet)
+        results = _results(selection._replace(devices=tuple(devices), gaps=""), declared, runner, quiet)
     except Error as error:
         if path:  # for a CI that reads only the report
             _write_junit(path, [Result("start", "failed", str(error))], time.time() - started, {})

@@ -15,11 +15,12 @@ from gemmforge.core import planner
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.problem import Shape
 from gemmforge.core.scaling import MX_SCALING, Scaling
-from gemmforge.core.strategy import AUTO, Lowering, Mode, Wishes
+from gemmforge.core.strategy import AUTO, Lowering, Mode, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, Refusal
 from gemmforge.runtime import dispatch
+from gemmforge.verify import ranges
 from gemmforge_conformance import blends, standalone
 from gemmforge_conformance.blends import Blend
 from gemmforge_conformance.crossing import GENERAL, Crossing, Row, factors
@@ -34,6 +35,8 @@ _IN_TURN = ("edges", "k-tail", "nan-leak", "rounding", "alignment", "replays", "
 _ROWS = 16  # that are tried for a choice which a target need not serve
 _EARLY = 3  # rows that an edge strategy is offered before scaled ones, which may be all that it serves
 _BUILDS = 3  # candidates that are built for one wish and row, and refused, before the next is tried
+_ALL_BUILDS = 12  # and for all of them
+_ASKED = 2  # rows of each type whose candidates give the values to force
 
 
 class Declined(Exception):
@@ -59,6 +62,7 @@ class Subject:
     whole: bool = False  # all entries, as from `generate`, rather than one, as `matmul` builds them
     only: tuple[str, ...] = ()  # kinds of case, if not the usual ones
     also: tuple[str, ...] = ()  # kinds of case beyond those
+    repeatable: bool = True  # by an emulator, bit for bit; no document gives the bits of a chip's `exp2`
 
     @property
     def refused(self) -> int:
@@ -114,6 +118,8 @@ def build(subject: Subject, backend: Backend, units: int) -> Kernel:
             except Refusal as refusal:
                 reasons.append(str(refusal))
         unranked += ranking.refusals.values()
+        if len(reasons) >= _ALL_BUILDS:
+            break
     raise Refusal("".join(reason for reason, _ in Counter(reasons or unranked).most_common(1)))
 
 
@@ -122,9 +128,20 @@ def _spread(field: str, value: Any, other: Any, masks: str) -> list[Wishes]:
     return [{field: tuple(value if mark == "x" else other for mark in mask)} for mask in masks.split()]
 
 
+@functools.lru_cache(maxsize=1)
+def _offers(backend: Backend, rows: tuple[Row, ...]) -> list[tuple[Row, Strategy]]:
+    """For a few rows of each type, as no worker starts before they are listed."""
+    seen: Counter[Any] = Counter()
+    asked = []
+    for row in rows:
+        seen[row.inputs] += 1
+        asked += [row] * (seen[row.inputs] <= _ASKED or row.alignment == GENERAL)
+    return [(row, offer) for row in asked for offer in backend.strategies(row.problem, row.facts, {})]
+
+
 def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apart: bool) -> Iterator[Subject]:
     """Each choice that a strategy can make, forced in turn; with `apart`, for each dimension and matrix too."""
-    offers = [(row, offer) for row in rows for offer in backend.strategies(row.problem, row.facts, {})]
+    offers = _offers(backend, tuple(rows))
     for mode in Mode:
         wishes = _spread("remainders", mode, None, "xxx xx. ..x")
         yield Subject(f"remainders={mode}", rows, wishes, also=("every-k",) * (mode == Mode.GENERAL))
@@ -141,12 +158,14 @@ def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apar
                 f"edge={edge.name}-for-{name}", rows, _spread("edges", edge.name, AUTO, mask), combination=True
             )
     for field in fields:
-        values = {getattr(offer, field): offer for _, offer in offers}
-        commonest = Counter(getattr(offer, field) for _, offer in offers).most_common(1)
-        for value, offer in values.items():
-            if len(values) > 1 and (apart or value != commonest[0][0]):
-                name = next(item for item in str(offer).split(",") if item.startswith(f"{field}="))
-                offering = list(dict.fromkeys(row for row, each in offers if getattr(each, field) == value))
+        values: dict[Any, list[tuple[Row, Strategy]]] = {}
+        for row, offer in offers:
+            values.setdefault(getattr(offer, field), []).append((row, offer))
+        commonest = max(values.values(), key=len, default=None)
+        for value, own in values.items():
+            if len(values) > 1 and (apart or own is not commonest):
+                name = next(item for item in str(own[0][1]).split(",") if item.startswith(f"{field}="))
+                offering = list(dict.fromkeys(row for row, _ in own))
                 also = ("few-units",) * (field in _WALKING)
                 yield Subject(name.replace("/", "+"), offering, [{field: value}], required=True, also=also)
 
@@ -157,14 +176,14 @@ def probe(backend: Backend, atom: Atom, rows: Sequence[Row], scaled: bool = Fals
     i, j, k = atom.shape
     tiles = [(i * times, j * times, k * deep) for times in (1, 2) for deep in (4, 8)]
     wishes: list[Wishes] = [{"atom": atom.name, **more} for more in (_LEAST_CODE, {})]
-    wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False} for tile in tiles]
+    wishes += [{"atom": atom.name, "tile": tile, "waves": (1, 1), "swap": False, "cluster": (1, 1)} for tile in tiles]
     wishes = [{**each, "scales": ("operand", "operand", "plain")} for each in wishes] if scaled else wishes
     blocks = Scaling((128, atom.scale_block)), Scaling((1, atom.scale_block))  # the first factor shares f32 scales
     scaling = (None, None) if not scaled else blocks if atom.float_scales else (MX_SCALING, MX_SCALING)
     tried = [row._replace(inputs=atom.types, result=0, scaling=scaling) for row in (usual, *rows[:8])]
     narrow = any(each.bits <= 8 and not each.integer for each in atom.types)
     kinds = ("lanes", "extremes", *["codes"] * narrow, "checkers")
-    return Subject(f"atom={atom.name}" + "-scaled" * scaled, tried, wishes, True, only=kinds)
+    return Subject(f"atom={atom.name}" + "-scaled" * scaled, tried, wishes, only=kinds)
 
 
 def _peers(target: Target) -> list[Target]:
@@ -200,7 +219,8 @@ def _blended(blend: Blend, long: bool, turn: int = 0) -> Subject:
     kinds = tuple(kind for kind, wanted in own.items() if wanted)
     only = () if long else ("checkers", _IN_TURN[turn % len(_IN_TURN)])
     combination = forced and blend._replace(sharing="planned") != Blend(blend.usual)
-    return Subject(f"blend-{blend}", [blend], [blend.wishes], not combination, combination, only=only, also=kinds)
+    subject = Subject(f"blend-{blend}", [blend], [blend.wishes], not combination, combination, only=only, also=kinds)
+    return attrs.evolve(subject, repeatable=not ranges.approximate(problem.epilogue))
 
 
 def _features(target: Target, long: bool, full: bool, seed: int) -> Iterator[Subject]:
@@ -225,8 +245,8 @@ def _features(target: Target, long: bool, full: bool, seed: int) -> Iterator[Sub
     for work in sorted(set(values[1]) & {"batch", "groups"}) if long else ():
         blend = plain._replace(work=work, alignment="odd", shape="tiny")
         yield Subject(f"long-{blend}", [blend], required=True, only=("grid-limits",))
-    if kinds := standalone.kinds(target, long or target is family[-1]):
-        yield Subject("operations", [], only=kinds)
+    for kind in standalone.kinds(target, long or target is family[-1]):
+        yield Subject("operations", [], only=(kind,))
 
 
 def subjects(device: Device, full: bool, seed: int) -> Iterator[Subject]:

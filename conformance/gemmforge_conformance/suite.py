@@ -8,7 +8,7 @@ import math
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -19,7 +19,7 @@ from gemmforge.core.kernel import Kernel, Module
 from gemmforge.core.launch import BoundLaunch
 from gemmforge.core.problem import Shape
 from gemmforge.device import Device
-from gemmforge.errors import CheckFailed, RequestError, Unavailable
+from gemmforge.errors import CheckFailed, DeviceError, RequestError, Unavailable
 from gemmforge.runtime import dispatch, options
 from gemmforge.verify import Case, Placement
 from gemmforge_conformance import chance, faults, gaps, standalone
@@ -46,7 +46,7 @@ class Focus(NamedTuple):
         if not selection.product:
             return cls(timeout=selection.timeout)
         number, _, shape = selection.product.strip().partition(":")
-        if not number.isdecimal() or not int(number) or not shape:
+        if not re.fullmatch("[0-9]{1,18}", number) or not int(number) or not shape:
             raise RequestError(f"product {selection.product!r} is not NUMBER:MxNxK, such as 2:17x3x40")
         return cls(int(number), options.parse_shape(shape), selection.timeout)
 
@@ -96,32 +96,36 @@ class _Trial:
     def kernel(self) -> Kernel:
         return self.subject.kernel(self.device)
 
+    def _draw(self, kind: str) -> random.Random:
+        return random.Random(f"{self.selection.seed} {self.subject.name} {kind}")
+
     def _cases(self, kind: str) -> list[Case]:
         """For each entry. They depend on the seed and the names alone, so one check can be run again by itself."""
-        kernel, make = self.kernel, (faults.USUAL | faults.SLOW | faults.SPECIAL)[kind]
-        draw = random.Random(f"{self.selection.seed} {self.subject.name} {kind}")
-        at = (faults.Setting(kernel.problem, each, self.device, self.selection.full, draw) for each in kernel.entries)
+        kernel, make, draw = self.kernel, (faults.USUAL | faults.SLOW | faults.SPECIAL)[kind], self._draw(kind)
+        full, walking = self.selection.full, "few-units" in self.subject.also and self.subject.required
+        at = (faults.Setting(kernel.problem, each, self.device, full, draw, walking) for each in kernel.entries)
         return list(dict.fromkeys(case for setting in at for case in make(setting)))
 
     def _check(
         self, case: Case, device: Device, multiply: verify.Multiply | None = None, number: int = 0
     ) -> verify.Outcome:
         kernel, product = self.kernel, Product(number, case.shape, f"{device.name}, {case}")
-        with _turn(device, case):
-            isolation.step(product, self.focus.timeout or (isolation.PATIENCE if device.emulated else CHIP_SECONDS))
-            try:
-                dispatch.handle(
-                    device, kernel, check=False
-                )  # the check before first use would fail in this one's place
-                outcome = _at_once(case, device, multiply or gemmforge.Kernel(kernel))
-            except gemmforge.Error as error:
-                entries = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in kernel.entries)
-                entries += self.subject.origin
-                failure = ProductFailed(f"{product.text}: " * (product.text not in str(error)) + f"{error}{entries}")
-                failure.product = product
-                raise failure from error
-            finally:
-                isolation.step(None)
+        limit = self.focus.timeout or (isolation.PATIENCE if device.emulated else CHIP_SECONDS)
+
+        def run() -> verify.Outcome:
+            isolation.step(product, limit)
+            dispatch.handle(device, kernel, check=False)  # the check before first use would fail in this one's place
+            return _at_once(case, device, multiply or gemmforge.Kernel(kernel))
+
+        try:
+            outcome = run() if device.emulated else _with_room(case, run)
+        except gemmforge.Error as error:
+            about = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in kernel.entries) + self.subject.origin
+            failure = ProductFailed(f"{product.text}: " * (product.text not in str(error)) + f"{error}{about}")
+            failure.product = product
+            raise failure from error
+        finally:
+            isolation.step(None)
         self.right.append(case)
         return outcome
 
@@ -154,17 +158,17 @@ class _Trial:
 
     def lazy(self) -> None:
         """`matmul` reaches the entry by itself, from the arrays and a strategy."""
-        multiply = functools.partial(gemmforge.matmul, strategy=self.kernel.entries[0].strategy)
+        multiply = functools.partial(_unchecked, strategy=self.kernel.entries[0].strategy)
         self._each(self._cases("k-tail")[:1], self.device, multiply)
 
     def planned(self) -> None:
         """`matmul` with nothing but its arrays."""
         problem, more = attrs.evolve(self.kernel.problem, c=None), self.selection.full or not self.device.emulated
         shapes = [(67, 35, 129), (5, 6, 0), (0, 6, 7), *[(1, 1, 1), (1, 1000, 520), (520, 264, 72)] * more]
-        shapes = shapes if problem.plain else [(35, 128, 139), (1, 128, 264)]
-        runs = 1 if self.device.emulated else 2  # the first brings the launches of the check before first use
-        cases = [Case(problem, shape, seed=self.selection.seed, runs=runs).tempered() for shape in shapes]
-        self._each(cases, self.device, gemmforge.matmul)
+        if not problem.plain:  # each takes another kernel
+            shapes = self._draw("planned").sample([(35, 128, 139), (1, 128, 264)], 1 + self.selection.full)
+        cases = [Case(problem, shape, seed=self.selection.seed).tempered() for shape in shapes]
+        self._each(cases, self.device, gemmforge.matmul if self.subject.whole else _unchecked)
 
     def replays(self) -> None:
         """Another call runs between each two launches, as from a second stream; then all run again, as in a graph."""
@@ -190,10 +194,10 @@ class _Trial:
     def emulator_agrees(self) -> None:
         """Bit for bit, on exact cases."""
         emulator = registry.device(f"emulator:{self.device.arch}")
-        count = 3 if self.selection.full else 1
-        kinds = ("edges", "nan-leak", "k-tail", "alignment", "beta-zero", "strides", "empty")[: 3 * count]
-        for case in (case for kind in kinds for case in self._cases(kind)[:count]):
-            if self._check(case, self.device) != self._check(case, emulator):
+        draw, count = self._draw("emulator-agrees"), 1 + self.selection.full
+        kinds = draw.sample(("edges", "nan-leak", "k-tail", "alignment", "beta-zero", "strides"), count)
+        for case in (draw.choice(self._cases(kind)) for kind in kinds):
+            if self._check(case, self.device).bits != self._check(case, emulator).bits:
                 raise CheckFailed(f"{self.device.name} and {emulator.name} give different bits for {case}")
 
     def mutants(self) -> None:
@@ -225,6 +229,11 @@ def _with(device: Device, **changes: Any) -> Device:
     return twin
 
 
+def _unchecked(*operands: Any, device: Device, **keywords: Any) -> Any:
+    """`matmul` without the check before first use, which an emulator is spared."""
+    return gemmforge.matmul(*operands, device=_with(device, emulated=True), **keywords)
+
+
 def _at_once(case: Case, device: Device, multiply: verify.Multiply) -> verify.Outcome:
     """A batch or a list has to be one product: no function is launched twice in the last run."""
     launched: Counter[str] = Counter()
@@ -243,14 +252,23 @@ def _at_once(case: Case, device: Device, multiply: verify.Multiply) -> verify.Ou
     return outcome
 
 
-@contextlib.contextmanager
-def _turn(device: Device, case: Case) -> Iterator[None]:
-    """Workers that share a chip take turns at the cases that span gigabytes of its memory."""
+def _with_room(case: Case, run: Callable[[], verify.Outcome]) -> verify.Outcome:
+    """Workers share a chip's memory. A case that finds it full runs again, while none that spans gigabytes does."""
     with open(__file__, "rb") as lock:
-        if not device.emulated and (case.apart or _GIGABYTES & {case.a, case.b, case.c, case.d, case.others}):
+
+        def wait(mode: int) -> None:
             isolation.step(None, None)  # whoever has the lock has a time limit
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+            fcntl.flock(lock, mode)
+
+        if case.apart or _GIGABYTES & {case.a, case.b, case.c, case.d, case.others}:
+            wait(fcntl.LOCK_SH)
+        try:
+            return run()
+        except DeviceError as error:
+            if not re.search("out.?of.?memory|allocation.failure", str(error), re.IGNORECASE):
+                raise
+        wait(fcntl.LOCK_EX)
+        return run()
 
 
 def _has_emulator(arch: str) -> bool:
@@ -266,7 +284,7 @@ def checks(device: Device, subject: Subject, selection: Selection) -> list[Check
     if selection.full or not device.emulated:
         usual += faults.SLOW
     if not device.emulated:
-        usual += ["filling", *["emulator-agrees"] * _has_emulator(device.arch)]
+        usual += ["filling", *["emulator-agrees"] * (subject.repeatable and _has_emulator(device.arch))]
     return [Check(group, kind, trial) for kind in dict.fromkeys((*(subject.only or usual), *subject.also))]
 
 

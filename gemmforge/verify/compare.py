@@ -1,6 +1,5 @@
 """Runs a case, and compares what the call has written with the reference."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,10 +25,15 @@ _LISTS = {"bias": "bias", "a_total": "a_sums", "b_total": "b_sums"}
 _LISTS |= {name: name for name in ("offsets", "gather", "scatter", "amax", "seed")}
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Outcome:
     error: float  # the largest, as a share of its bound; 0 where the result is exact
-    bits: str  # a digest of the results, with every NaN alike
+    results: Mapping[str, np.ndarray]
+
+    @property
+    def bits(self) -> bytes:
+        """Of the results, with every NaN alike."""
+        return b"".join(np.where(x != x, np.zeros_like(bits(x)), bits(x)).tobytes() for x in self.results.values())
 
 
 def arguments(case: Case, arrays: Arrays) -> dict[str, Any]:
@@ -111,8 +115,7 @@ def check(case: Case, device: Device, multiply: Multiply, model: Device | None =
                 raise CheckFailed(f"a write outside the result, at byte {byte} of {_shown(name)} (strides {strides})")
     except CheckFailed as failure:
         raise CheckFailed(f"{device.name}, {case}: {failure}") from None
-    alike = (np.where(each != each, np.zeros_like(bits(each)), bits(each)).tobytes() for each in got.values())
-    return Outcome(error, hashlib.sha256(b"".join(alike)).hexdigest())
+    return Outcome(error, got)
 
 
 def _near(case: Case, modelled: np.ndarray | None) -> list[Expected]:

@@ -92,7 +92,13 @@ _BITWISE: dict[str, Any] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": n
 _BITWISE |= {"shl": np.left_shift, "sar": np.right_shift, "shr": lambda x, by: x.view("u4") >> by.view("u4")}
 _RELATIVE: dict[str, Any] = {"rcp": np.reciprocal, "exp2": np.exp2, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)}
 _ABSOLUTE: dict[str, Any] = {"log2": np.log2, "tanh": np.tanh}
-_ABSOLUTE |= {each.__name__: np.vectorize(each, otypes=[float]) for each in (math.erf, math.erfc)}
+_ABSOLUTE |= {"erf": np.vectorize(math.erf, otypes=[float])}
+_ABSOLUTE |= {"tail": np.vectorize(lambda x: math.erfc(x / math.sqrt(2)) / 2, otypes=[float])}
+
+
+def approximate(epilogue: Epilogue) -> bool:
+    """Whether two chips may give other bits for the same exact sums."""
+    return any(step.op in _RELATIVE | _ABSOLUTE for step in epilogue.steps)
 
 
 def apply(op: str, dtype: DType, *args: Range) -> Range:

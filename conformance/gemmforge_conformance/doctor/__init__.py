@@ -4,15 +4,14 @@ import json
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 
-from gemmforge import isolation, registry
+from gemmforge import isolation, registry, storage
 from gemmforge.core.kernel import Backend
 from gemmforge.errors import CheckFailed, DeviceError, Error, Refusal, RequestError
-from gemmforge.runtime import cache, manifest
+from gemmforge.runtime import manifest
 from gemmforge_conformance.doctor import tasks
 from gemmforge_conformance.doctor.probes import STAGES, Probe
 from gemmforge_conformance.gaps import holds
@@ -98,7 +97,7 @@ def _climb(
         device = report["device"] = child.call(tasks.open_device, name, seconds)
     except (isolation.Stopped, DeviceError) as error:
         report["finding"] = f"loading/device failed: {error}"
-        writable(file).write_text(json.dumps(report, indent=1), "utf-8")
+        storage.write({storage.path(file): json.dumps(report, indent=1).encode()})
         return report
 
     backend = registry.backend(device["arch"])
@@ -112,7 +111,7 @@ def _climb(
 
     def save(finding: str) -> Record:
         report["finding"] = finding
-        cache.replace(path, json.dumps(report, indent=1).encode())
+        storage.write({path: json.dumps(report, indent=1).encode()})
         return report
 
     show(f"{device['name']}: {device['identity']}")
@@ -139,25 +138,20 @@ def _climb(
 
 def replay(file: str | os.PathLike[str], seconds: float, show: Callable[[str], None]) -> Record:
     """Runs each kernel that failed, as the report holds it and with the same inputs, on the chip's emulator."""
-    try:
-        report = json.loads(Path(file).expanduser().read_bytes())
+    content = storage.read(path := storage.path(file))
+    with manifest.reading(path, "a doctor's report"):
+        report = json.loads(content)
         if report["format"] != FORMAT:
             raise ValueError(f"its format is {report['format']!r}")
         if report["version"] > VERSION:
-            raise RequestError(f"{file} has version {report['version']}, and this reads {VERSION}: upgrade gemmforge")
+            raise RequestError(f"it has version {report['version']}, and this reads {VERSION}: upgrade gemmforge")
         failed = [each for each in report["probes"] if each["outcome"] == "failed"]
         if not failed:
-            raise RequestError(f"{file} holds no kernel that failed: {report['finding']}")
+            raise RequestError(f"it holds no kernel that failed: {report['finding']}")
         jobs = [(each["name"], each["message"], each["kernel"], each["task"]) for each in failed]
         emulator, units = f"emulator:{report['device']['arch']}", int(report["device"]["units"])
         for _, _, kernel, _ in jobs:
             manifest.unpack(kernel)
-    except OSError as error:
-        raise RequestError(f"cannot read {file}: {error.strerror}") from None
-    except RequestError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise RequestError(f"{file} is not a doctor's report: {type(error).__name__}: {error}") from None
     emulator, records = registry.device(emulator).name, []
     with _child() as child:
         for name, message, kernel, task in jobs:

@@ -53,6 +53,14 @@ def gemmforge_shared_reads(program: Program) -> list[SharedRead] | None:
 
 
 @hookimpl
+def gemmforge_gaps(target: Target) -> dict[str, str] | None:
+    if target.family != SM90.family:
+        return None
+    widest = (atom for atom in target.atoms if atom.promote and atom.shape[1] > target.registers)
+    return {f"/atom={atom.name}/": "its sums and their promoted totals need 256 registers" for atom in widest}
+
+
+@hookimpl
 def gemmforge_devices() -> list[DeviceFamily]:
     def emulator(name: str) -> Device:
         from gemmforge_nvidia_hopper.emulator import EmulatedHopper
