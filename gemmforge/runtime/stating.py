@@ -62,8 +62,11 @@ def stated(
 
     gate = "halves" if "gated" in words else None
     read = tuple(map(_input, inputs if isinstance(inputs, tuple | list) else [inputs]))
+    for each in read:
+        if problem.scale.integer > each.dtype.integer:
+            raise RequestError(f"an input of {each.dtype} would lose its fraction: set out_dtype to a float type")
     options = Options(activation=next(iter(activations), None), gate=gate, clamp=clamp, epilogue=function)
-    batching, count = _batching(words, batch, pointers, groups)
+    batching, count = _batching(words, batch, pointers, groups, problem.scale)
     return attrs.evolve(
         problem,
         bias=addend_type(problem) if "bias" in words else None,
@@ -108,12 +111,14 @@ def _input(given: Any) -> Input:
     return Input(types.dtype(kind), along)
 
 
-def _batching(words: Sequence[str], batch: Any, pointers: bool, groups: Any) -> tuple[Batching, int]:
+def _batching(
+    words: Sequence[str], batch: Any, pointers: bool, groups: Any, scale: types.DType
+) -> tuple[Batching, int]:
     if groups is not None:
         if batch is not None or pointers:
             raise RequestError("a kernel is for groups or for a batch, not both")
         gather, scatter, row_scale = (word in words for word in _ROUTES)
-        batching = Batching(groups=True, gather=gather, scatter=scatter, row_scale=types.F32 if row_scale else None)
+        batching = Batching(groups=True, gather=gather, scatter=scatter, row_scale=scale if row_scale else None)
         return batching, _count("groups", groups, MAX_GROUPS)
     if any(word in words for word in _ROUTES):
         raise RequestError("gather, scatter and row_scale are for a kernel with groups")
