@@ -109,7 +109,3 @@ def _evict(folder: Path) -> int:
 def remove(key: str) -> None:
     with contextlib.suppress(OSError):
         _path(key).unlink()
-
-
-def replace(path: Path, data: bytes) -> None:
-    storage.write({path: data})

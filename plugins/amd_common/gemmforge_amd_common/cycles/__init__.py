@@ -1,4 +1,4 @@
-"""A model of the cycles that the main loop of any AMD listing takes, once it has settled. See docs/amd-cycles.md."""
+"""A model of the cycles that the main loop of any AMD listing takes, once it has settled. See docs/amd.md."""
 
 from collections import defaultdict
 from typing import Any

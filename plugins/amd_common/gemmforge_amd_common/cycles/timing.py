@@ -1,4 +1,4 @@
-"""Each chip's rates and latencies, and what one instruction costs. docs/amd-cycles.md gives every number's source.
+"""Each chip's rates and latencies, and what one instruction costs. docs/amd.md gives every number's source.
 
 Nothing here is shared with the generator, whose schedules this judges.
 """
