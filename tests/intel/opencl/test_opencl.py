@@ -26,3 +26,18 @@ def test_scenario(scenario, library, tmp_path):
     command = [sys.executable, HERE / "scenarios.py", scenario, library]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("product", "engines"), [("dg2", "8x4x16"), ("pvc", "8x8x8"), ("bmg", "5x4x8")])
+def test_intels_own_driver_loads_and_queues(product, engines, intel, request):
+    """Its debug keys give it a chip that runs nothing. It needs a newer C library than the host may have."""
+    if not request.config.getoption("gemmforge_full"):
+        pytest.skip("needs the full run")
+    libraries = intel.FOLDER.parent / "root/usr/lib/x86_64-linux-gnu"
+    keys = {"NEOReadDebugKeys": "1", "SetCommandStreamReceiver": "5"}
+    keys |= {"ProductFamilyOverride": product, "HardwareInfoOverride": engines}
+    off = ("UseAubStream", "EnableTimestampWaitForQueues", "EnableTimestampWaitForEvents", "NEO_CACHE_PERSISTENT")
+    command = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, sys.executable, HERE / "on_intel.py"]
+    keys |= dict.fromkeys(off, "0") | {"OCL_ICD_VENDORS": str(libraries / "intel-opencl/libigdrcl.so")}
+    done = subprocess.run(command, env=os.environ | keys, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
