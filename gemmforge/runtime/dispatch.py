@@ -139,6 +139,9 @@ def _build_best(
             return entry_kernel(backend, problem, facts, strategy)
         except Refusal as refusal:
             reasons.append(str(refusal))
+    if any(ranking) and not reasons:
+        limits = "a limit of one launch, or its sizes and strides do not suit the strategy"
+        raise Refusal(f"no strategy takes this call of {problem.shape} on {backend.target.name}: it is past {limits}")
     raise no_strategy(backend, problem, reasons or list(ranking.refusals.values()))
 
 

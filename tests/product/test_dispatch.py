@@ -161,3 +161,9 @@ def test_a_batch_past_one_launch_is_refused_and_not_launched_matrix_by_matrix():
     a = np.ones((1 << 14, 1, 2, 2), np.float16)
     with pytest.raises(gemmforge.RequestError, match="split the batch"):
         gemmforge.kernel_for(a, a.swapaxes(0, 1), device="emulator:gfx1201")
+
+
+def test_a_call_past_a_limit_is_not_told_that_its_types_are_missing(interpreter):
+    a, rows = np.ones((4, 8), np.float16), np.lib.stride_tricks.as_strided(np.int32([0]), (1 << 30,), (4,))
+    with pytest.raises(gemmforge.Refusal, match="past a limit of one launch"):
+        gemmforge.kernel_for(a, a.T[None], offsets=np.int32([1]), gather=rows, device="toy:0")
