@@ -50,7 +50,8 @@ def _brevity(subject: Subject) -> int:
 
 
 def _results(selection: Selection, declared: Sequence[gaps.Gap], runner: Runner, quiet: bool) -> list[Result]:
-    known, jobs, started = {}, {}, time.time()
+    known: dict[str, gaps.Gap | None] = {}
+    jobs, started = {}, time.time()
     groups = [list(each) for _, each in itertools.groupby(suite.select(selection), lambda check: id(check.trial))]
     # The longest first, so that no worker is left alone with one at the end.
     for checks in sorted(groups, key=lambda each: _brevity(each[0].trial.subject)):
