@@ -13,6 +13,7 @@ where it varies, so a selector reads off the register width and file. Equal expr
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import operator
 import zlib
@@ -97,28 +98,10 @@ class Expr:
         return linear(0, terms), offset
 
     def __add__(self, other: Integer) -> Expr:
-        offset, terms = self.terms()
-        more, others = wrap(other).terms()
-        for term, coefficient in others.items():
-            terms[term] = terms.get(term, 0) + coefficient
-        return linear(offset + more, terms)
+        return _add(self, wrap(other))
 
     def __mul__(self, other: Integer) -> Expr:
-        left, right = self, wrap(other)
-        if left.op == "const":
-            left, right = right, left
-        if right.op == "const":
-            offset, terms = left.terms()
-            return linear(offset * right.lo, {term: each * right.lo for term, each in terms.items()})
-        for first, second in ((left, right), (right, left)):  # constants move outward, so that products are shared
-            offset, terms = first.terms()
-            common = math.gcd(*terms.values())
-            if offset or common > 1:
-                return linear(0, {term: each // common for term, each in terms.items()}) * second * common + (
-                    second * offset
-                )
-        corners = [x * y for x in (left.lo, left.hi) for y in (right.lo, right.hi)]
-        return _node("mul", _sorted((left, right)), None, min(corners), max(corners), left.divisor * right.divisor)
+        return _multiply(self, wrap(other))
 
     def __floordiv__(self, other: Integer) -> Expr:
         return _divide(self, wrap(other))
@@ -191,6 +174,8 @@ Integer = Expr | int
 
 _SYMBOLS = {"mul": "*", "div": "//", "mod": "%", "and": "&", "or": "|", "xor": "^", "lt": "<", "eq": "=="}
 _NODES: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+_RANK = operator.attrgetter("level", "order")
+_remembered = functools.lru_cache(maxsize=1 << 14)  # unrolled code repeats the same few sums and products
 
 
 def _node(
@@ -211,7 +196,7 @@ def _node(
 
 
 def _sorted(args: Iterable[Expr]) -> tuple[Expr, ...]:
-    return tuple(sorted(args, key=lambda arg: (arg.level, arg.order)))
+    return tuple(sorted(args, key=_RANK))
 
 
 def is_power_of_two(number: int) -> bool:
@@ -219,9 +204,11 @@ def is_power_of_two(number: int) -> bool:
 
 
 def wrap(value: Integer) -> Expr:
-    if isinstance(value, Expr):
-        return value
-    value = int(value)
+    return value if isinstance(value, Expr) else _constant(int(value))
+
+
+@_remembered
+def _constant(value: int) -> Expr:
     return _node("const", (), value, value, value, abs(value))
 
 
@@ -236,10 +223,12 @@ def linear(offset: int, terms: Mapping[Expr, int]) -> Expr:
         return wrap(offset)
     if not offset and len(args) == 1 and terms[args[0]] == 1:
         return args[0]
-    lo = offset + sum(min(terms[arg] * arg.lo, terms[arg] * arg.hi) for arg in args)
-    hi = offset + sum(max(terms[arg] * arg.lo, terms[arg] * arg.hi) for arg in args)
-    divisor = math.gcd(offset, *(terms[arg] * arg.divisor for arg in args))
-    return _node("sum", args, (offset, *(terms[arg] for arg in args)), lo, hi, divisor)
+    lo = hi = divisor = offset
+    for arg in args:
+        by = terms[arg]
+        lo, hi = (lo + by * arg.lo, hi + by * arg.hi) if by > 0 else (lo + by * arg.hi, hi + by * arg.lo)
+        divisor = math.gcd(divisor, by * arg.divisor)
+    return _node("sum", args, (offset, *map(terms.get, args)), lo, hi, divisor)
 
 
 def bounded(value: Integer, lo: int, hi: int) -> Expr:
@@ -321,6 +310,30 @@ def round_up(value: Integer, to: int) -> Expr:
     return ceil_div(value, to) * to
 
 
+@_remembered
+def _add(left: Expr, right: Expr) -> Expr:
+    (offset, terms), (more, others) = left.terms(), right.terms()
+    for term, coefficient in others.items():
+        terms[term] = terms.get(term, 0) + coefficient
+    return linear(offset + more, terms)
+
+
+@_remembered
+def _multiply(left: Expr, right: Expr) -> Expr:
+    if left.op == "const":
+        left, right = right, left
+    if right.op == "const":
+        offset, terms = left.terms()
+        return linear(offset * right.lo, {term: each * right.lo for term, each in terms.items()})
+    for first, second in ((left, right), (right, left)):  # constants move outward, so that products are shared
+        offset, terms = first.terms()
+        common = math.gcd(*terms.values())
+        if offset or common > 1:
+            return linear(0, {term: each // common for term, each in terms.items()}) * second * common + second * offset
+    corners = [x * y for x in (left.lo, left.hi) for y in (right.lo, right.hi)]
+    return _node("mul", _sorted((left, right)), None, min(corners), max(corners), left.divisor * right.divisor)
+
+
 def _carve(value: Expr, by: int) -> tuple[Expr, Expr]:
     """(q, r) with value = q × by + r, where q takes the terms whose coefficients `by` divides."""
     offset, terms = value.terms()
@@ -337,6 +350,7 @@ def _carve_digit(value: Expr, by: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
+@_remembered
 def _divide(value: Expr, divisor: Expr) -> Expr:
     assert divisor.lo > 0, f"{divisor} may be zero"
     by = divisor.constant
@@ -371,6 +385,7 @@ def opaque(value: Expr) -> Expr:
     return _node("bounded", (value,), None, value.lo, value.hi, value.divisor) if value.op == "sum" else value
 
 
+@_remembered
 def _remainder(value: Expr, divisor: Expr) -> Expr:
     by = divisor.constant
     if by is None:
@@ -391,6 +406,7 @@ def _remainder(value: Expr, divisor: Expr) -> Expr:
     return _node("bounded", (rest - rest // by * by,), None, 0, by - step, step)
 
 
+@_remembered
 def _bitwise(op: str, left: Expr, right: Expr) -> Expr:
     if left.op == "const" and right.op == "const":
         return wrap(OPERATORS[op](left.lo, right.lo))

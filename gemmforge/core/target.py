@@ -1,5 +1,6 @@
 """What a chip has: limits, atoms and costs, as data that a plugin supplies."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -131,10 +132,13 @@ class Target:
     gain: Callable[[DType, DType, DType | None], int] | None = None
 
     def atom(self, name: str) -> Atom:
-        for atom in self.atoms:
-            if atom.name == name:
-                return atom
-        raise Refusal(f"{self.name} has no atom {name!r}")
+        if name not in self._atoms:
+            raise Refusal(f"{self.name} has no atom {name!r}")
+        return self._atoms[name]
+
+    @functools.cached_property
+    def _atoms(self) -> dict[str, Atom]:
+        return {atom.name: atom for atom in reversed(self.atoms)}
 
     def operand_types(self, problem: Problem) -> tuple[DType, DType] | None:
         """A's and B's own types if a kernel can take them, or else the fastest to which they convert exactly."""

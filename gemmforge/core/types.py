@@ -1,5 +1,6 @@
 """The element types, under gemmforge's, numpy's and torch's names."""
 
+import functools
 import math
 from typing import Any, TypeVar
 
@@ -69,7 +70,7 @@ class DType:
 
     def holds(self, other: "DType") -> bool:
         """Whether every value of `other` converts to it exactly."""
-        return self == other or any(map(self.holds, _NEXT_WIDER.get(other, ())))
+        return self is other or self in _exactly(other)
 
     def __repr__(self) -> str:
         return self.name
@@ -118,6 +119,11 @@ _NEXT_WIDER = {
     F32: (F64, C64),
 }
 _BY_NAME = {name: each for each in reversed(TYPES) for name in (each.name, each.numpy_name, *each.aliases)} | MX
+
+
+@functools.cache
+def _exactly(narrow: DType) -> frozenset[DType]:
+    return frozenset([narrow]).union(*map(_exactly, _NEXT_WIDER.get(narrow, ())))
 
 
 def dtype(spelling: Any) -> DType:

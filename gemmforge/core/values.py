@@ -45,7 +45,7 @@ class Values(Generic[Value]):
             if key in scope.values:
                 found: Shared = scope.values[key][0]
                 return found
-        home = max([home, *(depth for depth, scope in enumerate(self._scopes) if scope.sealed)])
+        home = self._sealed(home)
         self._scopes, inner = self._scopes[: home + 1], self._scopes[home + 1 :]
         try:
             value = compute()
@@ -56,7 +56,17 @@ class Values(Generic[Value]):
 
     def _reach(self, variables: frozenset[str]) -> int:
         """The innermost open block that changes any of these."""
-        return next((i for i in range(len(self._scopes) - 1, 0, -1) if self._scopes[i].changing & variables), 0)
+        depth = len(self._scopes) - 1
+        while depth and self._scopes[depth].changing.isdisjoint(variables):
+            depth -= 1
+        return depth
+
+    def _sealed(self, outermost: int) -> int:
+        """The innermost sealed block, unless it lies outside that one."""
+        depth = len(self._scopes) - 1
+        while depth > outermost and not self._scopes[depth].sealed:
+            depth -= 1
+        return depth
 
     def peel(self, expr: Expr) -> tuple[Expr, Expr]:
         """Splits a sum in two, so that the first part can be hoisted further, or shared more, than the whole."""

@@ -72,10 +72,10 @@ def _finish(thread: Thread) -> dict[Block, list[Op]]:
             return operand
         file, index = operand.home.place
         start = index * grf if file is GRF else (thread.file - thread.scalars) * grf + 4 * index
-        return operand._replace(home="r", offset=start + operand.offset)
+        return Region("r", start + operand.offset, *operand[2:])
 
     def placed(op: Op) -> Op:
-        return op._replace(destination=physical(op.destination), sources=tuple(map(physical, op.sources)))
+        return Op(op.name, op.lanes, physical(op.destination), tuple(map(physical, op.sources)), *op[4:])
 
     blocks = thread.program.blocks
     groups = {block: [list(map(placed, each.ops)) for each in block if isinstance(each, Group)] for block in blocks}

@@ -53,11 +53,11 @@ class Region(NamedTuple):
         """The same bytes from `skip` on. Unless `stride` is given, lanes stay as many bytes apart as they were."""
         type = type or self.type
         stride = self.stride * self.size // TYPES[type][0] if stride is None else stride
-        return self._replace(offset=self.offset + skip, type=type, stride=stride)
+        return Region(self.home, self.offset + skip, type, stride, *self[4:])
 
     def span(self, lanes: int) -> int:
         """Bytes from the first element's start to the last one's end."""
-        return ((self.period or lanes) - 1) * self.stride * self.size + self.size
+        return (((self.period or lanes) - 1) * self.stride + 1) * self.size
 
     def __neg__(self) -> Region:
         return self._replace(negated=not self.negated)
