@@ -55,6 +55,7 @@ _KINDS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("text or None", lambda x: isinstance(x, str | None), "activation gate triangle conjugate name"),
     ("True or False", lambda x: isinstance(x, bool | np.bool_), "deterministic batch_invariant packed pointers"),
     ("a whole number of 64 bits", lambda x: x is None or _number(x), "max_m groups group_size"),
+    ("a number within the range of a float", _plain, "alpha beta"),
     ("a path", _path, "path folder"),
     ("a type", _plain, "dtype out_dtype accumulate scale_dtype"),
     ("made of numbers of 64 bits", _plain, "shape block out_block clamp batch"),

@@ -509,5 +509,8 @@ def from_data(data: Any) -> Expr:
     if op not in (*OPERATORS, "sum", "variable"):
         raise ValueError(f"{op!r} is not an integer operation")
     detail = tuple(map(operator.index, detail)) if op == "sum" else detail
+    arity = {"sum": len(detail or ()) - 1, "variable": 0, "bounded": 1, "argument": 1, "select": 3}.get(op, 2)
+    if len(args) != arity or not divisor:
+        raise ValueError(f"{op!r} has {len(args)} operands and the divisor {divisor}")
     own_level = Level(level) if op == "variable" else Level.HOST
     return _node(op, tuple(map(from_data, args)), detail, int(lo), int(hi), int(divisor), own_level)

@@ -169,7 +169,8 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
         if os.path.exists(file) or os.environ.get(VARIABLE):
             warnings.warn(f"no tuning file is used: {error}", RuntimeWarning, stacklevel=1)
         return
-    for number, text in enumerate(data.decode(json.detect_encoding(data), "replace").splitlines(), 1):
+    encoding = "utf-8" if FORMAT.encode() in data else json.detect_encoding(data)  # which zeros from a crash mislead
+    for number, text in enumerate(data.decode(encoding, "replace").splitlines(), 1):
         if (text := text.strip("\ufeff \t")) and not text.startswith(("#", "//")):
             yield number, text
 

@@ -71,6 +71,7 @@ def test_other_separators(sample, separator, read):
         ("rocblas-bench -f GEMM -m1 -n2 -k3 --device $GPU", ["1,2,3,1,f32,f32,f32,ccc,1"]),
         ("results0.csv:GemmTunableOp_Half_NN,nn_1_2_3", ["1,2,3,1,f16,f16,f16,ccc,1"]),
         ('{"function": {"name": "x"}}\n- { M: 1, N: 2, K: 3, function: matmul }', ["1,2,3,1,bf16,bf16,bf16,ccc,1"]),
+        ("\0" * 99 + "rocblas-bench -m 1 -n 2 -k 3", ["1,2,3,1,f32,f32,f32,ccc,1"]),
         ("hipblaslt-bench", None),
         ("[0] /x/hipblaslt-bench --sizem=5 \\\n  -n 6 --alpha -1 2>&1 | tee -k 9", ["5,6,128,1,f16,f16,f16,ccc,1"]),
         (
