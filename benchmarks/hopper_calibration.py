@@ -1,32 +1,27 @@
-"""Fits sm90's cost constants to timings of randomly drawn shapes.
+"""Fits sm90's cost constants to timings of plain bf16 products.
 
-    python benchmarks/hopper_calibration.py measure timings.json --shapes 60 --seed 1    # on an H100, with torch
-    python benchmarks/hopper_calibration.py fit timings.json                             # anywhere, with scipy
+    python benchmarks/hopper_calibration.py measure times.jsonl --shapes 60 --seed 1    # on an H100
+    python benchmarks/hopper_calibration.py fit times.jsonl                             # anywhere, with scipy
 
-`fit` prints the constants for the plugin's target.py, and how close the model's first choice comes to the fastest
-candidate that was timed.
+`measure` draws its shapes at random. `fit` prints the constants for the plugin's target.py, and how close the model's
+first choice comes to the fastest candidate that was timed.
 """
 
-import functools
-import json
 import math
-import multiprocessing
 import random
 from pathlib import Path
 
 import attrs
+import hopper
 import numpy as np
 import typer
+from hopper_work import Case
 
-import gemmforge
 from gemmforge import registry
-from gemmforge.core import planner
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import choices
 from gemmforge.core.problem import Facts, Problem, Shape
 from gemmforge.core.strategy import Strategy, parse_wishes
-from gemmforge.errors import Refusal
-from gemmforge.runtime import dispatch
 from gemmforge_nvidia_hopper.target import COSTS, FITTED
 
 app = typer.Typer()
@@ -53,43 +48,13 @@ def draw(rng):
         multiples = [rng.choice([64, 64, 8]) if rng.random() < 0.6 else rng.choice([1, 1, 2, 4]) for _ in "mnk"]
         shape = [max(size // each, 1) * each for size, each in zip(sizes, multiples, strict=True)]
         if 1e8 < math.prod(shape) < 2e11:
-            return shape, rng.choice(["rcr", "rcr", "rcr", "rrr", "rrr", "crr"])
-
-
-def builds(shape, layout, strategy):
-    try:
-        return bool(dispatch.entry_kernel(BACKEND, *describe(shape, layout), strategy))
-    except Refusal:
-        return False
-
-
-def multiply(strategy, a, b, out):
-    return gemmforge.matmul(a, b, out=out, strategy=strategy)
+            return tuple(shape), rng.choice(["rcr", "rcr", "rcr", "rrr", "rrr", "crr"])
 
 
 @app.command()
-def measure(output: Path, shapes: int = 60, seed: int = 1, best: int = 5, others: int = 7) -> None:
-    """Times the model's best candidates for each shape, and some drawn from further down."""
-    rng, plans = random.Random(seed), []
-    pool = multiprocessing.get_context("fork").Pool()
-    for shape, layout in (draw(rng) for _ in range(shapes)):
-        ranked = planner.rank(BACKEND, *describe(shape, layout)).candidates
-        near = [each for each in ranked[best:] if each.seconds < 1.3 * ranked[0].seconds]
-        chosen = [each.strategy for each in ranked[:best] + rng.sample(near, min(others, len(near)))]
-        plans.append((shape, layout, {each: pool.apply_async(builds, (shape, layout, each)) for each in chosen}))
-
-    from gemmforge.bench import timing  # after the fork, as it loads torch
-
-    rows = []
-    for shape, layout, built in plans:
-        contenders = {str(each): functools.partial(multiply, each) for each, job in built.items() if job.get()}
-        for strategy, result in timing.measure(contenders, timing.Inputs.draw(shape, layout), 0.025).items():
-            if result.fault:
-                print(shape, layout, strategy, result.fault)
-            else:
-                rows.append({"shape": shape, "layout": layout, "strategy": strategy, "us": result.microseconds})
-        timing.settle()
-        output.write_text(json.dumps(rows))
+def measure(output: Path, shapes: int = 60, seed: int = 1, candidates: int = 8) -> None:
+    rng = random.Random(seed)
+    hopper.run([Case("bf16", *draw(rng)) for _ in range(shapes)], output, candidates, 0.015)
 
 
 @app.command()
@@ -99,11 +64,15 @@ def fit(timings: list[Path]) -> None:
 
     groups = {}
     for path in timings:
-        for row in json.loads(path.read_text()):
-            problem, facts = describe(row["shape"], row["layout"])
-            strategy = Strategy(**parse_wishes(row["strategy"]))
-            found = choices(BACKEND.edges, BACKEND.target, problem, facts, strategy)[0]
-            groups.setdefault((path, problem), []).append(((strategy, found), math.log(row["us"] / 1e6)))
+        for case, times in hopper.results(path).items():
+            problem, facts = describe(case.shape, case.layout)
+            for row in (each for each in times.values() if case.kind == "bf16" and "strategy" in each):
+                if not row["fault"]:
+                    strategy = Strategy(**parse_wishes(row["strategy"]))
+                    found = choices(BACKEND.edges, BACKEND.target, problem, facts, strategy)[0]
+                    groups.setdefault((path, problem), []).append(
+                        ((strategy, found), math.log(row["microseconds"] / 1e6))
+                    )
     start = {name: getattr(COSTS, name) for name in FREE} | FITTED
 
     def predictions(factors):
