@@ -1,6 +1,5 @@
 """The `gemmforge` command. Each subcommand imports what it needs, so that start-up stays quick."""
 
-import json
 import sys
 import time
 import warnings
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import gemmforge
+from gemmforge import inventory
 from gemmforge.bench.cli import bench
 from gemmforge.command import (
     Batch,
@@ -25,7 +25,7 @@ from gemmforge.command import (
     Triangle,
     Type,
     Wishes,
-    print_table,
+    print_json,
 )
 from gemmforge.doctor import doctor
 from gemmforge.explain.cli import explain
@@ -47,17 +47,6 @@ app = typer.Typer(
 )
 
 Seed = Annotated[int, typer.Option(min=0, help="Of the random values.")]
-
-_EVIDENCE = {
-    "assembled": "the vendor's assembler accepts its kernels",
-    "checked": "assembled, and passed by the checkers",
-    "emulated": "passes in an emulator; not yet run on a chip",
-    "run": "passes on the chip",
-}
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
 
 
 def _entries(kernel: "Kernel") -> list[dict[str, Any]]:
@@ -131,7 +120,7 @@ def generate(
     if as_json:
         files = {part: str(path.absolute()) for part, path in paths.items()}
         about = {"name": name, "arch": kernel.arch, "strategy": str(kernel.strategy)}
-        _print_json({"kernels": [about | files | {"entries": _entries(kernel)}]})
+        print_json({"kernels": [about | files | {"entries": _entries(kernel)}]})
         return
     print(f"{name}: {problem.a} x {problem.b} into {problem.d}, layout {problem.layout}, for {kernel.arch}")
     for entry in _entries(kernel):
@@ -177,7 +166,7 @@ def run(
     result = trial.run(opened, problem, strategy, saved, alpha, beta, seed)
     if as_json:
         about = {"device": opened.name, "arch": opened.arch, "emulated": opened.emulated, "shape": str(problem.shape)}
-        _print_json(about | result._asdict() | {"passed": not result.failure})
+        print_json(about | result._asdict() | {"passed": not result.failure})
     if result.failure:
         raise gemmforge.CheckFailed(result.failure)
     if not as_json:
@@ -225,99 +214,13 @@ def conform(
         scheduler=scheduler,
     )
     if as_json:
-        _print_json(report)
+        print_json(report)
     if report["failed"]:
         raise typer.Exit(1)
 
 
-def _print_atoms(as_json: bool) -> None:
-    from gemmforge import registry
-
-    rows = [
-        {
-            "arch": target.name,
-            "name": atom.name,
-            "unit": "vector" if atom.vector else "matrix",
-            "shape": "x".join(map(str, atom.shape)),
-            **dict(zip(("a", "b", "sums"), map(str, atom.types), strict=True)),
-            # A complex multiply-add is four real ones.
-            "flops_per_clock": round((8 if atom.types[2].complex else 2) * atom.rate * target.costs.matrix_units),
-            "evidence": atom.evidence,
-        }
-        for target in registry.targets()
-        for atom in target.atoms
-    ]
-    if as_json:
-        _print_json({"atoms": rows, "broken_plugins": registry.broken()})
-    else:
-        headings = ("arch", "atom", "unit", "shape", "A", "B", "sums", "FLOP/CU/clock", "evidence")
-        print_table(headings, (list(row.values()) for row in rows))
-
-
-def _by_unit(support: Any) -> tuple[str, str, str]:
-    ways = {way: " ".join(name for name, each in support.items() if each == way) for way in support.values()}
-    return ways.pop("matrix", ""), ways.pop("vector", ""), "; ".join(f"{names} as {way}" for way, names in ways.items())
-
-
-@app.command()
-def archs(
-    atoms: Annotated[bool, typer.Option("--atoms", help="List every multiply instruction instead.")] = False,
-    as_json: Json = False,
-) -> None:
-    """List the architectures, with the evidence that their kernels are right."""
-    from gemmforge import registry
-    from gemmforge.core.support import support
-
-    if atoms:
-        _print_atoms(as_json)
-        return
-    rows: list[dict[str, Any]] = [
-        {
-            "name": target.name,
-            "aliases": target.aliases,
-            "types": sorted({dtype.name for atom in target.atoms for dtype in atom.types[:2]}),
-            "support": support(target),
-            "evidence": target.evidence,
-            "partly_emulated": target.evidence == "run" and target.untried is not None,
-        }
-        for target in registry.targets()
-    ]
-    if as_json:
-        _print_json({"archs": rows, "broken_plugins": registry.broken()})
-        return
-    evidence = {level: f"{level}: {meaning}" for level, meaning in _EVIDENCE.items()}
-    partly = "run: passes on the chip in part; its other kernels are only emulated, and are checked at first use"
-    told = [partly if row["partly_emulated"] else evidence[str(row["evidence"])] for row in rows]
-    cells = [(r["name"], " ".join(r["aliases"]), *_by_unit(r["support"]), x) for r, x in zip(rows, told, strict=True)]
-    print_table(("arch", "products", "matrix unit", "vector unit", "converted", "evidence"), cells)
-
-
-@app.command()
-def devices(as_json: Json = False) -> None:
-    """List the devices that are available, and why the rest is not."""
-    from gemmforge import registry
-
-    names, missing = registry.devices()
-    rows: list[dict[str, Any]] = []
-    for name in names:
-        try:
-            device = registry.device(name)
-        except gemmforge.Error as error:
-            missing[name] = str(error)
-        else:
-            rows.append(
-                {"name": name} | {key: getattr(device, key) for key in ("arch", "units", "emulated", "identity")}
-            )
-    if as_json:
-        unavailable = [{"name": name, "reason": reason} for name, reason in missing.items()]
-        _print_json({"devices": rows, "unavailable": unavailable, "broken_plugins": registry.broken()})
-        return
-    cells = [(row["name"], row["arch"], "emulated" if row["emulated"] else row["identity"]) for row in rows]
-    print_table(
-        ("device", "arch", "status"), cells + [(name, "", f"unavailable: {why}") for name, why in missing.items()]
-    )
-
-
+app.command()(inventory.archs)
+app.command()(inventory.devices)
 app.command()(library.problems)
 app.command()(doctor)
 app.command()(bench)

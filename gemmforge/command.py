@@ -1,5 +1,6 @@
 """What the commands share: options, and printing a table."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
@@ -23,6 +24,10 @@ Batch = Annotated[int | None, typer.Option(metavar="COUNT", help="A strided batc
 Groups = Annotated[int | None, typer.Option(metavar="COUNT", help="Groups of A's rows, each with its own B.")]
 Triangle = Annotated[str | None, typer.Option(metavar="lower|upper", help="Write only this half of D.")]
 Wishes = Annotated[str | None, typer.Option(metavar="FIELDS", help="Fields to fix: tile=256x256x64,waves=2x2.")]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
