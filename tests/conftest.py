@@ -1,9 +1,12 @@
-"""Keeps the tests' kernels out of the user's cache, and the user's tuning file out of the tests; and saves CPU time."""
+"""What all tests share. Their kernels stay out of the user's cache, and the user's tuning file out of them."""
 
 import gc
 import os
+import subprocess
 import sys
 import tempfile
+
+import pytest
 
 
 def pytest_configure(config):
@@ -20,3 +23,28 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # torch and thousands of test items would otherwise be walked by every full collection
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # likewise the caches, by the collections at the exit
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("gemmforge_full"):
+        pytest.skip("needs --gemmforge-full")
+
+
+@pytest.fixture
+def start():
+    """Starts Python modules, which end with the test."""
+    started = []
+
+    def start(*arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen([sys.executable, "-m", *arguments], text=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()

@@ -194,10 +194,10 @@ def choices(
         named = [edge for edge in edges if wanted in (AUTO, edge.name)]
         if not named:
             raise Refusal(f"{target.name} has no edge strategy {wanted!r}; it has {', '.join(e.name for e in edges)}")
-        access = Access(target, problem, strategy, name, facts.alignment(problem, name), facts.ordinary)
-        if name == "d" and strategy.split != 1:  # the sums' address depends on the tile, as no ordinary matrix's does
-            access = attrs.evolve(access, alignment=VECTOR, ordinary=False)
-        access = attrs.evolve(access, step=step, moved=moved)
+        # The address of a part's sums depends on the tile, as no ordinary matrix's does.
+        sums = name == "d" and strategy.split != 1
+        alignment, ordinary = (VECTOR, False) if sums else (facts.alignment(problem, name), facts.ordinary)
+        access = Access(target, problem, strategy, name, alignment, ordinary, step=step, moved=moved)
         ways = [choice for edge in named for choice in finish(access, edge)]
         reached.update(choice.access.name for choice in ways)
         return ways

@@ -9,6 +9,7 @@ The planner tries several ways to apply the scales, and shows a plugin each as a
 operands have the types that the GEMM reads. Of its `scaling` a plugin needs only `carried` and `promotion`.
 """
 
+import functools
 import math
 from typing import Any, Literal, Protocol
 
@@ -112,18 +113,15 @@ class Scaled(Protocol):
 
 def carried(problem: Scaled) -> tuple[Scaling | None, Scaling | None]:
     """For A and B, what the edge strategy has to apply: perhaps zero points without their scales."""
+    (a, b), integer = problem.scaling, problem.accumulate.integer
+    return a and _carried(a, integer), b and _carried(b, integer)
 
-    def left(scaling: Scaling | None) -> Scaling | None:
-        if scaling is None or scaling.applied == "operand":
-            return scaling
-        return (
-            attrs.evolve(scaling, scale=None, applied="operand")
-            if scaling.zero and not problem.accumulate.integer
-            else None
-        )
 
-    a, b = problem.scaling
-    return left(a), left(b)
+@functools.lru_cache(maxsize=256)
+def _carried(scaling: Scaling, integer_sums: bool) -> Scaling | None:
+    if scaling.applied == "operand":
+        return scaling
+    return attrs.evolve(scaling, scale=None, applied="operand") if scaling.zero and not integer_sums else None
 
 
 def sum_block(problem: Scaled) -> int:

@@ -48,16 +48,23 @@ def build_kernel(build: Build) -> dict[str, Any]:
     def buildable(strategy: Strategy) -> Strategy:
         return dispatch.entry_kernel(backend, build.problem, NOTHING, strategy).entries[0].strategy
 
-    try:
+    def built() -> Kernel:
         compact = planner.first_built(backend, build.problem, NOTHING, {}, buildable)
-        kernel = planner.build_entries(backend, build.problem, [(build.facts, build.strategy), (NOTHING, compact)])
-        first_use.require_no_finding(kernel)
+        return planner.build_entries(backend, build.problem, [(build.facts, build.strategy), (NOTHING, compact)])
+
+    return outcome(built)
+
+
+def outcome(build: Callable[[], Kernel]) -> dict[str, Any]:
+    """As a job's result: the checked kernel, or else the `refusal`, which may be a checker's `finding`."""
+    try:
+        first_use.require_no_finding(kernel := build())
     except Unavailable:  # which says nothing of this kernel, and must not be remembered
         raise
     except RequestError as refusal:
         return {"refusal": str(refusal)}
-    except CheckFailed as failure:
-        return {"refusal": str(failure), "finding": True}
+    except CheckFailed as finding:
+        return {"refusal": str(finding), "finding": True}
     return manifest.pack(kernel)
 
 

@@ -16,10 +16,11 @@ import numpy as np
 from gemmforge import isolation, registry
 from gemmforge.core import planner
 from gemmforge.core.problem import Facts, Problem
-from gemmforge.errors import CheckFailed, DeviceError, Refusal, RequestError, Unavailable
+from gemmforge.errors import DeviceError, Refusal, RequestError, Unavailable
 from gemmforge.jobs import Runner
+from gemmforge.library import build as library
 from gemmforge.library.family import Build
-from gemmforge.runtime import cache, dispatch, first_use, manifest, stating, winners
+from gemmforge.runtime import cache, dispatch, stating, winners
 from gemmforge.tuning import race
 
 
@@ -38,14 +39,8 @@ def chip(name: str | None) -> Chip:
 
 def build_candidate(build: Build) -> dict[str, Any]:
     """A job. Its kernel stays in the cache for `matmul`."""
-    try:
-        kernel = dispatch.entry_kernel(registry.backend(build.arch), build.problem, build.facts, build.strategy)
-        first_use.require_no_finding(kernel)
-    except Refusal as refusal:
-        return {"refusal": str(refusal)}
-    except CheckFailed as finding:
-        return {"refusal": str(finding), "finding": True}
-    return manifest.pack(kernel)
+    backend = registry.backend(build.arch)
+    return library.outcome(lambda: dispatch.entry_kernel(backend, build.problem, build.facts, build.strategy))
 
 
 class _Field:

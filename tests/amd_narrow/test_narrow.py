@@ -70,9 +70,7 @@ def check(arch, strategy, first, second):
 
 
 def full(*values):
-    return pytest.param(
-        *values, marks=pytest.mark.skipif("not config.getoption('gemmforge_full')", reason="a long sweep")
-    )
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ from gemmforge_nvidia_hopper.emulator import EmulatedHopper
 from gemmforge_nvidia_hopper.expansion import FORMS
 
 PADDED, ODD, LAST = Placement.PADDED, Placement.ODD, Placement.LAST
-FULL = pytest.mark.skipif("not config.getoption('gemmforge_full')", reason="a long sweep")
 multiply = functools.partial(gemmforge.matmul, device=EmulatedHopper(), out_dtype="f32")
 
 
@@ -129,7 +128,11 @@ def test_weights_with_ragged_ends(weights, strategy):
 
 
 @pytest.mark.parametrize(
-    "parts", ["split=3", *(pytest.param(each, marks=FULL) for each in ("split=1,cluster=2x1", "stream=yes", "teams=2"))]
+    "parts",
+    [
+        "split=3",
+        *(pytest.param(each, marks=pytest.mark.full) for each in ("split=1,cluster=2x1", "stream=yes", "teams=2")),
+    ],
 )
 def test_spans_of_scales_go_round_their_ring(parts):
     """Parts of K start inside a span, and a workgroup's spans outnumber the ring's laps."""
@@ -158,7 +161,7 @@ def test_gated_experts_have_scales_of_their_own():
     np.testing.assert_array_equal(got, np.maximum(gate, 0) * up)
 
 
-@pytest.mark.parametrize("rows", [1, pytest.param(16, marks=FULL)])
+@pytest.mark.parametrize("rows", [1, pytest.param(16, marks=pytest.mark.full)])
 def test_gathered_rows_bring_their_scales(rows):
     x, experts = quantized(E4M3, (20, 256), (rows, 128), F32, order="c"), quantized(E4M3, (1, 8, 256), (128, 128), F32)
     order = np.int32([19, 3, 3, 17, 0])
@@ -212,7 +215,7 @@ def draw_scaled(chance):
 
 
 @pytest.mark.parametrize("draw", [draw_plain, draw_scaled])
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=FULL) for seed in range(2, 20))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 20))])
 def test_random_strategies_are_right_or_refused(draw, seed):
     chance = random.Random(seed)
     for _ in range(20):

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -21,22 +19,12 @@ SHAPES = "m,n,k,layout\n8,8,8,rcr\n8,8,8,rcc\n8,8,8,ccc\n"
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
+def start(start, tmp_path, monkeypatch):
     """Starts a Python module in a folder with shapes and an empty cache."""
     monkeypatch.setenv("GEMMFORGE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     Path("shapes.csv").write_text(SHAPES)
-    started = []
-
-    def start(*arguments):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen([sys.executable, "-m", *arguments], text=True, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
+    return start
 
 
 def cases():

@@ -10,7 +10,6 @@ from gemmforge.workloads import operations
 from gemmforge.workloads.operations import Operation
 
 E4M3, BF16, POWERS = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16, (0.5, 1, 2)
-FULL = pytest.mark.skipif("not config.getoption('gemmforge_full')", reason="each builds a library")
 M, N, K = 19, 10, 160
 
 
@@ -56,7 +55,7 @@ def test_hipblaslt_with_scales_a_bias_an_activation_and_a_batch(library):
     assert (d == 3 * np.maximum(4 * b @ a.T * a_scale[:, None] + 2 * c + bias, 0)).all()
 
 
-@FULL
+@pytest.mark.full
 def test_aiter_with_scales_by_block(library):
     built = library("M,N,K,outdtype\n4096,4096,4096,torch.float32", name="a8w8_blockscale_untuned_gemm.csv")
     a, b, d = built.array((M, K), E4M3), built.array((130, K), E4M3), built.array((M, 130), np.float32)
@@ -69,7 +68,7 @@ def test_aiter_with_scales_by_block(library):
     assert (d == a * a_scale.repeat(128, 1)[:, :K] @ (b * np.kron(b_scale, np.ones((128, 128)))[:130, :K]).T).all()
 
 
-@FULL
+@pytest.mark.full
 def test_onednn_with_4_bit_weights_and_post_ops(library):
     built = library(
         "--dt=f16:u4:f32 --wtag=any --attr-scales=wei:per_ocic:f16:32x1 --attr-zero-points=wei:per_ocic:u8:32x1 "
@@ -86,7 +85,7 @@ def test_onednn_with_4_bit_weights_and_post_ops(library):
     assert (d == np.where(product < 0, product / 2, product) * x0[:, None] + x1).all()
 
 
-@FULL
+@pytest.mark.full
 def test_onednn_with_integers_and_a_broadcast_batch(library):
     built = library(
         "--dt=u8:s8:u8 --bia-dt=f32 --attr-scales=src:common:1+wei:per_oc+dst:common:1 "
@@ -106,7 +105,7 @@ def test_onednn_with_integers_and_a_broadcast_batch(library):
     assert (d == np.clip(np.rint(((a - 2) / 2 @ b * b_scale + bias) / 2 + 100), 0, 255)).all()
 
 
-@FULL
+@pytest.mark.full
 def test_rocblas_with_arrays_of_pointers_beside_a_plain_kind(library):
     line = "rocblas-bench -r s -m 2048 -n 2048 -k 2048 --transposeA T -f "
     built = library(f"{line}gemm_batched --batch_count 2\n{line}gemm")

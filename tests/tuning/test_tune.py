@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import runpy
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -154,27 +153,11 @@ def test_a_terminal_gets_a_bar(capsys, monkeypatch):
 
 
 @pytest.fixture
-def start(site, file, tmp_path, monkeypatch):
+def start(start, site, file, tmp_path, monkeypatch):
     """Starts a Python module that has the plugins installed."""
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     monkeypatch.setenv("RIGGED_LOG", str(tmp_path / "launches"))
-    started = []
-
-    def start(*arguments):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        started.append(subprocess.Popen([sys.executable, "-m", *arguments], text=True, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture
-def full(request):
-    if not request.config.getoption("gemmforge_full"):
-        pytest.skip("needs the full run")
+    return start
 
 
 def shapes(count):
@@ -202,7 +185,8 @@ def test_a_killed_run_keeps_its_winners_and_resumes(start, file):
     assert lines(file)[0] == kept and len(lines(file)) == 2
 
 
-def test_a_crash_and_a_hang_cost_one_candidate_each(full, start, file, monkeypatch):
+@pytest.mark.full
+def test_a_crash_and_a_hang_cost_one_candidate_each(start, file, monkeypatch):
     monkeypatch.setenv("RIGGED", "crash:32x32x16 hang:64x64x16")
     (problem,) = report(start("gemmforge", *TUNE, *SHAPE, "--json"), status=1)["problems"]
     faults = {tile(each["strategy"]): each["fault"] for each in problem["candidates"]}
@@ -210,7 +194,8 @@ def test_a_crash_and_a_hang_cost_one_candidate_each(full, start, file, monkeypat
     assert tile(problem["winner"]) == "16x64x16" and problem["untuned_speed"] is None
 
 
-def test_a_time_on_hip_is_the_devices(full, start, file, tmp_path, monkeypatch):
+@pytest.mark.full
+def test_a_time_on_hip_is_the_devices(start, file, tmp_path, monkeypatch):
     pytest.importorskip("hip")
     here = Path(__file__).parent
     build = runpy.run_path(str(here.parent / "hip" / "test_hip.py"))["build"]
