@@ -3,17 +3,20 @@
 Expressions here are over the names of a call (see `problem`).
 """
 
-from collections.abc import Mapping
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import attrs
 
 from gemmforge.core.expr import Expr, evaluate
-from gemmforge.core.problem import Facts
+from gemmforge.core.problem import MAX_ADDRESS, Facts
 from gemmforge.core.strategy import Strategy
 from gemmforge.errors import RequestError
 
 Number = TypeVar("Number", Expr, int)
+_SCALARS: dict[str, Any] = {"i32": ctypes.c_uint32, "i64": ctypes.c_uint64, "pointer": ctypes.c_uint64}
+_SCALARS |= {"f32": ctypes.c_float, "f64": ctypes.c_double}
 
 
 @attrs.frozen
@@ -38,6 +41,12 @@ class Argument:
     kind: Literal["i32", "i64", "pointer", "f32", "f64", "tensor_maps"]
     value: Expr | str | tuple[TensorMap[Expr], ...]
 
+    @classmethod
+    def integer(cls, value: Expr, number: int) -> "Argument":
+        """For what the host computes, as a function's argument of that number."""
+        name = value.detail if value.op == "variable" else f"derived_{number}"
+        return cls(name, "i32" if not value.wide else "pointer" if value.hi >= MAX_ADDRESS else "i64", value)
+
     def evaluate(self, call: Mapping[str, Any], memo: dict[Expr, Any]) -> Any:
         def number(value: Expr) -> int:
             return int(evaluate(value, call, memo))
@@ -55,6 +64,15 @@ class Argument:
         if self.kind == "i32" and not (scale.is_integer() and -(1 << 31) <= scale < 1 << 31):
             raise RequestError(f"{name}={scale} is not an i32, as the result is: set out_dtype to a float type")
         return int(scale) if self.kind == "i32" else scale
+
+
+def argument_places(arguments: Sequence[Argument]) -> Iterator[tuple[int, int]]:
+    """The offset and size of each, where none is a tensor map."""
+    end = 0
+    for argument in arguments:
+        size = ctypes.sizeof(_SCALARS[argument.kind])
+        end += -end % size + size
+        yield end - size, size
 
 
 @attrs.frozen
@@ -80,6 +98,19 @@ class BoundLaunch:
     launch: Launch
     grid: int
     values: tuple[Any, ...]
+
+    def fields(self) -> list[bytes]:
+        """Each argument's bytes, where none is a tensor map."""
+        return [
+            bytes(_SCALARS[each.kind](value)) for each, value in zip(self.launch.arguments, self.values, strict=True)
+        ]
+
+    def packed(self) -> bytes:
+        """Those at their `argument_places`."""
+        packed = b""
+        for field in self.fields():
+            packed += bytes(-len(packed) % len(field)) + field
+        return packed
 
 
 @attrs.frozen

@@ -12,7 +12,6 @@ from gemmforge.core.problem import ALIGNED, MAX_ADDRESS, Problem
 from gemmforge.core.strategy import Strategy
 from gemmforge.emulation import GlobalMemory
 from gemmforge_amd_cdna import backend as cdna
-from gemmforge_amd_common.arguments import pack
 from gemmforge_amd_common.emulator import launch
 from gemmforge_amd_common.selector import Selector
 
@@ -73,7 +72,7 @@ def test_expressions_keep_their_values(seed, monkeypatch):
     found, memory = np.zeros((3, len(values), 256), np.int64), GlobalMemory()
     call = {leaf.detail: choose.randint(leaf.lo, leaf.hi) for leaf in LEAVES[2:]}
     call["result"] = memory.map(found, "results", writable=True)
-    launch(module.assembly, "gfx942", "probe", (3, 1, 1), (256, 1, 1), pack(function.launch.bind(call)), memory)
+    launch(module.assembly, "gfx942", "probe", (3, 1, 1), (256, 1, 1), function.launch.bind(call).packed(), memory)
     everyone = call | {"thread": np.arange(256, dtype=object), "workgroup": np.arange(3, dtype=object)[:, None]}
     for index, value in enumerate(values):
         assert (found[:, index] == evaluate(value, everyone)).all(), value

@@ -6,22 +6,12 @@ from typing import Any
 
 import attrs
 
-from gemmforge.core.launch import Argument, Launch
+from gemmforge.core.launch import Launch, argument_places
 from gemmforge.machine.program import Program
 from gemmforge_amd_common.isa import Dialect
 
-_SIZES = {"i32": 4, "f32": 4, "i64": 8, "f64": 8, "pointer": 8}
 _PREFETCHED_WORDS = 256  # the instruction cache reads ahead of the last instruction
 _PADDING = {64: 0xBF800000, 32: 0xBF9F0000}  # by wave size: s_nop on CDNA, and s_code_end elsewhere
-
-
-def argument_places(arguments: Sequence[Argument]) -> Iterator[tuple[int, int]]:
-    """The offset and size of each argument, naturally aligned."""
-    end = 0
-    for argument in arguments:
-        size = _SIZES[argument.kind]
-        end += -end % size + size
-        yield end - size, size
 
 
 @attrs.frozen

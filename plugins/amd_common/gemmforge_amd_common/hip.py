@@ -19,7 +19,6 @@ from gemmforge.core.launch import BoundLaunch
 from gemmforge.device import DeviceFamily
 from gemmforge.driver import DriverDevice, graph_seconds
 from gemmforge.errors import DeviceError, RequestError, Unavailable
-from gemmforge_amd_common.arguments import pack
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*, in hip_runtime_api.h
 _LOADING = threading.Lock()
@@ -120,7 +119,7 @@ class HipDevice(DriverDevice):
             raise DeviceError(f"HIP launches fewer than 2³² threads at once, not {launch.grid} × {plan.threads}")
         if not launch.grid:
             return
-        packed = pack(launch)
+        packed = launch.packed()
         buffer, size = ctypes.create_string_buffer(packed), ctypes.c_size_t(len(packed))
         words = (_BUFFER_POINTER, ctypes.addressof(buffer), _BUFFER_SIZE, ctypes.addressof(size), _END)
         extra = (ctypes.c_void_p * len(words))(*words)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from gemmforge.core.expr import Expr
-from gemmforge.core.launch import Argument
-from gemmforge.core.problem import MAX_ADDRESS
+from gemmforge.core.launch import Argument, argument_places
 from gemmforge.core.types import DType
 from gemmforge.machine.program import Instruction, Program, Register
 from gemmforge_amd_common.code import Code
-from gemmforge_amd_common.codeobject import argument_places
 from gemmforge_amd_common.isa import SGPR
 
 _POINTER = 0  # its first SGPR, as the kernel descriptor enables it
@@ -28,9 +26,7 @@ class Kernargs:
 
     def integer(self, value: Expr) -> Register:
         """One that the host computes."""
-        name = value.detail if value.op == "variable" else f"derived_{len(self.arguments)}"
-        wide = "pointer" if value.hi >= MAX_ADDRESS else "i64"
-        register = self._read(value, Argument(name, wide if value.wide else "i32", value))  # type: ignore[arg-type]
+        register = self._read(value, Argument.integer(value, len(self.arguments)))
         if not register.root.pinned:
             self.passing |= value.variables
         return register

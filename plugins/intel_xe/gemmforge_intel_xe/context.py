@@ -13,16 +13,14 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Level, linear, opaque, substitute, variable
 from gemmforge.core.formula import Formula
-from gemmforge.core.launch import Argument
+from gemmforge.core.launch import Argument, argument_places
 from gemmforge.core.layout import COLUMN, ROW, Layout
-from gemmforge.core.problem import MAX_ADDRESS
 from gemmforge.core.types import F32, F64, I32, DType
 from gemmforge.errors import Refusal
 from gemmforge_intel_xe import messages
 from gemmforge_intel_xe.chips import DEPTH, ROWS, Chip, opcode, word_bytes
 from gemmforge_intel_xe.integers import Integers
 from gemmforge_intel_xe.isa import ELEMENTS, GRF, SCALAR, Message, Op, Region
-from gemmforge_intel_xe.zebin import argument_places
 
 ARGUMENT_BLOCK = 256  # bytes of scalars that are set aside at a time
 _MOST_ARGUMENTS = 1024  # bytes: every OpenCL device takes as many
@@ -117,11 +115,10 @@ class Context:
         if value not in self._arguments:
             if isinstance(value, str):
                 scale = self.program.problem.scale
-                name, kind, type = value, _SCALES[scale], ELEMENTS[scale.name]
+                argument, type = Argument(value, _SCALES[scale], value), ELEMENTS[scale.name]
             else:
-                name = value.detail if value.op == "variable" else f"derived_{len(self.arguments)}"
-                kind, type = ("pointer" if value.hi >= MAX_ADDRESS else "i64", "q") if value.wide else ("i32", "d")
-            self.arguments.append(Argument(name, kind, value))
+                argument, type = Argument.integer(value, len(self.arguments)), "q" if value.wide else "d"
+            self.arguments.append(argument)
             *_, (offset, size) = argument_places(self.arguments)
             if offset + size > _MOST_ARGUMENTS:
                 raise Refusal(f"its arguments take more than {_MOST_ARGUMENTS} bytes")

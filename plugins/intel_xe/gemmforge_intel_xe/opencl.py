@@ -13,7 +13,6 @@ from gemmforge.core.launch import BoundLaunch
 from gemmforge.device import DeviceFamily
 from gemmforge.driver import ALIGNMENT, DriverDevice
 from gemmforge.errors import DeviceError, RequestError, Unavailable
-from gemmforge_intel_xe.arguments import pack
 from gemmforge_intel_xe.reader.chips import CHIPS, chip_of
 
 # From cl_ext.h: what cl_intel_device_attribute_query adds, and CL_MEM_ALLOW_UNRESTRICTED_SIZE_INTEL.
@@ -116,7 +115,7 @@ class OpenClDevice(DriverDevice):
         if not launch.grid:
             return
         plan = launch.launch
-        kernel, fields = handle[plan.function], zip(plan.arguments, launch.values, pack(launch), strict=True)
+        kernel, fields = handle[plan.function], zip(plan.arguments, launch.values, launch.fields(), strict=True)
         with self._launching, _driver() as cl:
             for index, (argument, value, packed) in enumerate(fields):
                 kernel.set_arg(index, packed if argument.kind != "pointer" else _memory(value, 1) if value else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gemmforge.core import ir, lanes
-from gemmforge.core.launch import Launch
+from gemmforge.core.launch import Launch, argument_places
 from gemmforge.errors import Refusal
 from gemmforge.machine.program import Instruction, Program, Register
 from gemmforge.machine.writing import Item
@@ -14,7 +14,6 @@ from gemmforge_intel_xe.context import ARGUMENT_BLOCK, Context
 from gemmforge_intel_xe.isa import CONTROL, DRAIN, Immediate, Region
 from gemmforge_intel_xe.lanes import Lanes, Operation
 from gemmforge_intel_xe.ring import Ring
-from gemmforge_intel_xe.zebin import argument_places
 
 _ARGUMENT_GRAIN = 32  # bytes: the driver rounds the cross-thread data up to this
 

@@ -1,12 +1,12 @@
 """Writes a zebin: the ELF file that Intel's drivers load, with a section of code and a symbol for each kernel."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import yaml
 
-from gemmforge.core.launch import Argument, Launch
+from gemmforge.core.launch import Launch, argument_places
 from gemmforge_intel_xe.chips import Chip
 
 _PROGRAM, _SYMBOLS, _STRINGS, _NOTE, _ZE_INFO = 1, 2, 3, 7, 0xFF000011  # section types
@@ -35,15 +35,6 @@ class _Dumper(yaml.SafeDumper):
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
         """The driver's own parser wants a list indented below its key."""
         super().increase_indent(flow, False)
-
-
-def argument_places(arguments: Sequence[Argument]) -> Iterator[tuple[int, int]]:
-    """The offset and size of each in the cross-thread data."""
-    end = 0
-    for argument in arguments:
-        size = 4 if argument.kind in ("i32", "f32") else 8
-        end += -end % size + size
-        yield end - size, size
 
 
 def _describe(listing: Listing) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch
 from gemmforge.core.target import Target
 from gemmforge.errors import CheckFailed, RequestError
-from gemmforge_amd_common.arguments import pack
 from gemmforge_amd_common.cycles.timing import SIMDS, TIMINGS, Timing
 from gemmforge_amd_common.cycles.trace import Path, Tracer, main_loop
 from gemmforge_amd_common.cycles.unit import ComputeUnit
@@ -106,7 +105,7 @@ def explained(module: Module, target: Target, bound: BoundLaunch) -> dict[str, A
             target.name,
             launch.threads,
             kernel=launch.function,
-            arguments=pack(bound),
+            arguments=bound.packed(),
             dynamic_lds=launch.dynamic_shared_bytes,
             workgroups=workgroups,
         )

@@ -3,7 +3,6 @@
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch
 from gemmforge.emulation import Emulator, GlobalMemory
-from gemmforge_amd_common.arguments import pack
 from gemmforge_amd_common.emulator.dispatch import Statistics, launch
 from gemmforge_amd_common.listing.chips import chip_named
 
@@ -30,7 +29,7 @@ class AmdEmulator(Emulator):
             plan.function,
             grid,
             block,
-            pack(bound),
+            bound.packed(),
             memory,
             dynamic_lds=lds,
             profile=self.profile,

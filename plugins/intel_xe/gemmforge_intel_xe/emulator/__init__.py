@@ -6,7 +6,6 @@ from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch
 from gemmforge.emulation import Emulator, GlobalMemory
 from gemmforge.errors import CheckFailed
-from gemmforge_intel_xe.arguments import pack
 from gemmforge_intel_xe.emulator.control import run
 from gemmforge_intel_xe.emulator.mutants import mutants
 from gemmforge_intel_xe.emulator.payload import Dispatch
@@ -37,6 +36,6 @@ class XeEmulator(Emulator):
 
     def execute(self, handle: dict[str, Kernel], bound: BoundLaunch, memory: GlobalMemory) -> None:
         kernel, counts = handle[bound.launch.function], Counter[int]() if self.profile else None
-        run(Dispatch(kernel, (bound.grid, 1, 1), (bound.launch.threads, 1, 1), pack(bound)), memory, counts)
+        run(Dispatch(kernel, (bound.grid, 1, 1), (bound.launch.threads, 1, 1), bound.fields()), memory, counts)
         if counts is not None:
             self.executed.append((kernel, counts))
