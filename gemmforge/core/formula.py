@@ -90,11 +90,12 @@ class Formula:
         return apply("add", left, right)
 
     def __sub__(self, other: Number) -> Formula:
-        return apply("sub", self, other) if isinstance(other, Formula) else self + -other
+        return apply("sub", self, other) if isinstance(other, Formula) else self + -_python(other)
 
     def __truediv__(self, other: Number) -> Formula:
         if isinstance(other, Formula):
             return self * apply("rcp", other.real)
+        other = _python(other)
         return self * (1 / other if other else math.copysign(math.inf, other))
 
     def __rtruediv__(self, other: float) -> Formula:
@@ -135,8 +136,7 @@ class Formula:
         return choose("le", other, self, 1, 0)
 
     def __eq__(self, other: Any) -> Any:
-        compares = RECORDING.get() and isinstance(other, Formula | Real)
-        return equal(self, other) if compares else self is other
+        return equal(self, other) if RECORDING.get() else self is other
 
     def __ne__(self, other: Any) -> Any:
         same = self == other
@@ -216,11 +216,17 @@ def integer(value: Integer) -> Formula:
     return Formula("integer", (), value, I32) if value.constant is None else constant(value.constant, I32)
 
 
+def _python(number: Any) -> Any:
+    """A numpy scalar as Python's, since its own negation may wrap and its reciprocal be rounded too coarsely."""
+    return number.item() if isinstance(number, np.generic) else number
+
+
 def alike(*numbers: Number) -> tuple[Formula, ...]:
     """In their widest type. A Python float makes that a float type, but no wider than f32."""
+    numbers = tuple(map(_python, numbers))
     if strange := [x for x in numbers if not isinstance(x, Formula | Real)]:
         raise TypeError(f"a {type(strange[0]).__name__} is not one real number")
-    types = (x.dtype if isinstance(x, Formula) else I32 if isinstance(x, int | np.integer) else F32 for x in numbers)
+    types = (x.dtype if isinstance(x, Formula) else I32 if isinstance(x, int) else F32 for x in numbers)
     dtype = max(types, key=lambda each: (not each.integer, each.bits, each.complex))
     return tuple(x.to(dtype) if isinstance(x, Formula) else constant(x, dtype) for x in numbers)
 

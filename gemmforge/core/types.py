@@ -138,6 +138,15 @@ def dtype(spelling: Any) -> DType:
         raise RequestError(f"unknown type {name!r}; the types are {known}") from None
 
 
+def operand_types(spelling: Any) -> tuple[DType, DType]:
+    """A's and B's, from one type, a pair, or text such as `bf16,u4`."""
+    pair = spelling.split(",") if isinstance(spelling, str) else spelling
+    pair = pair if isinstance(pair, (tuple, list)) else [pair]
+    if len(pair) not in (1, 2):
+        raise RequestError(f"dtype {spelling!r} is one type, or two for A and B")
+    return dtype(pair[0]), dtype(pair[-1])
+
+
 def defaults(a: DType, b: DType) -> tuple[DType, DType]:
     """The types of the result and of the sums, where a caller names neither."""
     wider = max(a, b, key=lambda each: (not each.integer, each.part.bits, each.complex))

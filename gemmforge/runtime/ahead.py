@@ -9,13 +9,12 @@ import attrs
 from gemmforge.core.packed import Packed
 from gemmforge.core.problem import MAX_SIZE
 from gemmforge.core.scaling import Scaling
-from gemmforge.core.types import BF16, F16, F32, DType
+from gemmforge.core.types import BF16, F16, F32, DType, operand_types
 from gemmforge.device import Device
 from gemmforge.errors import RequestError
 from gemmforge.runtime import dispatch, work
 from gemmforge.runtime.geometry import oriented
 from gemmforge.runtime.job import Order
-from gemmforge.runtime.options import operand_types
 from gemmforge.runtime.placing import Arrays
 from gemmforge.runtime.request import ROUTING, Options
 from gemmforge.runtime.views import View

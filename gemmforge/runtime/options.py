@@ -11,6 +11,7 @@ import numpy as np
 from gemmforge.core import types
 from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.strategy import Strategy, parse_wishes
+from gemmforge.core.types import operand_types as operand_types
 from gemmforge.errors import RequestError
 from gemmforge.quantized.options import scalings
 from gemmforge.runtime.stating import stated
@@ -103,13 +104,6 @@ def typed(
     if d.complex != sums.complex or (d.bits > 8 and d.integer > result.integer):
         raise RequestError(f"products of {a} and {b} cannot be stored as {d}; leave out_dtype out for {result}")
     return Problem(a, b, d, accumulate=named, conjugate=conjugated(conjugate) * sums.complex)
-
-
-def operand_types(dtype: Any) -> tuple[types.DType, types.DType]:
-    pair = dtype.split(",") if isinstance(dtype, str) else dtype if isinstance(dtype, tuple | list) else [dtype]
-    if len(pair) not in (1, 2):
-        raise RequestError(f"dtype {dtype!r} is one type, or two for A and B")
-    return types.dtype(pair[0]), types.dtype(pair[-1])
 
 
 def conjugated(names: str | None) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmforge.core import types
 from gemmforge.core.epilogue import MAX_INPUTS
 from gemmforge.errors import RequestError
 from gemmforge.quantized.matrix import Quantized
@@ -76,7 +77,9 @@ def read(
             if not isinstance(value, (tuple, list)) or len(value) > MAX_INPUTS or any(each is None for each in value):
                 raise RequestError(f"inputs is a tuple of up to {MAX_INPUTS} arrays and numbers, such as (residual,)")
             for number, each in enumerate(value):
-                further[f"x{number}"] = constant(each, _number_type(each, a, b)) if isinstance(each, _NUMBERS) else each
+                if isinstance(each, _NUMBERS):
+                    each = constant(each, "float64" if _doubles(a, b, keywords) else _number_type(each))
+                further[f"x{number}"] = each
         elif name not in _ARRAYS:
             raise RequestError(f"there is no keyword {name!r}; help(gemmforge.matmul) lists them")
         elif value is not None:
@@ -98,7 +101,7 @@ def _array(name: str, value: Any, constant: Callable[[Any, str], Any]) -> Any:
     if name == "seed" and isinstance(value, (int, np.integer)):
         return constant((int(value) + (1 << 31)) % (1 << 32) - (1 << 31), "int32")
     if name in ("out_scale", "out_zero_point") and isinstance(value, _NUMBERS):
-        return constant(value, "float32" if name == "out_scale" else _number_type(value, None, None))
+        return constant(value, "float32" if name == "out_scale" else _number_type(value))
     return value
 
 
@@ -110,9 +113,18 @@ def _opened(name: str, operand: Any, further: dict[str, Any]) -> tuple[Any, Code
     return operand.data, Codes(operand.dtype.name, operand.block, operand.k, operand.transposed)
 
 
-def _number_type(number: Any, a: Any, b: Any) -> str:
-    if any(str(getattr(each, "dtype", "")).endswith(("float64", "complex128")) for each in (a, b)):
-        return "float64"
+def _doubles(a: Any, b: Any, keywords: dict[str, Any]) -> bool:
+    """Whether the epilogue is computed in 64 bits."""
+    if keywords.get("kernel") is not None:
+        return bool(keywords["kernel"].problem.scale.part == types.F64)
+    if keywords.get("accumulate") is not None:
+        return types.dtype(keywords["accumulate"]).part == types.F64
+    if keywords.get("dtype") is not None:
+        return any(each.part == types.F64 for each in types.operand_types(keywords["dtype"]))
+    return any(str(getattr(each, "dtype", "")).endswith(("float64", "complex128")) for each in (a, b))
+
+
+def _number_type(number: Any) -> str:
     return "int32" if isinstance(number, (int, np.integer)) and -(1 << 31) <= number < 1 << 31 else "float32"
 
 

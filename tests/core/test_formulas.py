@@ -1,5 +1,8 @@
 """Epilogue functions, recorded and spelled in the basic operations, against the same functions on arrays."""
 
+import operator
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -33,6 +36,19 @@ def test_a_recording_computes_what_its_function_does(name):
         expected = FUNCTIONS[name](VALUES.astype(np.float64)).astype(np.float32)
     absolute = {"gelu": 4e-7, "arithmetic": 1e-6}.get(name, 1e-37)
     np.testing.assert_allclose(recorded(FUNCTIONS[name], VALUES), expected, 1e-5, absolute)
+
+
+@pytest.mark.parametrize("number", [np.uint8(3), np.int8(-128), np.float16(3), ml_dtypes.bfloat16(3), np.True_])
+def test_a_numpy_scalar_counts_as_its_value(number):
+    values = np.array([1.0, 3.0, -128.0])
+    for op in (operator.add, operator.sub, operator.mul, operator.truediv, operator.lt, operator.eq, operator.ne):
+        found = recorded(lambda x, op=op: op(x, number), values, F64)
+        np.testing.assert_allclose(found, op(values, float(number)), 1e-15)
+
+
+def test_equality_with_an_array_is_refused_and_not_false():
+    with pytest.raises(RequestError, match="pass it tensors through `inputs`"):
+        Epilogue.record(lambda x: x * (x == np.ones(3)), F32)
 
 
 def test_the_activations_are_torchs():

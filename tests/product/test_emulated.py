@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
+import gemmforge
 from gemmforge import Quantized, math, matmul
+
+
+@pytest.mark.parametrize("keyword", ["dtype", "accumulate"])
+def test_a_number_in_inputs_keeps_its_64_bits_where_narrower_operands_are_summed_in_them(keyword):
+    ones, more = np.ones((2, 2), np.float32), {keyword: "f64", "out_dtype": "f64", "device": "emulator:gfx942"}
+    assert (gemmforge.matmul(ones, ones, epilogue=lambda value, x: value * x, inputs=(0.1,), **more) == 0.2).all()
 
 
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
