@@ -1,6 +1,4 @@
-"""The host's time for a cached torch call, against the tests' stand-in CUDA driver, which launches nothing.
-
-    python benchmarks/host_call.py
+"""The host's time for a cached call, against the tests' stand-in CUDA driver, which launches nothing.
 
 CPU tensors take the path of tensors on a GPU. `gemmforge bench --host` measures the same on a chip, beside torch.
 """
@@ -10,9 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from collections.abc import Iterator
 from pathlib import Path
 
-CALLS, ROUNDS = 200, 150
+from rows import Row
+
+CALLS, ROUNDS = 200, 40
 
 
 def measure():
@@ -39,37 +41,35 @@ def measure():
         "c": lambda: matmul(a, w, c=out),
         "out_dtype": lambda: matmul(a, w, out_dtype=torch.float32),
     }
-    if "--plain" not in sys.argv:
-        codes, experts = gemmforge.quantize(b, "u4", (1, 128)).T, b.view(4, 64, 256).mT
-        offsets = torch.tensor([9, 50, 50, 256], dtype=torch.int32)
+    codes, experts = gemmforge.quantize(b, "u4", (1, 128)).T, b.view(4, 64, 256).mT
+    offsets = torch.tensor([9, 50, 50, 256], dtype=torch.int32)
 
-        def residual(value, x):
-            return gemmforge.math.gelu(value) + x
+    def residual(value, x):
+        return gemmforge.math.gelu(value) + x
 
-        calls |= {
-            "bias, activation": lambda: matmul(a, w, bias=bias, activation="gelu"),
-            "function, input": lambda: matmul(a, w, epilogue=residual, inputs=(out,)),
-            "4-bit weights": lambda: matmul(a, codes),
-            "groups, out=": lambda: gemmforge.grouped_matmul(a, experts, offsets, out=part),
-        }
-        part = out[:, :64]
+    calls |= {
+        "bias, activation": lambda: matmul(a, w, bias=bias, activation="gelu"),
+        "function, input": lambda: matmul(a, w, epilogue=residual, inputs=(out,)),
+        "4-bit weights": lambda: matmul(a, codes),
+        "groups, out=": lambda: gemmforge.grouped_matmul(a, experts, offsets, out=part),
+        "numpy arrays": lambda: matmul(x, x),
+    }
+    part, x = out[:, :64], a[:64, :64].half().numpy()
     for name, call in calls.items():
-        times = []
-        for _ in range(ROUNDS):
-            start = time.thread_time()
-            for _ in range(CALLS):
-                call()
-            times.append((time.thread_time() - start) / CALLS)
-        print(f"{name:18} {min(times) * 1e6:5.1f} µs, the least of {ROUNDS} rounds")
+        print(name, min(timeit.repeat(call, timer=time.thread_time, number=CALLS, repeat=ROUNDS)) / CALLS * 1e6)
+
+
+def rows() -> Iterator[Row]:
+    """Measured in a process of its own, since one loads a driver for good."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(__file__).parents[1] / "tests" / "cuda" / "libcuda.c"
+        compiler = [sys.executable, "-m", "ziglang", "cc", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+        subprocess.run([*compiler, source, "-o", Path(folder, "libcuda.so.1")], check=True)
+        environment = os.environ | {"LD_LIBRARY_PATH": folder}
+        printed = subprocess.check_output([sys.executable, __file__], env=environment, text=True)
+    for name, _, microseconds in (line.rpartition(" ") for line in printed.splitlines()):
+        yield Row(f"cached call, stand-in driver: {name}", float(microseconds), unit="µs")
 
 
 if __name__ == "__main__":
-    if "--inside" in sys.argv:
-        measure()
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            source = Path(__file__).parents[1] / "tests" / "cuda" / "libcuda.c"
-            compiler = [sys.executable, "-m", "ziglang", "cc", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-            subprocess.run([*compiler, source, "-o", Path(folder, "libcuda.so.1")], check=True)
-            environment = os.environ | {"LD_LIBRARY_PATH": folder}
-            subprocess.run([sys.executable, *sys.argv, "--inside"], env=environment, check=True)
+    measure()

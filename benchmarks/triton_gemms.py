@@ -1,5 +1,6 @@
 """Triton's GEMMs, compiled without a GPU, to compare with. As a script it compiles one: triton_gemms.py ARCH"""
 
+import struct
 import sys
 
 import triton
@@ -118,6 +119,13 @@ def compiled(arch, tile=TILE, waves=4, function=gemm, stages=2, side=16, odd=Fal
     chip = ("cuda", 90, 32) if arch == "sm90" else ("hip", arch, 64 if arch.startswith("gfx9") else 32)
     source = triton.compiler.ASTSource(function, signature, constants, hints)
     return triton.compile(source, triton.backends.compiler.GPUTarget(*chip), options)
+
+
+def arguments(kernel, size: int) -> bytes:
+    """Packed, for dense square matrices that lie far apart."""
+    kinds = kernel.src.signature.values()
+    pointers, numbers = sum(kind[0] == "*" for kind in kinds), sum(kind == "i32" for kind in kinds)
+    return struct.pack(f"{pointers}q{numbers}i", *(place + 1 << 40 for place in range(pointers)), *[size] * numbers)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,13 @@ from gemmforge import registry
 
 # Each is a module with a function `rows(seed)`, and what it needs.
 SECTIONS = {
+    "hopper": ("cuda:0", "torch", "triton"),
     "interfaces": ("cuda:0", "torch", "cupy", "triton"),
+    "startup": ("torch", "triton", "cuda"),
+    "amd_loops": ("triton",),
+    "amd_work": (),
+    "xe_loops": ("ocloc",),
+    "xe_few_rows": (),
 }
 
 
@@ -51,7 +57,8 @@ def main() -> int:
     left_out = {name: missing for name in asked if (missing := list(filter(lacks, SECTIONS[name])))}
     rows = show(measured([name for name in asked if name not in left_out], given.seed, failed))
     print(f"\nSeed {given.seed}.", *(f"`{name}` needs {', '.join(needs)}." for name, needs in left_out.items()))
-    print("\nThe worst:", *(f"- {x.ratio:.2f}: {x.what}" for x in sorted(rows, key=lambda x: x.ratio)[:10]), sep="\n")
+    worst = sorted((row for row in rows if row.peer), key=lambda row: row.ratio)[:10]
+    print("\nThe worst:", *(f"- {row.ratio:.2f}: {row.what}" for row in worst), sep="\n")
     return int(bool(failed or (given.sections and left_out) or any(row.missed for row in rows)))
 
 

@@ -4,13 +4,12 @@ An EU issues at most one instruction a cycle, which bounds the share of the memo
 """
 
 import math
+from collections.abc import Iterator
 
-from rich.console import Console
-from rich.table import Table
-from xe_main_loop import built
+from rows import Row
+from xe_loops import ARCHS, built
 
 from gemmforge import registry
-from gemmforge.core import planner
 from gemmforge.core.problem import ALIGNED, Problem, Shape
 from gemmforge.core.scaling import MX_SCALING, Scaling
 from gemmforge.core.types import BF16, E2M1, E4M3, F16, I8, U4, U8
@@ -23,33 +22,21 @@ WEIGHTS = {  # the activations' type, the weights' and their scaling
     "u4 as bf16, 128": (BF16, U4, Scaling((1, 128), BF16, U8)),
     "mxfp4": (BF16, E2M1, MX_SCALING),
 }
+SHAPES = (Shape(1, 8192, 8192), Shape(16, 28672, 8192))
 
 
-def row(arch: str, name: str, shape: Shape) -> list[str]:
-    (a, b, scaling), backend = WEIGHTS[name], registry.backend(arch)
-    problem, target = Problem(a, b, a, shape=shape, scaling=(None, scaling)), backend.target
-    strategy, loop = built(arch, problem, ALIGNED, {})
+def counted(arch: str, name: str, shape: Shape) -> tuple[int, float, float]:
+    """The teams, the instructions for each KiB of weights, and the bytes that the EUs could take over memory's rate."""
+    (a, b, scaling), target = WEIGHTS[name], registry.target(arch)
+    strategy, loop = built(arch, Problem(a, b, a, shape=shape, scaling=(None, scaling)), ALIGNED, {})
     threads = math.prod(strategy.waves) * strategy.teams
     each = (loop.dpas + loop.others) * threads / (strategy.tile[1] * strategy.tile[2] * b.bits / 8)
-    bound = target.units * target.details.eus / each / target.costs.memory
-    seconds = dict(planner.rank(backend, problem, ALIGNED))[strategy]
-    share = shape.n * shape.k * b.bits / 8 / target.costs.memory / target.costs.clock / seconds
-    tile = "x".join(map(str, strategy.tile))
-    return [arch, name, str(shape), tile, str(strategy.teams), f"{1024 * each:.0f}", f"{bound:.2f}", f"{share:.2f}"]
+    return strategy.teams, 1024 * each, target.units * target.details.eus / each / target.costs.memory
 
 
-def main() -> None:
-    table = Table("arch", "weights", "shape", "tile", "teams", "instructions", "issue bound", "modelled", box=None)
-    table.caption = (
-        "Instructions for each KiB of weights. Issue bound: the bytes that the EUs could take, over the memory's "
-        "bandwidth. Modelled: the time to read the weights' codes, over the planner's estimate, with the launch."
-    )
-    for arch in ("xe-hpg", "xe-hpc", "xe2"):
-        for name in WEIGHTS:
-            for shape in (Shape(1, 8192, 8192), Shape(16, 28672, 8192)):
-                table.add_row(*row(arch, name, shape))
-    Console(width=130).print(table)
-
-
-if __name__ == "__main__":
-    main()
+def rows(seed: int) -> Iterator[Row]:
+    for arch in ARCHS:
+        bounds = {name: min(counted(arch, name, shape)[2] for shape in SHAPES) for name in WEIGHTS}
+        for name in ("bf16", min(bounds, key=bounds.get)):
+            what = f"{arch}, few rows, counted: bound on reading {'the worst weights, ' * (name != 'bf16')}{name}"
+            yield Row(what, 100 * bounds[name], 100, "memory's rate", "%", True)

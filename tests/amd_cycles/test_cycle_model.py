@@ -251,9 +251,9 @@ def test_the_loop_for_odd_strides_is_close_to_the_aligned_one(arch, layout):
 @pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 def test_it_reads_a_peer_s_loop_without_its_arguments():
     pytest.importorskip("triton")
-    from amd_peer import compile_triton
+    from triton_gemms import compiled
 
-    theirs = compile_triton(True, "gfx950", (64, 64, 64))
+    theirs = compiled("gfx950", (64, 64, 64), MASK_K=True)
     loop = model(theirs.asm["amdgcn"], "gfx950", 256, dynamic_lds=theirs.metadata.shared)
     assert loop.multiply_adds == 64**3 * loop.workgroups and loop.guessed == 0
     assert loop.multiplying <= 0.36  # 16 KiB for 128 cycles of multiplying, at 44 KiB in 1,000 cycles

@@ -1,15 +1,16 @@
 """Counts the main loops of the default Xe kernels beside those that Intel's compiler makes of xe_gemm.cl.
 
 Both sides have the same tile, threads, prefetch distance and unrolling, and are read by the same decoder. Nothing is
-timed. For odd strides the like-for-like rows are those that read both operands in place. The default first copies them
-to aligned workspace and then runs an aligned loop: its count leaves out that pass, so it gets no peer's beside it.
+timed. Both take ragged sizes in their aligned loops. For odd strides both read the operands in place; the default at
+4096³ copies them to aligned workspace first, which only the planner's estimate covers.
 """
 
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.table import Table
+from rows import Row
 from xe_peers import Peer
 
 from gemmforge import registry
@@ -21,6 +22,7 @@ from gemmforge.core.types import F32
 from gemmforge_intel_xe.checks.banks import conflicts
 from gemmforge_intel_xe.reader.zebin import Kernel, read
 
+ARCHS = ("xe-hpc", "xe2", "xe-hpg")
 _TILE = "tile=256x256x32"
 FEATURES = {  # fields of the problem, and of the strategy
     "plain": ({}, _TILE),
@@ -39,10 +41,6 @@ class Loop(NamedTuple):
     moves: int  # of more than a scalar
     conflicts: int
     opcodes: Counter
-
-    def counts(self, strategy: Strategy) -> list[str]:
-        """For one step along k."""
-        return [f"{count / steps(strategy):g}" for count in self[:4]]
 
 
 def steps(strategy: Strategy) -> int:
@@ -76,12 +74,6 @@ def ours(arch: str, layout: str, aligned: bool, edges: str = "auto") -> tuple[St
     return built(arch, Problem(layout=layout), ALIGNED if aligned else UNALIGNED, {"edges": (edges, edges, "auto")})
 
 
-def features(arch: str) -> list[str]:
-    """DPAS and other instructions, with each of FEATURES."""
-    found = (built(arch, Problem(**fields), ALIGNED, parse_wishes(wishes)) for fields, wishes in FEATURES.values())
-    return [" + ".join(loop.counts(strategy)[:2]) for strategy, loop in found]
-
-
 def peer(arch: str, layout: str, aligned: bool, strategy: Strategy) -> Peer:
     name = "blocks" if aligned and Route.STAGED not in strategy.routes else "staged"
     (m, n, k), (down, across) = strategy.tile, strategy.waves
@@ -103,30 +95,37 @@ def modelled(arch: str, layout: str, strategy: Strategy) -> float:
     return float(odd.seconds.min() / planner.rank(backend, problem, ALIGNED).seconds.min())
 
 
-def main() -> None:
-    columns = ("arch", "layout", "strides", "tile", "A/B edges", "DPAS", "others", "moves", "conflicts", "modelled")
-    table = Table(*columns, box=None)
-    table.caption = (
-        "For one step of one thread: gemmforge / ocloc. * leaves out the pass that realigns, a launch of its own.\n"
-        f"Modelled: the planner's estimate of the time at {Problem().shape}, with that pass, over the aligned time."
+def beside(arch: str, layout: str, aligned: bool) -> Iterator[Row]:
+    strategy, loop = ours(arch, layout, aligned, "auto" if aligned else "masks")
+    what, other = (
+        f"{arch} bf16 `{layout}` {'aligned or ragged' if aligned else 'odd'}",
+        theirs(arch, layout, aligned, strategy),
     )
-    for arch in ("xe-hpc", "xe2", "xe-hpg"):
-        for layout in ("rcr", "rrr"):
-            for what, edges in (("aligned", "auto"), ("odd, in place", "masks"), ("odd, default", "auto")):
-                aligned = what == "aligned"
-                strategy, loop = ours(arch, layout, aligned, edges)
-                if "realign" in strategy.edges:
-                    counts = [f"{own}*" for own in loop.counts(strategy)]
-                else:
-                    other = theirs(arch, layout, aligned, strategy)
-                    counts = list(map("{} / {}".format, loop.counts(strategy), other.counts(strategy)))
-                tile, time = "x".join(map(str, strategy.tile)), 1 if aligned else modelled(arch, layout, strategy)
-                table.add_row(arch, layout, what, tile, "/".join(strategy.edges[:2]), *counts, f"{time:.2f}")
-    others = Table("arch", *FEATURES, box=None, caption="DPAS + other instructions in one step, for aligned rcr.")
-    for arch in ("xe-hpc", "xe2", "xe-hpg"):
-        others.add_row(arch, *features(arch))
-    Console(width=130).print(table, others)
+    assert loop.dpas <= other.dpas and not loop.conflicts and not (aligned and loop.moves), what
+    counts, wanted = (each.others / steps(strategy) for each in (loop, other)), (arch != "xe-hpg") * (2 - aligned)
+    yield Row(
+        f"{what}, counted: other instructions to {loop.dpas // steps(strategy)} DPAS", *counts, "ocloc", wanted=wanted
+    )
+    if not aligned:
+        times = modelled(arch, layout, ours(arch, layout, False)[0])
+        yield Row(f"{what}, the planner's estimate of its default", times, 1, "our aligned kernel", "×")
 
 
-if __name__ == "__main__":
-    main()
+def features(arch: str) -> Row:
+    found = {name: built(arch, Problem(**x), ALIGNED, parse_wishes(wishes)) for name, (x, wishes) in FEATURES.items()}
+    counts = {name: 32 * loop.others / loop.dpas for name, (_, loop) in found.items()}
+    plain, worst = counts.pop("plain"), max(counts, key=counts.get)
+    return Row(
+        f"{arch} bf16, counted: other instructions with the worst feature, {worst}",
+        counts[worst],
+        plain,
+        "our plain loop",
+    )
+
+
+def rows(seed: int) -> Iterator[Row]:
+    """A loop does not depend on the sizes, so none is drawn."""
+    for arch in ARCHS:
+        for aligned, layout in itertools.product((True, False), ("rcr", "rrr")):
+            yield from beside(arch, layout, aligned)
+        yield features(arch)
