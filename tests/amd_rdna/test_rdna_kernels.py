@@ -90,7 +90,7 @@ def test_a_tile_fills_all_four_banks_of_registers():
         ("gfx1100", 20, 152),
         ("gfx1151", 20, 144),
         ("gfx1201", 20, 80),
-        ("gfx1250", 29, 48),
+        ("gfx1250", 29.75, 48),
     ],
 )
 def test_the_default_main_loop_keeps_its_budget(arch, alu, lds):

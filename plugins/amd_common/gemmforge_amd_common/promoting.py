@@ -32,11 +32,12 @@ def add_scaled(context: Context, terms: Iterable[Term], burst: Sequence[Step], p
     code, scales = context.code, dict[tuple[Register, ...], Source]()
     waiting: deque[tuple[Register, Register, Source]] = deque()
     size, pipe = len(burst[0].total), attrs.evolve(pipe, early_write=True)  # a new sum may not lie on a spent factor
+    width = 1 + code.dialect.packs_beside
     passing = context.remembered("passing sums", lambda: deque(code.vgpr(size) for _ in range(_LAG + 2)))
 
     def add(total: Register, partial: Register, scale: Source) -> None:
-        for word, part in zip(total, partial, strict=True):
-            code.emit("v_fma_f32", word, part, scale, word)
+        for words in (slice(first, first + width) for first in range(0, size, width)):
+            code.emit("v_pk_fma_f32" if width > 1 else "v_fma_f32", total[words], partial[words], scale, total[words])
 
     for total, factors, own in terms:
         passing.rotate()
@@ -49,7 +50,8 @@ def add_scaled(context: Context, terms: Iterable[Term], burst: Sequence[Step], p
                 Instruction(context.product.mnemonic, pipe, operands, reads, passing[0].units, step.modifiers)
             )
         if own not in scales:
-            scales[own] = code.vector("v_mul_f32", *own) if len(own) == 2 else own[0] if own else _ONE
+            scale = code.vector("v_mul_f32", *own) if len(own) == 2 else own[0] if own else _ONE
+            scales[own] = code.copy(code.vgpr(width), [scale] * width) if width > 1 else scale
         waiting.append((total, passing[0], scales[own]))
         if len(waiting) > _LAG:
             add(*waiting.popleft())

@@ -95,8 +95,8 @@ def gfx1250() -> Iterator[Atom]:
     guide = "CDNA 5 ISA, 7.12.2"
     yield from _rows(_HALVES, _alternating(32, 8), _STACKED_SUMS, 8, guide)
     yield from _rows(_BYTES, _alternating(64, 8), _STACKED_SUMS, 16, guide)
-    for atom in _rows(_FP8, _alternating(64, 8), _STACKED_SUMS, 4, guide):
-        yield from (atom, promoting_form(atom))
+    yield from _rows(_FP8, _alternating(64, 8), _STACKED_SUMS, 4, guide)
+    yield from map(promoting_form, _rows(_FP8, _alternating(128, 8), _STACKED_SUMS, 8, guide))
     yield from _scaled()
     yield from _vector("v_pk_fma_f32 v_fma_mix_f32 v_fma_mix_f32_bf16")
 

@@ -41,6 +41,9 @@ def select(program: ir.Program) -> Function:
     if len(banks) < 2 or taken <= FIRST_BANK_SUMS or program.atom.vector:
         return selected(selector, Budget((VGPR,), min(registers, VGPR.count)))
     homes = (*banks[1:], VGPR)
+    if halves := program.strategy.subtile[1] and program.strategy.tile[1] // program.strategy.subtile[1]:
+        across = 1 + max(j for _, j in selector.accumulators)  # in the order of use, which takes the fewest switches
+        accumulators = [x for _, x in sorted(selector.accumulators.items(), key=lambda x: x[0][1] * halves // across)]
     for number, each in enumerate(accumulators):
         each.files = homes[min(number * each.size // VGPR.count, len(homes) - 1) :]
     selector.fragments.files = homes[-(-taken // VGPR.count) :] or (VGPR,)

@@ -9,7 +9,7 @@ from gemmforge_amd_rdna.dialects import CONTROL
 
 BANKS = (VGPR, *(File(VGPR.name, VGPR.count, VGPR.first_unit + bank * VGPR.count) for bank in (1, 2, 3)))
 FIRST_BANK_SUMS = VGPR.count // 2  # accumulators up to this many share the first bank, which saves all switches
-_BURST = 8  # reads, which issue in about the time of one WMMA
+_BURST = 32  # registers, whose reads fit LDS's queue
 _NOTICE = 20  # instructions before its first use by which a read must have left
 _SIDES = (operator.attrgetter("reads"), operator.attrgetter("writes"))
 _RESULT = 3  # its field in the mode; those of the sources are 0 to 2
@@ -40,11 +40,18 @@ def gather_reads(program: Program) -> None:
                 reads, writes = ({unit for each in held for unit in side(each)} for side in _SIDES)
                 needed = any(not writes.isdisjoint(each.reads) for each in block.instructions[index : index + _NOTICE])
                 blocked = instruction.awaits or not (reads | writes).isdisjoint(instruction.writes)
-                if needed or blocked or len(held) >= _BURST:
-                    result += held
+                if needed or blocked or len(writes) >= _BURST:
+                    result += _by_bank(held)
                     held = []
             result.append(instruction)
-        block.instructions = result + held
+        block.instructions = result + _by_bank(held)
+
+
+def _by_bank(burst: list[Instruction]) -> list[Instruction]:
+    """Those that need one mode side by side, unless one overwrites what another uses."""
+    written = [unit for each in burst for unit in each.writes]
+    apart = len({*written}) == len(written) and all({*written}.isdisjoint(each.reads) for each in burst)
+    return sorted(burst, key=lambda each: _needs(each)[1]) if apart else burst
 
 
 def switch_banks(program: Program) -> None:

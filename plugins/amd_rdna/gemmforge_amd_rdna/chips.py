@@ -65,9 +65,8 @@ _GFX12_OPERATIONS = operations((E4M3, E5M2), keeps_nan=True)
 def _transposing_read(name: str, width: int, lanes: list[tuple[int, int, int]]) -> CopyAtom:
     """These lanes each fetch eight rows of one column, and each receives eight columns of one row."""
     fetched = Layout.of(lane=lanes, register=[(8, ROW, 1)])
-    delivered = Layout.of(lane=[(fetched.shape[ROW], ROW, 1)], register=[(8, COLUMN, 1)])
     evidence = "the addresses that Triton emits"
-    return CopyAtom(name, "shared", "registers", width, width, evidence, fetched=fetched, delivered=delivered)
+    return CopyAtom(name, "shared", "registers", width, width, evidence, fetched=fetched)
 
 
 def _small(chip: Chip) -> Chip:

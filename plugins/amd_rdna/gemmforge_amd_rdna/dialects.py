@@ -35,7 +35,9 @@ def _spellings(gfx12: bool) -> dict[str, str]:
     return {name: spell(name) for name in OPCODES}
 
 
-def _pipes(load: Counter, scalar: Counter, lds: Counter, read_interval: int) -> dict[Kind, Pipe]:
+def _pipes(
+    load: Counter, scalar: Counter, lds: Counter, read_interval: int, read_latency: int = 96
+) -> dict[Kind, Pipe]:
     """Intervals are each SIMD's share of a unit that several use. Nothing waits for a store, so none is counted."""
     return {
         Kind.SCALAR: Pipe("scalar", 1, latency=2),
@@ -44,8 +46,8 @@ def _pipes(load: Counter, scalar: Counter, lds: Counter, read_interval: int) -> 
         Kind.SCALAR_LOAD: Pipe("scalar load", 1, counter=scalar, in_order=False, early_write=True),
         Kind.LOAD: Pipe("load", 1, latency=768, interval=16, queued=True, counter=load, early_write=True),
         Kind.STORE: Pipe("store", 1, interval=16, queued=True),
-        Kind.LDS_READ: Pipe("LDS read", 1, latency=96, interval=read_interval, queued=True, counter=lds),
-        Kind.LDS_NARROW_READ: Pipe("LDS read", 1, latency=96, interval=read_interval // 2, queued=True, counter=lds),
+        Kind.LDS_READ: Pipe("LDS read", 1, read_latency, read_interval, queued=True, counter=lds),
+        Kind.LDS_NARROW_READ: Pipe("LDS read", 1, read_latency, read_interval // 2, queued=True, counter=lds),
         Kind.LDS_WRITE: Pipe("LDS write", 1, latency=64, interval=8, queued=True, counter=lds),
         Kind.CONTROL: CONTROL,
         Kind.BARRIER: Pipe("barrier", 1, queued=True),
@@ -79,14 +81,16 @@ GFX12 = attrs.evolve(
     workgroup_id="ttmp9",
     device_scope="scope:SCOPE_DEV",
 )
-# Its LDS reads come in bursts, as each burst has to switch banks of registers twice.
+# Its LDS is twice as wide, and its reads start earlier, as `banks.gather_reads` holds them back.
 GFX1250 = attrs.evolve(
     GFX12,
     pipes={
-        **_pipes(_LOADCNT, _KMCNT, _DSCNT, 0),
+        **_pipes(_LOADCNT, _KMCNT, _DSCNT, 4, read_latency=160),
         Kind.TENSOR_LOAD: Pipe("tensor", 1, latency=1024, interval=8, queued=True, counter=Counter("tensorcnt", 63)),
-        Kind.PREFETCH: Pipe("prefetch", 1, queued=True),
+        Kind.PREFETCH: Pipe("prefetch", 1, interval=32, queued=True),
+        Kind.BARRIER: Pipe("barrier", 1, latency=32, queued=True),
     },
     buffer_format=0,
     buffer_size_shift=7,
+    packs_beside=True,
 )

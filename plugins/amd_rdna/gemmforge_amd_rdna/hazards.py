@@ -144,7 +144,10 @@ def _is_factor(wmma: Instruction, unit: int) -> bool:
 
 
 def split_waits(program: Program) -> None:
-    """gfx12 waits for each counter with an instruction of its own, and takes two to pass a barrier."""
+    """gfx12 waits for each counter with an instruction of its own, and takes two to pass a barrier.
+
+    Between those a wave goes on with its arithmetic, which no other wave can see.
+    """
 
     def split(instruction: Instruction) -> list[Instruction]:
         if instruction.name == "s_barrier":
@@ -155,7 +158,10 @@ def split_waits(program: Program) -> None:
         return [instruction]
 
     for block in program.blocks:
-        block.instructions = [part for instruction in block.instructions for part in split(instruction)]
+        parts = block.instructions = [part for instruction in block.instructions for part in split(instruction)]
+        for at in range(len(parts) - 1):
+            if parts[at].name == "s_barrier_wait" and (is_valu(parts[at + 1]) or _kind(parts[at + 1]) is Kind.SCALAR):
+                parts[at : at + 2] = parts[at + 1], parts[at]
 
 
 RDNA35 = Hazards()

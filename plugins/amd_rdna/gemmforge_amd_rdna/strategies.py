@@ -106,6 +106,8 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))
     room -= across * words[1]
     parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), max(down, 1))
+    # With banks to spare, all of A's stay and B's take turns, so that reads are spread over the whole step.
+    halved = banked and parts > 1 and across % 2 == 0 and down * words[0] + across // 2 * words[1] <= free - _LOOKAHEAD
 
     def edge(name: str, route: Route) -> str:
         expanding = narrow.expanding(problem, atom, name)
@@ -118,7 +120,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     crowded = any(each and each.zero for each in carried(problem))  # a prefetch's addresses would not fit the SGPRs
     defaults: dict[str, Any] = {
         "atom": atom.name,
-        "subtile": (m // parts if parts > 1 else 0, 0),
+        "subtile": (0, n // 2) if halved else (m // parts if parts > 1 else 0, 0),
         "lookahead": (0, 0 if staged or crowded or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
         "unroll": stages * facts.ordinary,
         "group": 4,
