@@ -6,6 +6,7 @@ instead, so no lane is switched off: surplus rows are never stored, and K's tail
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -99,26 +100,68 @@ class Reach:
         """The words themselves, from what `fetch` loaded: each is the top of one dword and the bottom of the next."""
         if self.alignment >= 4:
             return raw
-        context, bits = self.context, self.misalignment(index) * 8
-        code, grf, lanes = context.code, context.chip.grf, context.lanes
-        shift = context.integers.register(bits)
+        code, shift = self.context.code, self.context.integers.register(self.misalignment(index) * 8)
+        mixed, into = self._rotated(index, count, raw), into or code.registers(count * code.grf)
+        for at, width in self._pairs(count):
+            code.emit("ror", into.view("ud", at), mixed.view(skip=at), self._over(shift, width), lanes=width)
+        return into
+
+    def interleave(self, lines: Sequence[Expr], count: int, raws: Sequence[Region]) -> Region:
+        """From what `fetch` loaded of two lines of 16-bit elements, a vector for each element: a half from each line.
+
+        The rotation that settles a word writes it twice, once with its halves exchanged. One choice makes two vectors.
+        """
+        context, code, width = self.context, self.context.code, 2 * self.context.lanes
+
+        def shifts(bits: Expr, place: int) -> Region:
+            both = code.registers(2 * code.grf)
+            for half in (0, 1):
+                context.integers.into(both.view(skip=half * code.grf), bits + 16 * (half ^ place))
+            return both
+
+        sources = []
+        for place, (line, raw) in enumerate(zip(lines, raws, strict=True)):
+            bits = self.misalignment(line) * 8
+            by = context.integers.shared((bits, place, "turns"), bits.variables, functools.partial(shifts, bits, place))
+            sources.append((raw.view("ud") if self.alignment >= 4 else self._rotated(line, count, raw), by))
+        turned, low = code.registers(2 * count * code.grf, "ud"), context.integers.register(0xFFFF).view("ud")
+        for at in range(0, count * code.grf, code.grf):
+            pair = [
+                code.emit(
+                    "ror", code.registers(2 * code.grf, "ud"), self._over(x.view(skip=at), width), by, lanes=width
+                )
+                for x, by in sources
+            ]
+            code.group([Op("bfn", width, turned.view(skip=2 * at), (low, *pair), function=CHOOSE)])
+        return turned
+
+    def _rotated(self, index: Integer, count: int, raw: Region) -> Region:
+        """Each word, but rotated left by its line's misalignment."""
+        code, integers, bits = self.context.code, self.context.integers, self.misalignment(index) * 8
 
         def high_bits() -> Region:
-            mask = code.registers(2 * grf, "ud")
-            ones = context.integers.register(-1).view("ud")
-            return code.emit("shl", mask, ones, twice, lanes=2 * lanes)
+            width, ones = 2 * self.context.lanes, integers.register(-1).view("ud")
+            shift = self._over(integers.register(bits), width)
+            if not shift.stride:
+                return code.compute("shl", ones, shift, type="ud")
+            return code.emit("shl", code.registers(2 * code.grf, "ud"), ones, shift, lanes=width)
 
-        twice = shift._replace(period=lanes * bool(shift.stride))
-        mask = context.integers.shared((bits, "high bits"), bits.variables, high_bits)
-        into = into or code.registers(count * grf)
-        spans = [(done * grf, lanes * min(2, count - done)) for done in range(0, count, 2)]
-        mixed = code.registers(count * grf, "ud")
-        for at, width in spans:
-            sources = (mask, raw.view("ud", at), raw.view("ud", at + grf))
+        mask = integers.shared((bits, "high bits"), bits.variables, high_bits)
+        mixed = code.registers(count * code.grf, "ud")
+        for at, width in self._pairs(count):
+            sources = (mask, raw.view("ud", at), raw.view("ud", at + code.grf))
             code.group([Op("bfn", width, mixed.view(skip=at), sources, function=CHOOSE)])
-        for at, width in spans:
-            code.emit("ror", into.view("ud", at), mixed.view(skip=at), twice if width > lanes else shift, lanes=width)
-        return into
+        return mixed
+
+    def _pairs(self, count: int) -> list[tuple[int, int]]:
+        """The offset and the lanes of each instruction that covers up to two of so many vectors."""
+        return [
+            (done * self.context.chip.grf, self.context.lanes * min(2, count - done)) for done in range(0, count, 2)
+        ]
+
+    def _over(self, vector: Region, width: int) -> Region:
+        """Repeated, for an instruction with so many lanes."""
+        return vector._replace(period=self.context.lanes * bool(vector.stride and width > self.context.lanes))
 
     def words(self, index: Integer, word: Integer, count: int, into: Region) -> None:
         aligned = self.alignment >= 4

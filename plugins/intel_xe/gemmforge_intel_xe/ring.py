@@ -87,16 +87,20 @@ class Ring:
         assert view.source
         spread, reach = context.spreads[view.operand.axis], Reach(context, view.source, view.source.matrix)
         for share, registers in self.staging(op.source, reach):
-            lines = [reach.settle(line, share.words, raw) for line, raw in zip(share.lines, registers, strict=True)]
+            data = self._turn(reach, share, registers)
             if view.operand.k_major:
-                data, places = lines[0], [(share.lines[0], share.word + i) for i in range(share.words)]
+                places = [(share.lines[0], share.word + i) for i in range(share.words)]
             else:
-                data, word = self._turn(lines, share.words), share.lines[0] // spread.packed
+                word = share.lines[0] // spread.packed
                 places = [(share.word * spread.packed + i, word) for i in range(share.words * spread.packed)]
             self._store(data, spread.word, [self._locate(view, *place) for place in places], share.exists)
 
-    def _turn(self, lines: list[Region], count: int) -> Region:
-        """Transposes, within each lane, the squares that one word of each line makes."""
+    def _turn(self, reach: Reach, share: _Share, raws: list[Region]) -> Region:
+        """Settles the lines, and transposes within each lane the squares that one word of each makes."""
+        count = share.words
+        if len(raws) == 2:
+            return reach.interleave(share.lines, count, raws)
+        lines = [reach.settle(line, count, raw) for line, raw in zip(share.lines, raws, strict=True)]
         if len(lines) == 1:
             return lines[0]
         grf, size = self.code.grf, 4 // len(lines)

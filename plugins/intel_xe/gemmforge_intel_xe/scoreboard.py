@@ -22,6 +22,7 @@ _FARTHEST = 7
 _FLAGS = 4  # the lowest bits of a set
 _SHARED = 1 << _FLAGS  # stands for the reads and fences of SLM, which a barrier's signal waits for
 _FIRST_BYTE = 8
+_FEW_RESULTS = 2  # from SLM, that a product waits for though it does not need them
 
 
 class _Use(NamedTuple):
@@ -54,6 +55,12 @@ class _Step(NamedTuple):
     token: int | None
 
 
+class _Pools(NamedTuple):
+    systolic: set[int]
+    near: set[int]  # of SLM and the gateway
+    far: set[int]  # of global memory
+
+
 class _Tokens:
     """Taking a token waits for its last holder, so quick and slow instructions draw from separate pools.
 
@@ -70,6 +77,7 @@ class _Tokens:
         self.math = itertools.cycle(range(count // 4))  # which seldom runs beside products
         self.near, self.far = itertools.cycle(range(count // 4, near)), itertools.cycle(range(near, count))
         self.of_sends = range(count // 4, count)
+        self.pools = _Pools({*range(count // 4)}, {*range(count // 4, near)}, {*range(near, count)})
         self.sums: dict[int, int] = {}
 
     def take(self, op: Op) -> int:
@@ -96,7 +104,7 @@ def annotate(
     while stale:
         block = next(block for block in steps if block in stale)
         stale.remove(block)
-        done[block], leaving = _walk(steps[block], entering[block], chip, late)
+        done[block], leaving = _walk(steps[block], entering[block], chip, late, tokens.pools)
         for successor in successors[block]:
             merged = entering[successor] | leaving if successor in entering else leaving
             if merged != entering.get(successor):
@@ -136,9 +144,12 @@ def _use(op: Op, chip: Chip) -> _Use:
     return _Use(reads | _SHARED * (op.message == messages.SIGNAL), writes)
 
 
-def _walk(steps: Sequence[_Step], state: _Pending, chip: Chip, late: set[int]) -> tuple[list[Op], _Pending]:
+def _walk(
+    steps: Sequence[_Step], state: _Pending, chip: Chip, late: set[int], pools: _Pools
+) -> tuple[list[Op], _Pending]:
     pipes, tokens = dict(state.pipes), dict(state.tokens)
     result: list[Op] = []
+    runs, bursts = 0, dict.fromkeys(tokens, -1)  # of DPAS: so far, and before each token was taken
     for number, (ops, use, own, token) in enumerate(steps):
         head, touched = ops[0], use.reads | use.writes
         # Within a pipe only a read waits, and a write to part of a word, since that reads the word's other byte.
@@ -160,6 +171,10 @@ def _walk(steps: Sequence[_Step], state: _Pending, chip: Chip, late: set[int]) -
             if not product.reads & use.writes and any(tokens[t].writes & product.writes for t in read):
                 landed |= {t for t, earlier in tokens.items() if earlier.writes & product.reads}
                 read -= landed
+        if (landed or read) and len(_place(ops, distances, landed, read, token, chip)[0]) > len(ops):
+            landed |= _also_landed(head, landed, tokens, bursts, pools)
+            units = [pool for pool in pools[1:] if pool & read - late]
+            read = (read | {t for pool in units for t in pool & tokens.keys() if tokens[t].reads}) - landed
         landed, read = landed | (read & late), read - late
         if token in tokens and (head.predicated or len(ops) > 1):  # other instructions wait as they take a token
             landed.add(token)
@@ -183,7 +198,25 @@ def _walk(steps: Sequence[_Step], state: _Pending, chip: Chip, late: set[int]) -
         elif token is not None:
             shared = bool(head.message and head.message.unit == "slm" and use.writes)
             tokens[token] = _Use(use.reads >> _FIRST_BYTE << _FIRST_BYTE, use.writes | _SHARED * shared)
+            runs = bursts[token] = runs + (head.name in MATRIX)
     return result, _Pending(pipes, tokens)
+
+
+def _also_landed(
+    head: Op, landed: set[int], tokens: Mapping[int, _Use], bursts: Mapping[int, int], pools: _Pools
+) -> set[int]:
+    """What a sync that is needed anyway may as well wait for, since it ends no later, or hardly."""
+    if head.name not in MATRIX:  # one of the last trip's loads stands for all
+        old = {t for t in pools.far & tokens.keys() if bursts[t] < 0 and tokens[t].writes}
+        return old if old & landed and not head.message else set()
+    if not landed & pools.near:
+        return set()
+    # SLM answers in order, and a run of DPAS ends soon after it has read its sources.
+    burst = max(bursts[t] for t in landed & pools.near)
+    more = {t for t in pools.near & tokens.keys() - landed if bursts[t] <= burst}
+    if sum(bool(tokens[t].writes) for t in more) > _FEW_RESULTS:
+        return set()
+    return more | {t for t in pools.systolic & tokens.keys() if not tokens[t].reads}
 
 
 def _absorb(ops: list[Op], at: int, chip: Chip) -> None:

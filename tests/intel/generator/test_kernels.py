@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import xe_few_rows
-import xe_main_loop
+import xe_loops
 
 import gemmforge
 from gemmforge import registry, verify
@@ -81,7 +81,7 @@ def test_iga_encodes_every_atom_as_we_do(intel, arch):
 @pytest.mark.parametrize("layout", ["rcr", "rrr"])
 @pytest.mark.parametrize("arch", ARCHS[1:])
 def test_main_loops_are_lean(arch, layout):
-    strategy, loop = xe_main_loop.ours(arch, layout, aligned=True)
+    strategy, loop = xe_loops.ours(arch, layout, aligned=True)
     assert (loop.dpas, loop.moves, loop.conflicts) == (32, 0, 0)
     assert strategy.routes == (Route.REGISTERS,) * 2
     assert loop.others <= 26
@@ -89,27 +89,27 @@ def test_main_loops_are_lean(arch, layout):
 
 @pytest.mark.parametrize("feature", ["pointers", "groups", "stream"])
 def test_windows_that_vary_by_tile_add_nothing_to_the_main_loop(feature):
-    fields, wishes = xe_main_loop.FEATURES[feature]
-    _, loop = xe_main_loop.built("xe2", Problem(**fields), ALIGNED, parse_wishes(wishes))
+    fields, wishes = xe_loops.FEATURES[feature]
+    _, loop = xe_loops.built("xe2", Problem(**fields), ALIGNED, parse_wishes(wishes))
     assert (loop.dpas, loop.moves, loop.conflicts) == (32, 0, 0)
     assert loop.others <= 21
 
 
 @pytest.mark.parametrize(("weights", "most"), [("bf16", 24), ("u4 as f16, 128", 400)])
 def test_few_rows_take_teams_and_few_instructions(weights, most):
-    *_, teams, instructions, bound, _ = xe_few_rows.row("xe-hpc", weights, Shape(1, 8192, 8192))
-    assert int(teams) > 1 and int(instructions) <= most and float(bound) > 1
+    teams, instructions, bound = xe_few_rows.counted("xe-hpc", weights, Shape(1, 8192, 8192))
+    assert teams > 1 and round(instructions) <= most and bound > 1
 
 
 @pytest.mark.parametrize("layout", ["rcr", "rrr"])
 @pytest.mark.parametrize("aligned", [True, False])
 @pytest.mark.parametrize("arch", ARCHS[1:])
 def test_main_loops_beside_intels_compiler(intel, arch, aligned, layout):
-    """Odd strides are read in place, as the peer reads them. On Xe2 that does not reach half of the peer's count."""
-    strategy, loop = xe_main_loop.ours(arch, layout, aligned, "auto" if aligned else "masks")
-    peer = xe_main_loop.main_loop(xe_main_loop.peer(arch, layout, aligned, strategy).kernel)
+    """Odd strides are read in place, as the peer reads them."""
+    strategy, loop = xe_loops.ours(arch, layout, aligned, "auto" if aligned else "masks")
+    peer = xe_loops.main_loop(xe_loops.peer(arch, layout, aligned, strategy).kernel)
     assert (loop.dpas, loop.conflicts) == (peer.dpas, 0)
-    assert loop.others <= peer.others * (1 if aligned else 0.6 if arch == "xe2" else 0.5)
+    assert loop.others <= peer.others * (1 if aligned else 0.5)
 
 
 @pytest.mark.parametrize(("operand", "sums"), [(BF16, F32), (I8, I32)])
@@ -126,7 +126,7 @@ def test_unrolled_gathers_share_their_addresses(operand, sums):
 
 
 def test_xe_hpg_multiplies_with_dpasw_from_slm():
-    strategy, loop = xe_main_loop.ours("xe-hpg", "rcr", aligned=True)
+    strategy, loop = xe_loops.ours("xe-hpg", "rcr", aligned=True)
     assert strategy.routes == (Route.STAGED,) * 2
     assert (loop.opcodes["dpasw"], loop.moves, loop.conflicts) == (32, 0, 0)
 
