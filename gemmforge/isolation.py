@@ -31,16 +31,21 @@ def step(what: Any, seconds: float | None = PATIENCE) -> None:
         _parent.send(("step", (what, seconds)))
 
 
-def serve(descriptor: int) -> None:
-    global _parent
-    _parent, parent = Connection(descriptor), os.getppid()
+def follow(parent: int) -> None:
+    """Ends this process when its parent is gone, however that was killed."""
 
-    def follow() -> None:
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(descriptor: int) -> None:
+    global _parent
+    _parent = Connection(descriptor)
+    follow(os.getppid())
     with contextlib.suppress(EOFError):
         while True:
             function, arguments = _parent.recv()

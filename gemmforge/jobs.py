@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from typing import Any, Self
 
-from gemmforge import registry
+from gemmforge import isolation, registry
 from gemmforge.errors import Error, RequestError, Unavailable
 from gemmforge.runtime import cache
 
@@ -28,17 +28,6 @@ class WorkerDied(Error):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
-
-
-def _follow(parent: int) -> None:
-    """Ends this worker when its parent is gone, however that was killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _on_cluster(generator: str, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -68,7 +57,7 @@ class _Processes:
             if not getattr(self._own, "process", None):
                 threads = {"OPENBLAS_NUM_THREADS": "1"}  # the workers fill the cores themselves
                 self._own.process = loky.ProcessPoolExecutor(
-                    1, initializer=_follow, initargs=(os.getpid(),), env=threads
+                    1, initializer=isolation.follow, initargs=(os.getpid(),), env=threads
                 )
                 self._processes.append(self._own.process)
             try:

@@ -77,8 +77,7 @@ class CopyAtom:
     alignment: int
     evidence: str = attrs.field(validator=_check_evidence)
     out_of_range: Literal["zero", "fault"] = "fault"
-    fetched: Layout | None = None  # if lanes trade elements: what each lane's address points at,
-    delivered: Layout | None = None  # and what each lane receives
+    fetched: Layout | None = None  # if lanes trade elements, each receiving one row's: what their addresses point at
 
 
 @attrs.frozen

@@ -81,7 +81,6 @@ def _transposing(bits: int) -> CopyAtom:
         8,
         "CDNA 4 ISA, 11.4, and the addresses that Triton emits",
         fetched=Layout.of(lane=[(16 // count, ROW, count), (count, COLUMN, 1)], register=[(count, ROW, 1)]),
-        delivered=Layout.of(lane=[(16, ROW, 1)], register=[(count, COLUMN, 1)]),
     )
 
 
