@@ -16,6 +16,7 @@ import pluggy
 
 from gemmforge import hookspecs
 from gemmforge.assumption import Assumption
+from gemmforge.core import collector
 from gemmforge.core.edges import EdgeStrategy
 from gemmforge.core.ir import Program
 from gemmforge.core.kernel import Backend, SharedRead
@@ -51,6 +52,7 @@ def _precedence(point: EntryPoint) -> tuple[bool, str]:
 
 
 @cache
+@collector.paused()
 def manager() -> pluggy.PluginManager:
     plugins = pluggy.PluginManager("gemmforge")
     plugins.add_hookspecs(hookspecs)

@@ -32,11 +32,16 @@ class CostModel:
     """Holds what does not depend on the shape as arrays over the candidates, so ranking is a few array calls."""
 
     def __init__(
-        self, target: Target, problem: Problem, candidates: Sequence[tuple[Strategy, Sequence[Choice]]]
+        self,
+        target: Target,
+        problem: Problem,
+        candidates: Sequence[tuple[Strategy, Sequence[Choice]]] | dict[str, np.ndarray],
     ) -> None:
-        self.costs, self.problem = target.costs, problem
-        rows = [_features(target, problem, strategy, choices) for strategy, choices in candidates]
-        self.features = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+        """Of these candidates, or from another model's `features`."""
+        if not isinstance(candidates, dict):
+            rows = [_features(target, problem, strategy, choices) for strategy, choices in candidates]
+            candidates = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+        self.costs, self.problem, self.features = target.costs, problem, candidates
         self.streams = bool(self.features["stream"].any())
 
     def seconds(self, shape: Shape, units: int, count: int = 1) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import numpy as np
 
-from gemmforge.core import ir, lanes, roles, skew, splitting, tiling
+from gemmforge.core import collector, ir, lanes, roles, skew, splitting, tiling
 from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
@@ -51,51 +51,55 @@ class Ranking:
         return list(self)
 
 
-class _Offer(NamedTuple):
-    """The strategies that serve one way."""
+class Survey(NamedTuple):
+    """All that ranking needs but the shape."""
 
-    way: Way
-    strategies: list[Strategy]
-    model: CostModel
+    strategies: Sequence[Strategy]
+    models: list[tuple[Way, CostModel]]  # each of the next so many strategies
+    multiples: np.ndarray  # of which each strategy needs m, n and k to be
+    refusals: Mapping[Strategy, str]
+
+
+@functools.lru_cache(maxsize=256)
+@collector.paused()
+def survey(backend: Backend, problem: Problem, facts: Facts, wishes: tuple[tuple[str, Any], ...]) -> Survey:
+    strategies: list[Strategy] = []
+    refusals: dict[Strategy, str] = {}
+    fields, models = dict(wishes), []
+    for tier in ways(backend.target, problem, fields.pop("scales", (AUTO,) * 3)):
+        for way in tier:
+            if viable := _viable(backend, way, way.facts(facts), fields, refusals):
+                strategies += viable
+                models.append((way, CostModel(backend.target, way.inner, list(viable.items()))))
+        if models:
+            break
+    multiples = [
+        [size if mode == Mode.IGNORE else 1 for size, mode in zip(each.tile, each.remainders, strict=True)]
+        for each in strategies
+    ]
+    return Survey(strategies, models, np.array(multiples), refusals)
 
 
 def rank(
-    backend: Backend, problem: Problem, facts: Facts, wishes: Wishes | None = None, units: int | None = None
+    backend: Backend,
+    problem: Problem,
+    facts: Facts,
+    wishes: Wishes | None = None,
+    units: int | None = None,
+    surveyor: Callable[..., Survey] = survey,
 ) -> Ranking:
     """The candidates for the problem's shape, on a device with this many compute units."""
-    offers, multiples, refusals = _survey(backend, problem.shapeless, facts, tuple((wishes or {}).items()))
-    if not offers:
+    strategies, models, multiples, refusals = surveyor(backend, problem.shapeless, facts, tuple((wishes or {}).items()))
+    if not models:
         return Ranking((), np.empty(0), refusals)
-    strategies, units = [each for offer in offers for each in offer.strategies], units or backend.target.units
-    serves = (np.array(problem.shape) % multiples == 0).all(axis=1)
+    units, serves = units or backend.target.units, (np.array(problem.shape) % multiples == 0).all(axis=1)
     if not serves.any():
         refusals = dict.fromkeys(strategies, f"it ignores a remainder that {problem.shape} has")
     seconds = [
         model.seconds(problem.shape, units, problem.count) + way.seconds(backend.target, problem, units)
-        for way, _, model in offers
+        for way, model in models
     ]
     return Ranking(strategies, np.where(serves, np.concatenate(seconds), np.inf), refusals)
-
-
-@functools.lru_cache(maxsize=256)
-def _survey(
-    backend: Backend, problem: Problem, facts: Facts, wishes: tuple[tuple[str, Any], ...]
-) -> tuple[list[_Offer], np.ndarray, dict[Strategy, str]]:
-    offers: list[_Offer] = []
-    refusals: dict[Strategy, str] = {}
-    fields = dict(wishes)
-    for tier in ways(backend.target, problem, fields.pop("scales", (AUTO,) * 3)):
-        for way in tier:
-            if viable := _viable(backend, way, way.facts(facts), fields, refusals):
-                offers.append(_Offer(way, list(viable), CostModel(backend.target, way.inner, list(viable.items()))))
-        if offers:
-            break
-    multiples = [
-        [size if mode == Mode.IGNORE else 1 for size, mode in zip(each.tile, each.remainders, strict=True)]
-        for offer in offers
-        for each in offer.strategies
-    ]
-    return offers, np.array(multiples), refusals
 
 
 def _viable(
@@ -263,6 +267,7 @@ def build_entry(backend: Backend, problem: Problem, facts: Facts, strategy: Stra
     return build_entries(backend, problem, [(facts, strategy)])
 
 
+@collector.paused()
 def build_entries(backend: Backend, problem: Problem, parts: Sequence[tuple[Facts, Strategy]]) -> Kernel:
     """A kernel with these entries, in this order."""
     return _assemble(backend, problem, [_lower(backend, problem, *part) for part in parts])
@@ -299,6 +304,7 @@ def no_strategy(backend: Backend, problem: Problem, reasons: Sequence[str]) -> R
     return backend.target.lacks(problem)
 
 
+@collector.paused()
 def build_kernel(backend: Backend, problem: Problem, wishes: Wishes | None = None) -> Kernel:
     """A kernel that is right for every call: an aligned entry, an unaligned one, and one that assumes nothing.
 

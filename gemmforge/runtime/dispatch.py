@@ -16,7 +16,7 @@ from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, 
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.device import Device
 from gemmforge.errors import Refusal, RequestError
-from gemmforge.runtime import cache, first_use, invariance, manifest, winners
+from gemmforge.runtime import cache, first_use, invariance, manifest, surveys, winners
 
 Call = Mapping[str, int]
 
@@ -116,8 +116,9 @@ def _serving(kernel: Kernel, call: Call) -> Entry | None:
 
 def _rank(device: Device, problem: Problem, call: Call, wishes: Wishes) -> tuple[Facts, planner.Ranking]:
     facts = Facts.of(problem, call) if call["k"] else NOTHING
-    rank = invariance.rank if problem.batch_invariant and call["k"] else planner.rank
-    return facts, rank(registry.backend(device.arch), problem, facts, wishes, device.units)
+    asked = (registry.backend(device.arch), problem, facts, wishes, device.units)
+    invariant = problem.batch_invariant and call["k"]
+    return facts, invariance.rank(*asked) if invariant else planner.rank(*asked, surveys.survey)
 
 
 def serving(

@@ -6,12 +6,14 @@ import attrs
 
 import gemmforge
 from gemmforge import registry
+from gemmforge.core import collector
 from gemmforge.core.kernel import Kernel
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed, DeviceError
 from gemmforge.runtime import cache, manifest
 
 
+@collector.paused()
 def require_no_finding(kernel: Kernel) -> None:
     if findings := registry.backend(kernel.arch).assembler.check(kernel.module):
         more = f" (and {len(findings) - 1} more)" * (len(findings) > 1)

@@ -40,7 +40,7 @@ class Planner:
     def __init__(self):
         self.built = []
 
-    def rank(self, backend, problem, facts, wishes, units):
+    def rank(self, backend, problem, facts, wishes, units, surveyor=None):
         tiles = sorted((16, 32, 64, 128), key=lambda rows: abs(rows - problem.shape.m))
         strategies = [attrs.evolve(Strategy((rows, 8, 8), (1, 1), "toy"), **wishes) for rows in tiles]
         return Ranking(strategies, np.arange(4), {})
@@ -186,7 +186,7 @@ class Interpreter(Chip):
     def offered(self, problem, facts, wishes):
         return [each for each in self.strategies if each.atom == problem.a.name == problem.b.name]
 
-    def rank(self, backend, problem, facts, wishes, units):
+    def rank(self, backend, problem, facts, wishes, units, surveyor=None):
         return planner.rank(self.backend, problem, facts, {"split": 1, "stream": False} | wishes, units)
 
     def requirement(self, backend, *arguments):
