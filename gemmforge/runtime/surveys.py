@@ -31,7 +31,7 @@ class _Strategies(Sequence[Strategy]):
         self._make, self._count = make, codes.shape[1]
 
     def __len__(self) -> int:
-        return self._count
+        return int(self._count)
 
     def __getitem__(self, index: Any) -> Any:
         return self._make(index)
