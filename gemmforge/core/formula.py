@@ -259,7 +259,20 @@ def apply(op: str, *numbers: Number) -> Formula:
 def choose(test: str, x: Number, y: Number, then: Number, otherwise: Number) -> Formula:
     """`then` if x `test` y, which is lt, le or eq."""
     results = alike(then, otherwise)
+    if RECORDING.get():
+        x, y = _bound(test, x, y, test == "le"), _bound(test, y, x, test == "lt")
     return Formula("select", (*alike(x, y), *results), test, results[0].dtype)
+
+
+def _bound(test: str, number: Number, other: Number, upward: bool) -> Number:
+    """A float that an i32 is compared with, as the integer that gives the same answers; an f32 would round them."""
+    own = _python(number)
+    if not (isinstance(own, float) and math.isfinite(own) and isinstance(other, Formula) and other.dtype.integer):
+        return number
+    whole = math.ceil(own) if upward else math.floor(own)
+    if -(1 << 31) <= whole < 1 << 31 and (test != "eq" or whole == own):
+        return whole
+    return math.nan if test == "eq" else math.copysign(math.inf, own)
 
 
 def equal(x: Number, y: Number) -> Formula:

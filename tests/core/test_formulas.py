@@ -65,6 +65,13 @@ def test_integers_stay_integers():
     assert recorded(function, values, I32).tolist() == [1, 1, 1, 2**24, 2**30 + 1]
 
 
+@pytest.mark.parametrize("bound", [1e8, 1e8 + 0.5, -1e8 - 0.5, 5.99999999, 2.0**31, -(2.0**31), -(2.0**31) - 1, np.nan])
+def test_integers_are_compared_with_a_float_exactly(bound):
+    values = np.array([-(2**31), -(10**8) - 1, -(10**8), 5, 6, 10**8 - 1, 10**8, 10**8 + 1, 2**31 - 1], np.int32)
+    for op in (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne):
+        assert (recorded(lambda x, op=op: op(x, bound), values, I32) == op(values, bound)).all(), op
+
+
 def test_doubles_keep_their_constants():
     assert recorded(lambda x: math.maximum(x * 0.1 - 0.7, 1e-300), np.array([1.0, 70.0]), F64).tolist() == [
         1e-300,
