@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gemmforge.core.expr import Expr, Integer, all_of, equal, wrap
-from gemmforge.core.problem import K, M, N
+from gemmforge.core.problem import VECTOR, Facts, K, M, N
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode
 
@@ -38,6 +38,17 @@ class Dimension(NamedTuple):
 
 
 Case = tuple[Integer, Extent]
+
+
+def usual_modes(facts: Facts, free_guards: bool = True) -> tuple[Mode, Mode, Mode]:
+    """For a plugin's strategies. An entry for any strides is compact, and the others get a loop without guards.
+
+    With `free_guards`, a guard costs a store nothing unless it cuts through a vector. Inner tiles skip costly ones.
+    """
+    if not facts.ordinary:
+        return Mode.GENERAL, Mode.GENERAL, Mode.GENERAL
+    edges = Mode.GENERAL if free_guards and facts.d >= VECTOR else Mode.SPLIT
+    return edges, edges, Mode.SPLIT
 
 
 def drive(state: State, dimensions: Sequence[Dimension], work: Callable[..., None]) -> None:

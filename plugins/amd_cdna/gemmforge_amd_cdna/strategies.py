@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.remainders import usual_modes
 from gemmforge.core.scaling import promotion
-from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
+from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.chips import REGISTERS
@@ -34,7 +35,6 @@ _TILES = (
     (32, 32, 256),
 )
 _COMPACT_DEPTH = 32
-_COMPACT_RESIDENT = 4  # persistent, since a workgroup for each small tile could pass the 2³² threads of a launch
 _MOST_SUMS = 256 * 256 * 32  # bits of a tile that is not large
 _PROMOTED_SUMS = 128 * 128  # that four waves can promote
 _MOST_STAGES = 4
@@ -114,14 +114,12 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         load = direct_load(target, facts.alignment(problem, name))
         return "realign" if load is not direct_load(target, VECTOR) else "bounds"
 
-    # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
-    edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
     defaults: dict[str, Any] = {
         "atom": atom.name,
-        "resident": 1 if facts.ordinary else _COMPACT_RESIDENT,
+        "resident": 1 if facts.ordinary else vector.COMPACT_RESIDENT,
         "unroll": stages * (facts.ordinary and Route.DIRECT not in routes),
         "group": 4,
-        "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
+        "remainders": usual_modes(facts),
         "edges": tuple(map(edge, "abd", (*routes, None))),
     }
     return Strategy(**(defaults | fields))

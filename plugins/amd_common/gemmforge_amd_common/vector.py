@@ -9,7 +9,8 @@ from typing import Any
 
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import VECTOR, Facts, Problem
-from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
+from gemmforge.core.remainders import usual_modes
+from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom
 from gemmforge.core.types import BF16, F16, F32, F64, I4, I8, I32, U4, U8, DType
 from gemmforge_amd_common import products
@@ -87,7 +88,6 @@ def strategies(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> It
             waves[n > m or (n == m and wishes["swap"])] = 4  # along the first factor, a lane has twice the rows
         threads = atom.lanes * waves[0] * waves[1]
         depth = dtype.elements(max(_ROW, VECTOR * threads // min(m, n)))
-        edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
         fields: dict[str, Any] = {
             "tile": (m, n, depth),
             "waves": tuple(waves),
@@ -96,7 +96,7 @@ def strategies(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> It
             "stages": max(1 + facts.ordinary, wishes.get("prefetch", 0)),
             "resident": 0 if facts.ordinary else COMPACT_RESIDENT,
             "group": 4,
-            "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
+            "remainders": usual_modes(facts),
             "edges": tuple(staged_edge(problem, facts, name) for name in "abd"),
             **wishes,
         }

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from gemmforge.core.problem import VECTOR, Batching, Facts, Problem
+from gemmforge.core.problem import Batching, Facts, Problem
+from gemmforge.core.remainders import usual_modes
 from gemmforge.core.scaling import carried, promotion
-from gemmforge.core.strategy import AUTO, Mode, Route, Strategy, Wishes
+from gemmforge.core.strategy import AUTO, Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge.core.tiling import takes
 from gemmforge_intel_xe.chips import BURSTS, DEPTH, ROWS, Chip, opcode
@@ -143,7 +144,6 @@ def _complete(
         and not n % (2 * heights[1] * waves[1])
     ):
         fields.setdefault("subtile", (0, n // 2))
-    clean = Mode.SPLIT if facts.ordinary and (facts.d < VECTOR or not chip.wide) else Mode.GENERAL
     prefetches = facts.ordinary and Route.REGISTERS in routes and (chip.wide or atom.burst > 1)
     defaults: dict[str, Any] = {
         "atom": atom.name,
@@ -151,7 +151,7 @@ def _complete(
         "edges": (AUTO if facts.ordinary else "masks",) * 3,
         "resident": int(fields.get("stream", False)),
         "group": 4,
-        "remainders": (clean, clean, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
+        "remainders": usual_modes(facts, free_guards=chip.wide),
     }
     # The first of these carries a step's last fragments round the loop; the next needs fewer registers.
     ahead = (0,) if not facts.ordinary else (int(staged),) if atom.burst > 1 else (2, 1) if staged else (1,)
