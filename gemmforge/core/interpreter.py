@@ -60,7 +60,7 @@ class _Waves:
 
     def __init__(self, program: ir.Program, values: Mapping[str, Any], memory: np.ndarray, ring: list[_Slot]) -> None:
         self.program, self.memory, self.ring = program, memory, ring
-        self.values = ChainMap({"team": 0}, dict(values))
+        self.values: ChainMap[str, Any] = ChainMap({"team": 0}, dict(values))
         strategy = program.strategy
         threads = program.threads or program.atom.lanes * strategy.waves[0] * strategy.waves[1] * strategy.teams
         self.lanes = Lanes(self.values, memory, threads, program.scratch)
