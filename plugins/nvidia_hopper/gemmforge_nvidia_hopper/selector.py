@@ -212,8 +212,8 @@ class Selector(Control):
                 for word in self.registers(op.fragment):
                     writer.emit(f"mov.{word.kind}", word, 0)
             case ir.Mma():
-                skips = op.wanted is not None and self.atom.asynchronous and not self.first
-                with self.when(op.wanted > op.origin[0] + self.wave * ATOM_ROWS if skips else wrap(1), hoist=True):
+                rows = op.wanted if self.atom.asynchronous and not self.first else None
+                with self.when(wrap(1) if rows is None else rows > op.origin[0] + self.wave * ATOM_ROWS, hoist=True):
                     self.products.multiply(op)
             case ir.Retire():
                 writer.emit("wgmma.wait_group.sync.aligned", op.pending)
