@@ -144,11 +144,11 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (a, experts, offsets), alpha = ctx.saved_tensors, ctx.alpha.conjugate() if gradient.is_complex() else ctx.alpha
         options, along_a, along_experts = Options(device=ctx.device), None, None
+        gradient = gradient if gradient.is_complex() else gradient.to(op.gradient_type(a.dtype, experts.dtype))
         if ctx.needs_input_grad[0]:
-            left, right = gradient.to(experts.dtype), experts.mT.conj()
-            along_a = _Grouped.apply(left, right, offsets, alpha, options)  # type: ignore[no-untyped-call]
+            along_a = _Grouped.apply(gradient, experts.mT.conj(), offsets, alpha, options)  # type: ignore[no-untyped-call]
         if ctx.needs_input_grad[1]:
-            along_experts = _by_group(a.conj(), gradient.to(a.dtype), offsets, alpha, options).to(experts.dtype)
+            along_experts = _by_group(a.conj(), gradient, offsets, alpha, options).to(experts.dtype)
         return along_a, along_experts, None, None, None
 
 
@@ -159,7 +159,7 @@ def _by_group(left: Tensor, right: Tensor, offsets: Tensor, alpha: float, option
     are padded with zeros and multiplied as one batch, and each group's are then added up.
     """
     m, groups = left.shape[0], offsets.shape[0]
-    wide = torch.promote_types(left.dtype, torch.float32)
+    wide = torch.promote_types(right.dtype, torch.float32)
     total = left.new_zeros((groups, left.shape[1], right.shape[1]), dtype=wide)
     if m == 0 or groups == 0:
         return total

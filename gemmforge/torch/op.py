@@ -89,6 +89,12 @@ def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
+def gradient_type(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """In which a gradient is multiplied by operands of these types: the wider, and never that of codes."""
+    wider = a if a is b else max(a, b, key=lambda x: (x.is_floating_point, x.itemsize, x is torch.bfloat16))
+    return wider if wider.itemsize > 1 else torch.bfloat16
+
+
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Each call into torch takes a microsecond or more, so those that would change nothing are skipped."""
     (a, b), (alpha, beta, options), (c_like, bias_type) = ctx.saved_tensors, ctx.settings, ctx.addends
@@ -99,9 +105,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         )
         options = DEFAULTS if kept == DEFAULTS else kept
     found: list[Tensor | None] = [None] * len(needed)
+    rounded = gradient_type(a_type, b_type)
     if is_complex := gradient.is_complex():
         a, b = (each if each is None else each.conj() for each in (a, b))
-        alpha, beta, a_type, b_type = alpha.conjugate(), beta.conjugate(), gradient.dtype, gradient.dtype
+        alpha, beta, rounded = alpha.conjugate(), beta.conjugate(), gradient.dtype
 
     def times(left: Tensor, right: Tensor) -> Tensor:
         return product(left, right, None, None, alpha, 0.0, options)
@@ -116,14 +123,14 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     if bias_type and needed[3]:
         found[3] = gradient.sum(tuple(range(gradient.dim() - 1)), dtype=bias_type)
     if needed[0]:
-        full = times(_typed(gradient, b_type), b.unsqueeze(0) if vector_b else b.mT)
+        full = times(_typed(gradient, rounded), b.unsqueeze(0) if vector_b else b.mT)
         found[0] = full.view(*a_shape) if folded else full if full.shape == a_shape else full.sum_to_size(a_shape)
     if needed[1]:
         rows = a.unsqueeze(0) if vector_a else a.flatten(0, -2) if folded else a
         if len(b_shape) == 2 and b_strides[0] == 1:  # x @ weight.T: the weight's gradient gets the weight's layout
-            found[1] = times(_typed(gradient, a_type).t(), rows).t()
+            found[1] = times(_typed(gradient, rounded).t(), rows).t()
         else:
-            full = times(rows.mT, _typed(gradient, a_type))
+            full = times(rows.mT, _typed(gradient, rounded))
             found[1] = full.squeeze(-1) if vector_b else full.sum_to_size(b_shape)
     if is_complex:
         for index, dtype in enumerate((ctx.operands[1], ctx.operands[3])):

@@ -174,3 +174,14 @@ def test_export_and_inference_mode(chip):
     with torch.inference_mode():
         torch.testing.assert_close(torch.ops.gemmforge.matmul(x.clone(), layer.weight.T, None, layer.bias), expected)
         torch.testing.assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), expected)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("narrow", ["int8", "float8_e4m3fn", "float16"])
+def test_a_gradient_is_not_rounded_to_the_other_operands_narrower_type(chip, interpreter, narrow, side, grouped):
+    learned = torch.ones(4, 4, requires_grad=True)
+    a, b = (learned, torch.ones(4, 4).to(getattr(torch, narrow)))[:: -1 if side else 1]
+    result = gemmforge.grouped_matmul(a, b[None], torch.tensor([4])) if grouped else gemmforge.matmul(a, b)
+    result.backward(torch.full_like(result, 2.0**-30))
+    assert (learned.grad == 2.0**-28).all()
