@@ -32,10 +32,8 @@ def fields(binary):
     }
 
 
-@pytest.mark.parametrize("arch", QUICK + OTHERS)
-def test_the_header_and_the_descriptor_are_clangs(arch, request):
-    if arch in OTHERS and not request.config.getoption("gemmforge_full"):
-        pytest.skip("needs the full run")
+@pytest.mark.parametrize("arch", [*QUICK, *(pytest.param(each, marks=pytest.mark.full) for each in OTHERS)])
+def test_the_header_and_the_descriptor_are_clangs(arch):
     clang = [sys.executable, "-m", "ziglang", "clang", f"-mcpu={arch}", *FLAGS.split()]
     wanted = fields(subprocess.run(clang, input=SOURCE, capture_output=True, check=True).stdout)
     if arch == "gfx90a":  # where clang always asks for the four SGPRs that describe scratch memory

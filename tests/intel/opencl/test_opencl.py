@@ -28,11 +28,10 @@ def test_scenario(scenario, library, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("product", "engines"), [("dg2", "8x4x16"), ("pvc", "8x8x8"), ("bmg", "5x4x8")])
-def test_intels_own_driver_loads_and_queues(product, engines, intel, request):
+def test_intels_own_driver_loads_and_queues(product, engines, intel):
     """Its debug keys give it a chip that runs nothing. It needs a newer C library than the host may have."""
-    if not request.config.getoption("gemmforge_full"):
-        pytest.skip("needs the full run")
     libraries = intel.FOLDER.parent / "root/usr/lib/x86_64-linux-gnu"
     keys = {"NEOReadDebugKeys": "1", "SetCommandStreamReceiver": "5"}
     keys |= {"ProductFamilyOverride": product, "HardwareInfoOverride": engines}
