@@ -1,10 +1,11 @@
-"""Times on an H100 of each interface but torch's cached call: first calls, the command line, numpy, DLPack and C.
+"""Times on a Hopper GPU of each interface but torch's cached call: first calls, the command line, numpy, DLPack and C.
 
 Times are the wall clock's. Each product is compared with its peer's, or with a reference.
 """
 
 import ctypes
 import functools
+import json
 import os
 import statistics
 import subprocess
@@ -19,7 +20,7 @@ import cupy
 import numpy as np
 import torch
 from cuda import pathfinder
-from first_call import CALLS
+from first_call import CACHES
 from rows import Row
 
 import gemmforge
@@ -31,67 +32,45 @@ SIZES = {"small": "256x256x256", "small, odd": "255x255x255", "large": "3072x307
 Shapes = Mapping[str, Shape]
 
 
-def caches(folder: Path) -> dict[str, str]:
-    """An environment whose caches are all in this folder."""
+def process(arguments: tuple, folder: Path, times: int = 1) -> list[tuple[float, str]]:
+    """The seconds and the output of each run of Python, of which the first finds empty caches."""
     path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(Path(timing.__file__).parent))))
-    names = ("GEMMFORGE_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-    return os.environ | {name: str(folder / name) for name in names} | {"PYTHONPATH": path}
+    caches, found = Path(tempfile.mkdtemp(dir=folder)), []
+    own = {name: str(caches / name) for name in ("GEMMFORGE_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    environment = os.environ | own | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    for _ in range(times):
+        start = time.perf_counter()
+        printed = subprocess.check_output([sys.executable, *map(str, arguments)], env=environment, text=True)
+        found.append((time.perf_counter() - start, printed))
+    return found
 
 
-def started(who: str, drawn: Shapes, folder: Path) -> subprocess.Popen:
-    command = [sys.executable, HERE / "first_call.py", who, str(drawn["large, odd"]), str(drawn["small"])]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=caches(folder))
+def first_calls(drawn: Shapes, folder: Path) -> list[Row]:
+    sizes = {"first call": drawn["large, odd"], "then a new shape": drawn["small"]}
+    times = json.loads(process((HERE / "first_call.py", "calls", *sizes.values()), folder)[0][1])
+    return [
+        Row(f"{cache} cache: {what}, {shape}", *(times[f"{cache} {x}"][turn] for x in ("gemmforge", peer)), peer, "s")
+        for cache in CACHES
+        for turn, (what, shape) in enumerate(sizes.items())
+        for peer in ("torch.mm", "Triton")
+    ]
 
 
-def first_calls(waiting: Mapping[str, Mapping[str, subprocess.Popen]], drawn: Shapes) -> Iterator[Row]:
-    for processes in waiting.values():
-        for process in processes.values():
-            process.stdout.readline()
-    for cache, processes in waiting.items():
-        times = {}
-        for who, process in processes.items():
-            print(file=process.stdin, flush=True)
-            times[who] = [1e3 * float(process.stdout.readline()) for _ in range(2)]
-            assert process.stdout.readline(), f"{who}'s product is wrong"
-        for turn, what in enumerate((f"first call, {drawn['large, odd']}", f"then a new shape, {drawn['small']}")):
-            for peer in ("torch.mm", "Triton"):
-                yield Row(f"H100, {cache} cache: {what}", times["gemmforge"][turn], times[peer][turn], peer, "ms")
+def command(words: tuple, theirs: tuple, peer: str, folder: Path) -> list[Row]:
+    with ThreadPoolExecutor() as pool:
+        sides = list(pool.map(lambda each: process(each, folder, 2), (("-m", "gemmforge", *words), theirs)))
+    what = " ".join(map(str, ("gemmforge", *words))).removesuffix(f" -o {folder}")
+    return [
+        Row(f"{x} cache: `{what}`", own[0], other[0], peer, "s") for x, own, other in zip(CACHES, *sides, strict=True)
+    ]
 
 
-def commands(drawn: Shapes, folder: Path) -> Iterator[Row]:
-    """They run side by side, from empty caches and then again. One writes the library that `from_c` calls."""
-    listed, ours = folder / "shapes.csv", ("-m", "gemmforge")
-    listed.write_text("m,n,k\n" + "".join(f"{m},{n},{k}\n" for m, n, k in drawn.values()))
-    pairs = {
-        f"`gemmforge run`, {shape}": (
-            (*ours, "run", "--device", "cuda:0", "--dtype", "f16", "--shape", shape),
-            (HERE / "first_call.py", "CuPy", shape),
-            "a CuPy script",
-        )
-        for shape in (drawn["small, odd"], Shape(*(size // 2 for size in drawn["large"])))
-    }
-    pairs["`gemmforge generate --arch sm90`"] = (
-        (*ours, "generate", "--arch", "sm90", "-o", folder),
-        (HERE / "triton_gemms.py", "sm90"),
-        "a Triton script",
-    )
-
-    def seconds(arguments: tuple, times: int = 2) -> list[float]:
-        found, own = [], Path(tempfile.mkdtemp(dir=folder))
-        for _ in range(times):
-            start = time.perf_counter()
-            command = [sys.executable, *map(str, arguments)]
-            subprocess.run(command, env=caches(own) | {"OMP_NUM_THREADS": "2"}, stdout=subprocess.DEVNULL, check=True)
-            found.append(time.perf_counter() - start)
-        return found
-
-    with ThreadPoolExecutor(2 * len(pairs) + 1) as pool:
-        library = pool.submit(seconds, (*ours, "generate", "--arch", "sm90", "--from", listed, "-o", folder), 1)
-        running = {what: [pool.submit(seconds, each) for each in pair[:2]] for what, pair in pairs.items()}
-    library.result()
-    for what, sides in running.items():
-        for cache, *times in zip(("cold", "warm"), *(each.result() for each in sides), strict=True):
-            yield Row(f"H100, {cache} cache: {what}", *times, pairs[what][2], "s")
+def write_library(drawn: Shapes, folder: Path) -> None:
+    (listed := folder / "shapes.csv").write_text("m,n,k\n" + "".join(f"{m},{n},{k}\n" for m, n, k in drawn.values()))
+    process(("-m", "gemmforge", "generate", "--arch", "sm90", "--from", listed, "--workers", 4, "-o", folder), folder)
+    include, sources = pathfinder.find_nvidia_header_directory("cudart"), (HERE / "c_calls.c", folder / "gemmlib.c")
+    flags = ("-O2", "-shared", "-fPIC", "-I", include, "-I", folder)
+    subprocess.run(["cc", *flags, *sources, "-o", folder / "c_calls.so"], check=True)
 
 
 def fastest(what: str, calls: Mapping[str, Callable[[], object]], times: int, rounds: int, wait: bool = False) -> Row:
@@ -107,7 +86,7 @@ def fastest(what: str, calls: Mapping[str, Callable[[], object]], times: int, ro
                 torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - start) / times * 1e6)
     (ours, _), *peers = ((statistics.median(each[1:]), name) for name, each in samples.items())
-    return Row(f"H100, {what}", ours, *min(peers), "µs")
+    return Row(what, ours, *min(peers), "µs")
 
 
 def arrays(shape: Shape) -> Iterator[Row]:
@@ -129,11 +108,8 @@ def arrays(shape: Shape) -> Iterator[Row]:
 
 @functools.cache
 def c_calls(folder: Path) -> ctypes.CDLL:
-    include, built = pathfinder.find_nvidia_header_directory("cudart"), folder / "c_calls.so"
-    sources = (HERE / "c_calls.c", *folder.glob("gemmlib*.c"))
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-I", include, "-I", folder, *sources, "-o", built], check=True)
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    library, product = ctypes.CDLL(str(built)), [*[ctypes.c_int] * 4, *[ctypes.c_void_p] * 3]
+    library, product = ctypes.CDLL(str(folder / "c_calls.so")), [*[ctypes.c_int] * 4, *[ctypes.c_void_p] * 3]
     library.ours.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, *product]
     library.theirs.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *product]
     assert not library.load()
@@ -155,23 +131,36 @@ def from_c(shape: Shape, folder: Path) -> Iterator[Row]:
     both, times = {"gemmforge": ours, "cuBLAS": theirs}, 100 if shape.m < 1000 else 40
     timings = timing.measure(both, inputs, 0.04)
     assert not any(each.fault for each in timings.values()), timings
-    yield Row(f"H100, C, kernel time: {shape}", *(each.microseconds for each in timings.values()), "cuBLAS", "µs")
+    yield Row(f"C, kernel time: {shape}", *(each.microseconds for each in timings.values()), "cuBLAS", "µs")
     loops = {name: functools.partial(each, *inputs.sets[0], times=times) for name, each in both.items()}
     row = fastest(f"C, host time: {shape}", loops, 1, 5)
     yield row._replace(ours=row.ours / times, theirs=row.theirs / times)
 
 
+def measured(drawn: Shapes, folder: Path) -> Iterator[Row]:
+    """New processes run side by side, which takes a dozen cores. Repeated calls then have the machine to themselves."""
+    commands = [
+        (("run", "--dtype", "f16", "--shape", shape), (HERE / "first_call.py", "check", shape), "a CuPy script")
+        for shape in (drawn["small, odd"], Shape(*(size // 2 for size in drawn["large"])))
+    ]
+    commands += [(("generate", "--arch", "sm90", "-o", folder), (HERE / "triton_gemms.py", "sm90"), "a Triton script")]
+    with ThreadPoolExecutor(len(commands) + 2) as pool:
+        running = [pool.submit(first_calls, drawn, folder), *(pool.submit(command, *x, folder) for x in commands)]
+        library = pool.submit(write_library, drawn, folder)
+        for shape in drawn.values():  # compiles meanwhile
+            gemmforge.kernel_for(*timing.draw(shape, "rcr", torch.float16, "cuda")[:2])
+        yield from (row for each in running if not each.exception() for row in each.result())
+    for shape in drawn.values():
+        yield from arrays(shape)
+    library.result()
+    for shape in drawn.values():
+        yield from from_c(shape, folder)
+    for each in running:
+        each.result()  # raises, if it has failed
+
+
 def rows(seed: int) -> Iterator[Row]:
     fresh = list(shapes.fresh(map(shapes.case, SIZES.values()), seed))[::2]
-    drawn = {name: each.shape for name, each in zip(SIZES, fresh, strict=True)}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        waiting = {cache: {who: started(who, drawn, folder) for who in CALLS} for cache in ("cold", "warm")}
-        for shape in drawn.values():  # compiles, while those start
-            gemmforge.kernel_for(*timing.draw(shape, "rcr", torch.float16, "cuda")[:2])
-        yield from first_calls(waiting, drawn)
-        yield from commands(drawn, folder)
-        for shape in drawn.values():
-            yield from arrays(shape)
-        for shape in drawn.values():
-            yield from from_c(shape, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        for row in measured({name: each.shape for name, each in zip(SIZES, fresh, strict=True)}, Path(folder)):
+            yield row._replace(what=f"sm90, {row.what}")

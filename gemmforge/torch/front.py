@@ -1,9 +1,7 @@
 """What `gemmforge.matmul` does with torch tensors, and with other libraries' arrays through DLPack."""
 
-import sys
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +14,7 @@ from gemmforge.runtime import lists, outputs, request
 from gemmforge.runtime.options import conjugated, scales
 from gemmforge.runtime.request import DEFAULTS, Options
 from gemmforge.torch import composed, fused, op
+from gemmforge.torch.foreign import exported, imported, is_reversed
 from gemmforge.torch.op import cast, product
 from gemmforge.torch.tensors import TorchArrays, constant
 
@@ -23,37 +22,9 @@ _PLAIN = ("a", "b", "c", "d", "bias")
 _SIMPLE = frozenset((*Options._fields[:7], "kernel"))
 
 
-def _imported(array: Any) -> Any:
-    """A tensor on the array's memory. DLPack makes torch's current stream wait for the producer's."""
-    if array is None or isinstance(array, Tensor):
-        return array
-    if isinstance(array, np.ndarray):
-        raise RequestError("operands are all numpy arrays or none is")
-    if not hasattr(array, "__dlpack__"):
-        kind = type(array).__name__
-        raise RequestError(f"operands are numpy arrays, torch tensors or GPU arrays with DLPack, not {kind}")
-    return torch.from_dlpack(array.copy() if _reversed(array) else array)  # type: ignore[attr-defined]
-
-
-def _reversed(array: Any) -> bool:
-    """Whether it has a negative stride, which a tensor cannot."""
-    return any(stride < 0 for stride in getattr(array, "strides", None) or ())
-
-
-def _exported(tensor: Tensor, like: Any) -> Any:
-    """An array of `like`'s library on the tensor's memory; that library's stream waits for torch's."""
-    if isinstance(like, Tensor):
-        return tensor
-    standard = hasattr(like, "__array_namespace__")
-    library = like.__array_namespace__() if standard else sys.modules[type(like).__module__.partition(".")[0]]
-    # torch exports from its current device only.
-    with torch.cuda.device_of(tensor):  # type: ignore[no-untyped-call]
-        return library.from_dlpack(tensor) if hasattr(library, "from_dlpack") else tensor
-
-
 def _foreign(given: dict[str, Any], alpha: float, beta: float, options: Options) -> Any:
     request.require_arrays(given)
-    tensors, written = {name: _imported(each) for name, each in given.items()}, outputs.written(given, options)
+    tensors, written = {name: imported(each) for name, each in given.items()}, outputs.written(given, options)
     foreign = [name for name in written if given[name] is not tensors[name]]
     for name in foreign:
         try:
@@ -65,11 +36,11 @@ def _foreign(given: dict[str, Any], alpha: float, beta: float, options: Options)
     first = outputs.arrays(computed)[0]
     for each in given.values():  # another library must not overwrite or reuse an operand that is still being read
         if not isinstance(each, Tensor) and (first is not computed or not isinstance(each, type(like))):
-            _exported(first.new_empty(1, dtype=torch.uint8), each)
-    result = _exported(computed, like) if first is computed else computed
+            exported(first.new_empty(1, dtype=torch.uint8), each)
+    result = exported(computed, like) if first is computed else computed
     for name in foreign:
-        if _reversed(given[name]):
-            given[name][...] = _exported(tensors[name], given[name])
+        if is_reversed(given[name]):
+            given[name][...] = exported(tensors[name], given[name])
     return given.get("d", result)
 
 
@@ -92,22 +63,22 @@ def _coded(out_dtype: Any) -> bool:
 
 class _Arrays(TorchArrays):
     def view(self, array: Any) -> Any:
-        return super().view(_imported(array))
+        return super().view(imported(array))
 
     def assign(self, target: Tensor, source: Any) -> None:
-        super().assign(target, _imported(source))
+        super().assign(target, imported(source))
 
 
 def arrays(array: Any, device: str | Device | None) -> TorchArrays:
     """For planning without running."""
     if array is None:
         raise RequestError("a and b are arrays, not None")
-    return _Arrays.of(_imported(array.data if isinstance(array, Quantized) else array), device)
+    return _Arrays.of(imported(array.data if isinstance(array, Quantized) else array), device)
 
 
 def operand(array: Any) -> Any:
     """A or B as a call without `out` would multiply it: cast, under autocast."""
-    return array if array is None or isinstance(array, Quantized) else cast(_imported(array))
+    return array if array is None or isinstance(array, Quantized) else cast(imported(array))
 
 
 def matmul(
@@ -141,9 +112,11 @@ def matmul(
         return product(a, b, c, bias, alpha, beta, DEFAULTS, out)
     if tensors and _SIMPLE.issuperset(keywords) and not _coded(keywords.get("out_dtype")):
         return product(a, b, c, bias, alpha, beta, Options(**keywords), out)
+    if not keywords and type(a) is type(b) and c is bias is out is None and hasattr(a, "__dlpack__"):
+        return exported(product(imported(a), imported(b), None, None, alpha, beta, DEFAULTS), a)
 
     def made(number: float, dtype: str) -> Tensor:
-        return constant(_imported(a.data if isinstance(a, Quantized) else a).device, number, dtype)
+        return constant(imported(a.data if isinstance(a, Quantized) else a).device, number, dtype)
 
     left, right, target, further, options = request.read(a, b, out, keywords, made)
     if options.conjugate is not None and options.kernel is None:  # as a view, of which autograd knows
