@@ -117,7 +117,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     defaults: dict[str, Any] = {
         "atom": atom.name,
         "resident": 1 if facts.ordinary else vector.COMPACT_RESIDENT,
-        "unroll": stages * (facts.ordinary and Route.DIRECT not in routes),
+        "unroll": stages * (facts.ordinary and (Route.DIRECT not in routes or atom.float_scales)),
         "group": 4,
         "remainders": usual_modes(facts),
         "edges": tuple(map(edge, "abd", (*routes, None))),

@@ -106,6 +106,8 @@ class Context:
 
         # Tokens. Reads of the ring follow `landed`, writes to it follow `free`; commits and waits keep `order`.
         self.landed, self.free, self.order = (self.code.program.token() for _ in range(3))
+        # A transpose follows the operand before it into LDS. Hoisted, it would wait for the last trip's last loads.
+        self.written = self.code.program.token()
         self.slot_bytes = 0
         self.storage: dict[str, Storage] = {}
         for operand in program.operands:

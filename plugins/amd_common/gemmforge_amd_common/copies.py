@@ -149,8 +149,9 @@ def write_staged(context: Context, op: ir.Write) -> None:
     registers = iter(staging.registers(context, op.source))
     loads = [(next(registers), place) for place in staging.places(context)]
 
-    def write(data: Register, width: int, address: Register, modifiers: str) -> None:
-        code.emit(f"ds_write_b{8 * width}", address, data, modifiers=modifiers, reads=[context.free]).joins = COPIES
+    def write(data: Register, width: int, address: Register, modifiers: str, last: bool = False) -> None:
+        tokens: Any = {"reads": [context.free], "writes": [context.written] * last}
+        code.emit(f"ds_write_b{8 * width}", address, data, modifiers=modifiers, **tokens).joins = COPIES
 
     rows = range(staging.elements if staging.transposes else 1)
 
@@ -178,11 +179,12 @@ def write_staged(context: Context, op: ir.Write) -> None:
                     code.vgpr(width // 4), [word((row * width + byte) // 4) for byte in range(0, width, 4)]
                 )
             (offset,), (more,) = next(targets)
-            write(data, width, *context.lds_address(view, offset, more + view.origin[0] * layout.shape[COLUMN]))
+            place = context.lds_address(view, offset, more + view.origin[0] * layout.shape[COLUMN])
+            write(data, width, *place, last=row == rows[-1] and (staging.transposes or load + 1 == staging.loads))
     for patch in _patches(context, view.operand):
         for load in range(patch.loads):
-            place = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
-            write(next(registers), WORD, *context.slot_address(view.slot, place))
+            byte = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
+            write(next(registers), WORD, *context.slot_address(view.slot, byte))
 
 
 def _interleaved(context: Context, lines: Sequence[Register], size: int) -> Callable[[int], Register]:
@@ -195,7 +197,9 @@ def _interleaved(context: Context, lines: Sequence[Register], size: int) -> Call
     def word(index: int) -> Register:
         if unit < 4:
             low, high = (half(index // 2) for half in halves)
-            return context.code.vector("v_perm_b32", high, low, context.integers.constant(_ZIPS[unit][index % 2]))
+            result, selector = context.code.vgpr(), context.integers.constant(_ZIPS[unit][index % 2])
+            context.code.emit("v_perm_b32", result, high, low, selector, reads=[context.written])
+            return result
         turn, within = divmod(index, unit // 4)
         return halves[turn % 2](turn // 2 * unit // 4 + within)
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
+from gemmforge.core.remainders import usual_modes
 from gemmforge.core.scaling import carried, promotion
-from gemmforge.core.strategy import Mode, Route, Strategy, Wishes
+from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge_amd_common import narrow, small, vector
 from gemmforge_amd_common.edges import by_elements, staged_edge
@@ -66,8 +67,10 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     for routes in [wishes["routes"]] if "routes" in wishes else dict.fromkeys(offered):
         listed = _STAGED_TILES if Route.STAGED in routes else _TENSOR_TILES
         tiles = narrow.tiles(problem, atom, [_COMPACT_TILE] if by_elements(facts, wishes) else listed)
-        if promotion(problem) or (atom.float_scales and Route.STAGED in routes):
+        if promotion(problem):
             tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS]
+        elif atom.float_scales and Route.STAGED in routes:  # two workgroups then fit a unit, one for each half of LDS
+            tiles = [tile for tile in tiles if tile[0] * tile[1] <= _PROMOTED_SUMS // 2]
         tiles = tiles[:1] if by_elements(facts, wishes) else tiles
         for own in (*({"tile": tile} for tile in tiles), *thin):
             fields = {"routes": routes, "swap": swap, **own, **wishes}
@@ -115,8 +118,6 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
             return staged_edge(problem, facts, name, expanding)
         return (TensorOfCodes if expanding or problem.dtype(name).packing > 1 else Tensor).name
 
-    # Guards cost a store nothing if they never cut through a vector; otherwise inner tiles get a body without them.
-    edges = Mode.SPLIT if facts.ordinary and facts.d < VECTOR else Mode.GENERAL
     crowded = any(each and each.zero for each in carried(problem))  # a prefetch's addresses would not fit the SGPRs
     defaults: dict[str, Any] = {
         "atom": atom.name,
@@ -124,7 +125,7 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         "lookahead": (0, 0 if staged or crowded or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
         "unroll": stages * facts.ordinary,
         "group": 4,
-        "remainders": (edges, edges, Mode.SPLIT if facts.ordinary else Mode.GENERAL),
+        "remainders": usual_modes(facts),
         "edges": tuple(map(edge, "abd", (*routes, Route.STAGED))),
     }
     return Strategy(**(defaults | fields))
