@@ -86,7 +86,8 @@ class CostModel:
             off = f[f"off_line_{name}"] * (row % LINE > 0) + f[f"off_sector_{name}"] * (row % SECTOR > 0)
             return np.asarray(f[f"bytes_{name}"] * (f[f"traffic_{name}"] + off))
 
-        copies, store = traffic("a") + traffic("b"), traffic("d") / costs.store
+        filled_m, filled_n = np.minimum(m / f["rows"], 1), np.minimum(n / f["columns"], 1)  # of a tile larger than D
+        copies, store = traffic("a") * filled_m + traffic("b") * filled_n, traffic("d") / costs.store
         # Workgroups that share a compute unit hide each other's waits, and use the matrix units that one leaves idle.
         crowd = np.minimum(f["crowd"], rounds)
         spread = np.minimum(crowd, f["spread"])
@@ -162,6 +163,8 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
     trips = (problem.batching.groups or problem.batching.pointers) + skewed
     stalls = (skewed and waves < costs.matrix_units) / max(strategy.prefetch, *strategy.lookahead, 1)
     features = {
+        "rows": m,
+        "columns": n // (1 + paired),
         "span_m": m * steps[0] * cluster[0],
         "span_n": n * steps[1] * cluster[1] // (1 + paired),
         "tiles_in_span": steps[0] * steps[1] * cluster[0] * cluster[1] * (1 + halved),

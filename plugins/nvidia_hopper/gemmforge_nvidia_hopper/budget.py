@@ -62,6 +62,15 @@ def shared_limit(strategy: Strategy) -> int:
     return (SM90.shared_bytes + SYSTEM_BYTES) // max(strategy.resident, 1) - SYSTEM_BYTES
 
 
+def shared_request(strategy: Strategy, size: int) -> int:
+    """Too much for one more resident workgroup.
+
+    A launch that overlaps the one before would otherwise crowd onto the SMs that are free first, and leave others idle.
+    """
+    crowded = shared_limit(attrs.evolve(strategy, resident=strategy.resident + 1))
+    return max(size, crowded + SYSTEM_BYTES) if strategy.resident else size
+
+
 @attrs.frozen
 class SharedMemory:
     """The ring's slots, each with a tile of A and of B and their scales; then spans, staging and barriers."""

@@ -15,7 +15,15 @@ from gemmforge.core.strategy import Lowering
 from gemmforge.core.tiling import accumulator_layout
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import lane_loads, loads, scales, tma
-from gemmforge_nvidia_hopper.budget import BARRIER, MAX_WAVES, SHARED, SharedMemory, Threads, shared_limit
+from gemmforge_nvidia_hopper.budget import (
+    BARRIER,
+    MAX_WAVES,
+    SHARED,
+    SharedMemory,
+    Threads,
+    shared_limit,
+    shared_request,
+)
 from gemmforge_nvidia_hopper.control import Control
 from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.passes import Pass
@@ -95,7 +103,7 @@ class Selector(Control):
             self._follow_previous_launch()
         self.block(program.body)
         held = sum(len(words) for words in self._fragments.values())
-        return self._function(Threads.of(strategy).total, size, self.members, held)
+        return self._function(Threads.of(strategy).total, shared_request(strategy, size), self.members, held)
 
     # Where things are
 

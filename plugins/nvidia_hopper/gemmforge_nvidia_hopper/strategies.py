@@ -47,6 +47,7 @@ EXPANDING_TILES = {
     (192, 3): (8, 16, 32, 48, 64, 96, 128, 160),
     (256, 2): (8, 16, 32, 48, 64, 96, 128, 160),
 }
+DEEPER = ((128, 176), (256, 80))  # steps, and the most rows of A and B for them: a small tile's step is mostly latency
 SHARING_WIDTH = 96  # below it, memory sets the pace of quantized weights, and neither clusters nor deferring help
 SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fill the chip whatever the tile
 
@@ -103,6 +104,8 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
         for ((rows, width, depth), waves), (route, edges), cluster in choices:
             if expanding and width < SHARING_WIDTH and cluster != clusters[0]:
                 continue
+            if "tile" not in wishes and fed[0].bytes(depth) > LINE and not expanding and "interleave" in "".join(edges):
+                continue  # small tiles are for few rows, and bands of them would be mostly empty
             # The copy engine minds the matrix's ends itself, so only stores by the lanes gain from a clean body.
             mode = Mode.GENERAL if edges[2] == "tma" or not facts.ordinary else Mode.SPLIT
             strategy = Strategy(
@@ -150,7 +153,11 @@ def _tiles(
     promotes = promotion(problem) or (first.bits == 8 and not first.integer)
     tiles = EXPANDING_TILES if expanding else PROMOTING_TILES if promotes else TILES
     tiles = tiles if facts != NOTHING else {(128, 2): (128,)}
-    return [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
+    found = [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
+    if tiles is not TILES or problem.a.bits != 16:
+        return found
+    deeper = (((*tile[:2], each), waves) for tile, waves in found for each, most in DEEPER if sum(tile[:2]) <= most)
+    return [*found, *deeper]
 
 
 def _ways(
@@ -193,12 +200,12 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
         for name, edge in zip("ab", strategy.edges, strict=False)
     }
 
-    def stages(chunk: int) -> int:
-        memory = SharedMemory.of(problem, attrs.evolve(strategy, stages=0, chunk=chunk), edges)
-        return min((shared_limit(strategy) - memory.bytes) // (memory.slot + 2 * BARRIER), MAX_STAGES)
-
-    chunks = _wished(wishes, "chunk", [0, 256 // size, 128 // size])
-    chunk = max(chunks, key=lambda chunk: min(stages(chunk), 4 if m * n > 128 * 128 else 5))
+    enough, stages, chunk = 4 if m * n > 128 * 128 else 5, -(1 << 30), 0
+    for narrower in _wished(wishes, "chunk", [0, 256 // size, 128 // size]):
+        if stages < enough and not (stages > 0 and narrower >= strategy.tile[not strategy.swap]):
+            memory = SharedMemory.of(problem, attrs.evolve(strategy, stages=0, chunk=narrower), edges)
+            room = min((shared_limit(strategy) - memory.bytes) // (memory.slot + 2 * BARRIER), MAX_STAGES)
+            stages, chunk = (room, narrower) if room > stages else (stages, chunk)
     accumulator, spare = m * n // (waves * WARPGROUP), spare_registers(problem, strategy)
     # Stores inside the loop need more for their addresses, the more so if lanes make them, or load C as well.
     deferring = accumulator * size // 4 + (
@@ -208,4 +215,4 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
     if problem.a.bits != problem.b.bits and strategy.tile[not strategy.swap] < SHARING_WIDTH:
         defers = False
     for overlap in [Overlap.TURNS] if strategy.turns > 1 else (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
-        yield attrs.evolve(strategy, stages=max(stages(chunk), 1), chunk=chunk, overlap=overlap)
+        yield attrs.evolve(strategy, stages=max(stages, 1), chunk=chunk, overlap=overlap)
