@@ -87,7 +87,7 @@ def _mutated(draw: random.Random, backend: Backend, field: str, value: Any) -> A
         own, atoms = backend.target.atom(value), backend.target.atoms
         return draw.choice(draw.choice((atoms, *[[each for each in atoms if each.types == own.types]] * 3))).name
     if field == "edges":
-        return draw.choice([AUTO, *(edge.name for edge in backend.edges)])
+        return draw.choice([AUTO] * 3 + [*(edge.name for edge in backend.edges)])
     if field == "scales":
         copy = draw.choice(("", "", "bf16+", "f16+", "f32+", "i8+", "e4m3+"))
         return (copy + draw.choice(("plain", "operand", "promotion", "epilogue"))).removesuffix("+plain")
@@ -103,7 +103,7 @@ def _wishes(draw: random.Random, backend: Backend, ranked: Sequence[Strategy], m
     wishes = attrs.asdict(base, recurse=False)
     if not mutate:
         return wishes
-    changed = draw.sample([*wishes, "tile", "tile", "remainders", "remainders", "edges"], draw.choice((1, 1, 2, 3)))
+    changed = draw.sample([*wishes, *["tile", "remainders", "edges"] * 2], draw.choice((1, 1, 2, 3)))
     kept = wishes if draw.random() < 0.5 else [name for name in _FRAME if name == "tile" or draw.random() < 0.7]
     return {name: wishes[name] for name in kept} | {x: _mutated(draw, backend, x, wishes[x]) for x in changed}
 
@@ -163,7 +163,7 @@ class Drawn(Subject):
 
 
 def _forced(backend: Backend, problem: Problem, facts: Facts, text: str, units: int) -> Kernel:
-    """As `matmul` builds it, given that text as its strategy."""
+    """One of the kernels that `matmul` may build, given that text as its strategy."""
     try:
         wishes = options.wishes(text)
     except RequestError as error:
@@ -172,9 +172,9 @@ def _forced(backend: Backend, problem: Problem, facts: Facts, text: str, units: 
         sizes = (size + -size % step for size, step in zip(problem.shape, wishes["tile"], strict=True))
         problem = attrs.evolve(problem, shape=Shape(*sizes))
     ranking = planner.rank(backend, problem, facts, wishes, units)
-    if not (best := next(iter(ranking), None)):
+    if not (candidates := ranking.candidates):
         raise planner.no_strategy(backend, problem, list(ranking.refusals.values()))
-    return dispatch.entry_kernel(backend, problem, facts, best.strategy)
+    return dispatch.entry_kernel(backend, problem, facts, random.Random(text).choice(candidates).strategy)
 
 
 def subjects(device: Device, cases: int, seed: int) -> Iterator[Subject]:
@@ -224,7 +224,7 @@ def _case(at: Setting) -> Case:
     names = "abdc" if problem.c and case.c else "abd"
     placements: dict[str, Any] = {name: draw.choice(_placements(at, case, name)) for name in names}
     others = draw.choice((Placement.LAST, Placement.ODD, Placement.PADDED, Placement.DENSE))
-    placed = attrs.evolve(case, others=others, **placements)
+    placed = attrs.evolve(case, others=others, piled=case.piled or draw.random() < 0.2, **placements)
     return attrs.evolve(placed if placed.served(at.entry) else case, slack=draw.random() < 0.7)
 
 

@@ -66,7 +66,8 @@ class Setting:
         if not self.problem.plain:
             others = self.random.choice((Placement.LAST, Placement.ODD))
             case = attrs.evolve(case, others=others, interleave=bool(draw(2))).tempered()
-        return attrs.evolve(case.fitted(self.entry), **changes)
+        stack = {name: changes.pop(name) for name in ("count", "ends") if name in changes}
+        return attrs.evolve(attrs.evolve(case, **stack).fitted(self.entry), **changes)
 
     def loose(self, placement: Placement) -> dict[str, Any]:
         """That placement for each matrix of whose alignment the entry assumes nothing."""
@@ -254,7 +255,8 @@ def stacks(at: Setting) -> Iterator[Case]:
     batching = at.problem.batching
     names = "b" if batching.groups else "abdc" if at.problem.c else "abd"
     count = (2,) * (1 if batching.groups else batching.dimensions)
-    yield from at.some([at.case(5, 6, 24, apart=name, count=count) for name in names], 1)
+    apart = (at.case(5, 6, 24, apart=name, count=count) for name in names)
+    yield from at.some([case for case in apart if case.served(at.entry)], 1)
     if batching.dimensions and at.thorough:
         yield from (at.case(shared=name) for name in "ab")
         yield from (at.case(count=(extent, *count[1:])) for extent in (1, 7))

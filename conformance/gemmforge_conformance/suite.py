@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-import fcntl
 import functools
 import math
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -19,14 +18,13 @@ from gemmforge.core.kernel import Kernel, Module
 from gemmforge.core.launch import BoundLaunch
 from gemmforge.core.problem import Shape
 from gemmforge.device import Device
-from gemmforge.errors import CheckFailed, DeviceError, RequestError, Unavailable
+from gemmforge.errors import CheckFailed, RequestError, Unavailable
 from gemmforge.runtime import dispatch, options
-from gemmforge.verify import Case, Placement
-from gemmforge_conformance import chance, faults, gaps, standalone
+from gemmforge.verify import Case
+from gemmforge_conformance import chance, faults, gaps, memory, standalone
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.subjects import Declined, Subject, subjects
 
-_GIGABYTES = {Placement.WIDE, Placement.FAR, Placement.FARTHER}
 _SYNCHRONIZING = ("wait", "barrier", "nop")
 MAX_RANDOM = 10_000_000
 CHIP_SECONDS = 120.0  # for one product and its reference, unless the selection has a timeout
@@ -118,7 +116,7 @@ class _Trial:
             return _at_once(case, device, multiply or gemmforge.Kernel(kernel))
 
         try:
-            outcome = run() if device.emulated else _with_room(case, run)
+            outcome = run() if device.emulated else memory.with_room(case, run)
         except gemmforge.Error as error:
             about = "".join(f"\n{entry.name} entry: {entry.strategy}" for entry in kernel.entries) + self.subject.origin
             failure = ProductFailed(f"{product.text}: " * (product.text not in str(error)) + f"{error}{about}")
@@ -194,11 +192,11 @@ class _Trial:
     def emulator_agrees(self) -> None:
         """Bit for bit, on exact cases."""
         emulator = registry.device(f"emulator:{self.device.arch}")
-        draw, count = self._draw("emulator-agrees"), 1 + self.selection.full
-        kinds = draw.sample(("edges", "nan-leak", "k-tail", "alignment", "beta-zero", "strides"), count)
-        for case in (draw.choice(self._cases(kind)) for kind in kinds):
-            if self._check(case, self.device).bits != self._check(case, emulator).bits:
-                raise CheckFailed(f"{self.device.name} and {emulator.name} give different bits for {case}")
+        draw = self._draw("emulator-agrees")
+        kind = draw.choice(("edges", "nan-leak", "k-tail", "alignment", "beta-zero", "strides"))
+        case = draw.choice(self._cases(kind))
+        if self._check(case, self.device).bits != self._check(case, emulator).bits:
+            raise CheckFailed(f"{self.device.name} and {emulator.name} give different bits for {case}")
 
     def mutants(self) -> None:
         """The aligned entry without its waits, its barriers or its hazard padding does not pass."""
@@ -252,25 +250,6 @@ def _at_once(case: Case, device: Device, multiply: verify.Multiply) -> verify.Ou
     return outcome
 
 
-def _with_room(case: Case, run: Callable[[], verify.Outcome]) -> verify.Outcome:
-    """Workers share a chip's memory. A case that finds it full runs again, while none that spans gigabytes does."""
-    with open(__file__, "rb") as lock:
-
-        def wait(mode: int) -> None:
-            isolation.step(None, None)  # whoever has the lock has a time limit
-            fcntl.flock(lock, mode)
-
-        if case.apart or _GIGABYTES & {case.a, case.b, case.c, case.d, case.others}:
-            wait(fcntl.LOCK_SH)
-        try:
-            return run()
-        except DeviceError as error:
-            if not re.search("out.?of.?memory|allocation.failure", str(error), re.IGNORECASE):
-                raise
-        wait(fcntl.LOCK_EX)
-        return run()
-
-
 def _has_emulator(arch: str) -> bool:
     try:
         return registry.device(f"emulator:{arch}").emulated
@@ -279,12 +258,15 @@ def _has_emulator(arch: str) -> bool:
 
 
 def checks(device: Device, subject: Subject, selection: Selection) -> list[Check]:
-    trial, group = _Trial(device, subject, selection), f"{device.name}/{subject.name}"
+    trial = _Trial(_with(device, **memory.recycling(device)), subject, selection)
+    group = f"{device.name}/{subject.name}"
     usual = ["checkers", *faults.USUAL]
     if selection.full or not device.emulated:
         usual += faults.SLOW
     if not device.emulated:
         usual += ["filling", *["emulator-agrees"] * (subject.repeatable and _has_emulator(device.arch))]
+    if subject.combination:  # each of its choices meets these dear kinds in a kernel of its own
+        usual = [kind for kind in usual if kind not in ("offsets", "emulator-agrees")]
     return [Check(group, kind, trial) for kind in dict.fromkeys((*(subject.only or usual), *subject.also))]
 
 

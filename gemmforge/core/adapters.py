@@ -6,7 +6,7 @@ from gemmforge.core import batching, ir, matrices
 from gemmforge.core.edges import Access, Adapter, Overhead
 from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, select, wrap
 from gemmforge.core.problem import MAX_ADDRESS, VECTOR
-from gemmforge.core.scaling import promotion
+from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.splitting import reduces
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode
@@ -158,9 +158,10 @@ class Interleave(Adapter):
         parted = (strategy.split != 1 or strategy.stream) and not reduces(access.target, problem, strategy)
         if parted or problem.batching.groups or problem.triangle or problem.epilogue.gated or problem.epilogue.custom:
             return "groups, triangles, gates and parts of K have tiles of neighbouring rows"
-        if access.name != "d" and promotion(problem):
+        blocks = promotion(problem) or any(each and each.block[1] for each in carried(problem))
+        if access.name != "d" and blocks:
             return "it moves the origin of k off the blocks that share a scale"
-        if access.dtype.packing > 1:
+        if max(problem.dtype(name).packing for name in ("d" if access.name == "d" else "ab")) > 1:
             return "it moves tiles by whole elements, and these share their bytes"
         if outer == access.problem.dimensions("d")[1]:
             return "a tile's columns of D would not be neighbours"

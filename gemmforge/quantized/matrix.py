@@ -207,7 +207,7 @@ def block_sides(block: Block, rows: int, k: int) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise RequestError(f"block is (rows, k), with None for all of either, not {block!r}") from None
     down, across = (
-        WHOLE if side >= size and side not in _GROUPS else side for side, size in ((down, rows), (across, k))
+        WHOLE if side >= size > 0 and side not in _GROUPS else side for side, size in ((down, rows), (across, k))
     )
     return Scaling((down, across)).block
 

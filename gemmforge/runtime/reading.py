@@ -40,7 +40,7 @@ class Reading(NamedTuple):
             return bool(self.letters(leader, views))
         if name.endswith("_sums"):  # dense
             pitch = view.readings().get("r")
-            return pitch is not None and (view.shape[-2] < 2 or pitch == view.shape[-1])
+            return pitch is not None and (view.shape[-2] < 2 or view.shape[-1] in (0, pitch))
         along = self.along(name, view) if name[0] == "x" else "m" if name == "a_total" else "n"
         extents = (view.shape[-2] if "m" in along else 1, view.shape[-1] if "n" in along else 1)
         vector = view._replace(shape=(*view.shape[:-2], *extents))

@@ -16,7 +16,7 @@ from gemmforge.core.problem import VECTOR, Problem, Shape
 from gemmforge.core.scaling import Scaling
 from gemmforge.core.strategy import Mode
 from gemmforge.errors import RequestError
-from gemmforge.verify.guarded import Placement
+from gemmforge.verify.guarded import APART, Placement
 from gemmforge.verify.ranges import limits
 
 _BY_ALIGNMENT = {VECTOR: Placement.PADDED, 8: Placement.BY_8, 4: Placement.BY_4, 2: Placement.BY_2}
@@ -73,6 +73,7 @@ class Case:
     shared: str = ""  # a or b: the operand that all of a batch shares. By default each is broadcast along a dimension
     apart: str = ""  # a, b, c or d: the stack, with its scales, whose matrices lie more than 2³² bytes apart
     interleave: bool = False  # a gated B's columns, if its layout allows
+    piled: bool = False  # a stack has no spare rows between its matrices
     slack: bool = False  # each array's start and pitch grow by a drawn multiple of what its placement aligns them to
 
     def __str__(self) -> str:
@@ -82,9 +83,8 @@ class Case:
         more += [f"conjugating {problem.conjugate}"] * bool(problem.conjugate)
         more += [f"a {'list' if problem.batching.pointers else 'batch'} of {self.batch}"] * bool(self.batch)
         more += [f"{self.groups} groups"] * bool(self.groups)
-        more += [
-            f"{name} {getattr(self, name)}" for name in ("ends", "shared", "apart", "slack") if getattr(self, name)
-        ]
+        more += [f"{name} {getattr(self, name)}" for name in ("ends", "shared", "apart") if getattr(self, name)]
+        more += [name for name in ("piled", "slack") if getattr(self, name)]
         more += [f"gated {self.gate}"] * problem.epilogue.gated + [f"other arrays {self.others}"] * (not problem.plain)
         return (
             f"{self.shape} {problem.a},{problem.b}->{problem.d} {problem.layout}, {self.values} values (seed "
@@ -170,16 +170,26 @@ class Case:
         (m, n, k), (down, across, depth) = case.shape, strategy.tile  # perhaps of a copy, which has no gaps
         more = itertools.product((0, down * steps["m"]), (0, across * steps["n"]), range(0, 5 * depth, depth))
         larger = ((m + rows, n + columns, k + deeper) for rows, columns, deeper in more)
-        return next((each for shape in larger if (each := attrs.evolve(case, shape=shape)).served(entry)), case)
+        options = [attrs.evolve(case, shape=shape) for shape in larger]
+        if case.batch or case.groups:  # or for a stack that is one tall matrix
+            options += [attrs.evolve(each, piled=True) for each in options]
+            options += [attrs.evolve(case, count=[1] * max(len(case.batch), 1), ends=case.ends[:1])]
+        return next((each for each in options if each.served(entry)), case)
 
     def served(self, entry: Entry) -> bool:
-        """Whether the entry's condition holds of its sizes and pitches."""
+        """Whether the entry's condition holds of its sizes and strides."""
         problem = self.problem
         call = defaultdict(int, attrs.evolve(problem, shape=self.shape, count=1).dense_call())
         for name in "abd":
-            dtype, rows = problem.dtype(name), call[problem.dimensions(name)[0]]
-            pitch = getattr(self, name).locate(1, problem.width(name, call), dtype)[1]
-            call |= {f"ld{name}": dtype.elements(pitch), **dict.fromkeys(problem.distances(name), (rows + 1) * pitch)}
+            dtype, placement, outer = problem.dtype(name), getattr(self, name), problem.dimensions(name)[0]
+            pitch = placement.locate(1, problem.width(name, call), dtype)[1]
+            rows = call[outer] * (1 + (problem.epilogue.gated and (name, outer) == ("b", "n")))
+            distance = placement.step(rows, self.piled) * pitch + APART * (name == self.apart)
+            distance += pitch * (rows == 1)  # a single row has a pitch of the runtime's choice
+            call |= {f"ld{name}": dtype.elements(pitch), **dict.fromkeys(problem.distances(name), distance)}
+            for axis, stride in enumerate(problem.batching.strides(name)):
+                call[stride] *= math.prod(self.batch[axis + 1 :])
+        call |= {f"batch{axis}": extent for axis, extent in enumerate(self.batch)} | {"groups": max(self.groups, 1)}
         call |= {"units": 1, "ldc": call["ldd"], **dict.fromkeys(problem.distances("c"), 0)}
         return bool(evaluate(entry.condition, call))
 

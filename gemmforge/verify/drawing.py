@@ -78,7 +78,8 @@ class _Drawing:
     def _place(self, name: str, dtype: DType, shape: tuple[int, ...], upright: bool, placement: Placement) -> Guarded:
         apart = name.partition("_")[0] == self.case.apart
         start, pitch = self.random.integers(_SLACK, size=2).tolist() if self.case.slack else (0, 0)
-        return self.arrays.setdefault(name, Guarded(dtype, shape, upright, placement, apart, (start, pitch)))
+        placed = Guarded(dtype, shape, upright, placement, apart, (start, pitch), self.case.piled)
+        return self.arrays.setdefault(name, placed)
 
     def _list(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Guarded:
         placement = self.case.others if self.case.others in (Placement.LAST, Placement.PADDED) else Placement.ODD

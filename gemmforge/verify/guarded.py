@@ -16,6 +16,7 @@ from gemmforge.device import Device
 from gemmforge.emulation.memory import poisoned
 
 _GUARD = 1024  # bytes at either end, beyond two rows; a multiple of the alignment of an allocation
+APART = 3 << 31  # bytes: past 2³², and whole groups of 6-bit codes
 _FAR = 1 << 16  # from this pitch on, only the bytes next to a row are filled
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
 
@@ -42,6 +43,10 @@ class Placement(enum.StrEnum):
         """The bytes on which it starts every row, with a gap after each; 0 if it says something else."""
         grains = {"padded": VECTOR, "roomy": VECTOR, "by8": 8, "by4": 4, "by2": 2, "odd": 1}
         return max(grains[self], dtype.size) if self in grains else 0
+
+    def step(self, rows: int, piled: bool) -> int:
+        """The rows from one matrix of a stack to the next."""
+        return rows if piled or self in (Placement.DENSE, Placement.LAST) else rows + 1 | 1
 
     def locate(self, rows: int, width: int, dtype: DType, slack: tuple[int, int] = (0, 0)) -> tuple[int, int]:
         """The start past an aligned address and the pitch, in bytes, of rows that hold `width` bytes.
@@ -92,12 +97,13 @@ class Guarded:
         placement: Placement,
         apart: bool = False,
         slack: tuple[int, int] = (0, 0),
+        piled: bool = False,
     ) -> None:
         self.dtype, self.shape, self._column_major = dtype, tuple(shape), column_major
         *stack, rows, self._length = (*shape[:-2], shape[-1], shape[-2]) if column_major else shape
         stored = U8 if dtype.packing > 1 else dtype
         size, width = stored.size, dtype.bytes(self._length + dtype.packing - 1)
-        step = rows if placement in (Placement.DENSE, Placement.LAST) else rows + 1 | 1  # from matrix to matrix
+        step = placement.step(rows, piled)
         lines = max((math.prod(stack) - 1) * step + rows, 0)
         start, pitch = placement.locate(lines, width, dtype, slack)
         far = pitch >= width + _FAR
@@ -109,7 +115,7 @@ class Guarded:
         if apart and not far and math.prod(stack) > 1:
             axis = next(axis for axis, extent in enumerate(stack) if extent > 1)
             span -= (stack[axis] - 1) * strides[axis]
-            strides[axis] += 3 << 31  # whole groups of 6-bit codes
+            strides[axis] += APART
             pieces, gap = stack[axis], strides[axis]
         count = (2 * start + span) // size
         self._memory = memory = mmap.mmap(-1, (pieces - 1) * gap + count * size, mmap.MAP_PRIVATE | _NO_RESERVE)

@@ -2,15 +2,20 @@
 
 import shlex
 
+import attrs
 import numpy as np
 import pytest
 
 import gemmforge
 import gemmforge_conformance
 from gemmforge import registry
-from gemmforge.core.types import BF16
+from gemmforge.core import planner
+from gemmforge.core.problem import UNALIGNED
+from gemmforge.core.types import BF16, I32
 from gemmforge.runtime import dispatch, options
-from gemmforge.verify import Guarded, Placement
+from gemmforge.runtime.reading import Reading
+from gemmforge.runtime.views import View
+from gemmforge.verify import Case, Guarded, Placement
 
 
 @pytest.fixture
@@ -49,3 +54,28 @@ def test_an_integer_epilogue_reads_no_floats():
     assert options.problem("i8", groups=2, epilogue="row_scale").batching.row_scale.numpy == np.int32
     with pytest.raises(gemmforge.RequestError, match="would lose its fraction"):
         options.problem("i8", epilogue=lambda value, factor: value * factor, inputs=("f32:n",))
+
+
+@pytest.mark.parametrize(("types", "scales"), [("f16,u4", None), ("bf16,i8", "none,1x32:bf16")])
+def test_the_origin_of_k_stays_beside_packed_codes_and_blocks_of_scales(types, scales):
+    wishes = options.wishes("tile=32x64x64,swap=yes,edges=interleave/shift32/auto")
+    wishes["scales"] = ("plain", "operand" if scales else "plain", "plain")
+    ranking = planner.rank(registry.backend("sm90"), options.problem(types, scales=scales), UNALIGNED, wishes)
+    assert not ranking.candidates and any("it moves" in reason for reason in ranking.refusals.values())
+
+
+def test_blocks_and_sums_of_an_empty_k():
+    codes, sums = np.zeros((2, 0), np.int8), np.zeros((2, 0), np.int32)
+    a = gemmforge.Quantized("i8", codes, np.zeros((2, 0), np.float32), block=(1, 48), sums=sums)
+    assert a.block == (1, 48)
+    assert Reading().usable("a_sums", {"a_sums": View(0, sums.shape, sums.strides, I32)})
+
+
+def test_a_stack_is_piled_for_an_entry_that_takes_it_as_one_matrix():
+    problem, backend = options.problem("bf16", batch=3), registry.backend("sm90")
+    wishes = options.wishes("tile=64x8x64,edges=shift32/realign/shift")
+    entry, _ = planner.write(
+        backend, problem, UNALIGNED, planner.rank(backend, problem, UNALIGNED, wishes).candidates[0][0]
+    )
+    case = Case(problem, (5, 6, 7)).fitted(entry)
+    assert case.piled and case.served(entry) and not attrs.evolve(case, piled=False).served(entry)
