@@ -23,7 +23,12 @@ PRODUCER_REGISTERS = 32
 REGISTER_FILE = 1 << 16
 SYSTEM_BYTES = 1024  # of shared memory, for each resident workgroup
 MAX_WAVES = 3
-BURST = 4  # wgmma for which narrow codes are expanded at a time
+SCALING_PRODUCER = 56  # registers of a producer that copies scales
+
+
+def burst(strategy: Strategy) -> int:
+    """The wgmma for which narrow codes are expanded at a time. Deep tiles are narrow, and have the registers."""
+    return 8 if strategy.tile[2] >= 256 and strategy.resident <= 1 else 4
 
 
 def partial_sums(atom: Atom) -> int:
@@ -48,6 +53,8 @@ class Threads(NamedTuple):
         accumulator = strategy.tile[0] * strategy.tile[1] * words * sets // (waves * WARPGROUP)
         scaled = 3 * SPARE_REGISTERS * (set(strategy.scales[:2]) != {AUTO})  # for codes on their way, and their scales
         wanted = 2 * accumulator + 2 * SPARE_REGISTERS + scaled
+        if scaled and burst(strategy) > 4:
+            wanted = (launch * (waves + 1) - SCALING_PRODUCER) // waves // 8 * 8
         if launch >= min(wanted, SM90.registers) or "lanes" in strategy.edges:
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)

@@ -23,7 +23,7 @@ from gemmforge.core.scaling import Scaling, carried
 from gemmforge.core.strategy import Route
 from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, U8, DType
 from gemmforge_nvidia_hopper import tma
-from gemmforge_nvidia_hopper.ptx import Register, Scalar
+from gemmforge_nvidia_hopper.ptx import HALVES, Register, Scalar
 from gemmforge_nvidia_hopper.scales import Entries
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, EXPANSION_RATE, WARP, WARPGROUP, expansion_gain
 from gemmforge_nvidia_hopper.vectors import in_bytes
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _OVERHEAD = 1  # instructions for each pair of codes, as ptxas's loops have them: wgmma, its descriptors, and addresses
 _AND_XOR = 0xF0 & 0xCC ^ 0xAA  # lop3's truth table
+_WITHIN_FOUR = 0x1C03  # shfl's segments
 # 48 + 8 × the value of each e2m1 code, as bytes: four in a word, and two words for each sign.
 _E2M1 = ((0x3C38_3430, 0x6050_4840), (0x2428_2C30, 0x0010_1820))
 
@@ -88,7 +89,7 @@ class Reader:
         self.gain = expansion_gain(self.codes, self.fed, scaling.scale if scaling else None)
         self.parts = {part: Entries(selector, view, part, self.fed) for part in (scaling.parts if scaling else ())}
         self._make = functools.cache(self.writer.make)  # for what neighbouring words share
-        self._loaded: dict[Expr, list[Register]] = {}
+        self._loaded: dict[Expr | Register, list[Register]] = {}
 
     def words(self, top: int, k: int) -> list[Register]:
         """Of the atom at these rows and k."""
@@ -97,13 +98,18 @@ class Reader:
             return self._whole(first, rows, k)
         expand = self._bytes if self.codes.bits == 8 else self._floats if self.codes == E2M1 else self._nibbles
         pairs = [expand(first, rows[each], each, k) for each in (0, 1)]
+        if self.form is MXFP4:
+            factors = self._powers(top, k)
+            return [self.writer.make("fma.rn.bf16x2", pairs[x][half], *factors[x]) for half in (0, 1) for x in (0, 1)]
         return [self._scaled(pairs[each][half], rows[each], k) for half in (0, 1) for each in (0, 1)]
 
     def prefetch(self, top: int, ks: range) -> None:
         """Starts the loads of 4-bit codes, which have the least time to spare. ptxas moves none across a wait."""
         for row, k in itertools.product(self._rows(top), ks[::32] if self.codes.bits == 4 and not self.shifted else ()):
             self._packed(row, k)
-            for entries in self.parts.values():
+            if self.form is MXFP4:
+                self._powers(top, k)
+            for entries in self.parts.values() if self.form is not MXFP4 else ():
                 entries(row, k)
 
     # From shared memory
@@ -208,13 +214,32 @@ class Reader:
     def _constant(self, pair: tuple[float, float]) -> Register:
         return self._make("mov.b32", int(np.array(pair, np.float32).astype(self.fed.numpy).view(np.int32)[0]))
 
+    def _powers(self, top: int, k: int) -> list[tuple[Register, Register]]:
+        """The factor and offset of each row. A row's four lanes each convert the scales of one block in four."""
+        make, entries = self._make, self.parts["scale"]
+        block = entries.table.grain[1]
+        lanes = 1 if self.view.shape[1] % (4 * block) else 4
+        first = k // (lanes * block) * lanes * block if lanes > 1 else k
+        both = make(
+            "prmt.b32", *(entries(row, first + self.quad % lanes * block) for row in self._rows(top)), HALVES[0]
+        )
+        if lanes > 1:
+            both = make("shfl.sync.idx.b32", both, k // block % lanes, _WITHIN_FOUR, "0xffffffff")
+        offsets = make("mul.rn.bf16x2", both, self._constant(MXFP4.offset))
+        return list(zip(self._doubled(both), self._doubled(offsets), strict=True))
+
+    def _doubled(self, word: Register) -> list[Register]:
+        """Each half of it in both halves, which ptxas folds into the instruction that reads them."""
+        if word not in self._loaded:
+            self.writer.emit("mov.b32", halves := [self.writer.new("b16"), self.writer.new("b16")], word)
+            self._loaded[word] = [self.writer.make("mov.b32", [each, each]) for each in halves]
+        return self._loaded[word]
+
     def _scaled(self, word: Register, row: Expr, k: int) -> Register:
         form, make = self.form, self.writer.make
         fma, mul = f"fma.rn.{self.fed}x2", f"mul.rn.{self.fed}x2"
         zero, offset = self.parts.get("zero"), self._constant(form.offset)
         scale = self.parts["scale"](row, k) if "scale" in self.parts else None
-        if form is MXFP4:
-            return make(fma, word, scale, self._make(mul, scale, offset))
         minus = self._constant((-1 / self.gain, -1 / self.gain))
         # A zero point joins the offset where their sum is exact.
         joins = zero and zero.table.dtype.integer and (self.codes, self.fed) != (I4, BF16)

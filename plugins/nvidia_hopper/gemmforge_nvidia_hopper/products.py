@@ -12,9 +12,10 @@ from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, wrap
 from gemmforge.core.layout import ROW
 from gemmforge.core.scaling import promotion
+from gemmforge.core.strategy import Route
 from gemmforge.core.types import F32
 from gemmforge_nvidia_hopper import loads, tma
-from gemmforge_nvidia_hopper.budget import BURST, SHARED, partial_sums
+from gemmforge_nvidia_hopper.budget import SHARED, burst, partial_sums
 from gemmforge_nvidia_hopper.expansion import Reader
 from gemmforge_nvidia_hopper.ptx import Register, Scalar
 from gemmforge_nvidia_hopper.scales import Entries
@@ -31,6 +32,19 @@ class Products:
         self.selector, self.writer, self.atom = selector, selector.writer, selector.atom
         self.band = ATOM_ROWS * selector.waves
         self._views: dict[ir.Fragment, ir.View] = {}  # that were read into each
+        self.owed: list[Callable[[], None]] = []  # by the step before, once its last burst is over
+
+    def run_on(self, step: ir.Block) -> bool:
+        """Whether a step's last burst may run beside the next one's first, whose codes go to other registers."""
+        selector, products = self.selector, [op for op in ir.walk(step) if isinstance(op, ir.Mma)]
+        operand, strategy = selector.program.operands[selector.first], selector.strategy
+        if operand.route != Route.DIRECT or operand.matrix.dtype.bits > 8 or strategy.stages < 2:
+            return False
+        if promotion(selector.program.problem, self.atom.promote) or len(products) != 1 or products[0] not in step:
+            return False
+        height, depth = (products[0].a, products[0].b)[selector.first].shape
+        skips = products[0].wanted is not None and not selector.first
+        return not skips and height // self.band * depth > burst(strategy) * self.atom.shape[2]
 
     def read(self, op: ir.Read) -> None:
         """Narrow codes wait for the Mma, which reads them while its earlier instructions run."""
@@ -66,13 +80,15 @@ class Products:
             assert isinstance(own, ir.View)
             self._promote(issue, sums, (own, second), math.gcd(block, depth))
         elif reader:
-            span = BURST * atom.shape[2]
+            span = burst(selector.strategy) * atom.shape[2]
             bursts = [(row, range(depth)[k : k + span]) for k in range(0, depth, span) for row in sums]
             for (row, ks), following in itertools.zip_longest(bursts, bursts[1:]):
                 issue({row: sums[row]}, ks, op.accumulate | int(ks[0] > 0))
                 if following:
                     reader.prefetch(*following)
                 self._wait(1)  # the words of the burst before are free again
+                if self.owed:
+                    self.owed.pop()()
         else:
             issue(sums, range(depth), op.accumulate)
 

@@ -234,7 +234,7 @@ class Entries:
         self.table = selector.memory.tables[view.operand.axis, part]
         self._loaded: dict[Expr, Register] = {}
 
-    def __call__(self, row: Integer, k: int) -> Register:
+    def __call__(self, row: Integer, k: Integer) -> Register:
         view, table, writer = self.view, self.table, self.selector.writer
         assert view.source is not None
         rows, row = view.source.shape[0], wrap(row) + view.origin[0]

@@ -1,5 +1,6 @@
 """The tile IR as PTX: a producer warp issues TMA into a ring of mbarriers, and warpgroups issue `wgmma`."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,7 @@ import attrs
 
 from gemmforge.core import ir, lanes
 from gemmforge.core.expr import Expr, Integer, Level, equal, wrap
+from gemmforge.core.expr import select as choose
 from gemmforge.core.formula import Formula
 from gemmforge.core.kernel import Function
 from gemmforge.core.layout import Layout
@@ -188,8 +190,8 @@ class Selector(Control):
         match op:
             case ir.Roles():
                 self._roles(op)
-            case ir.Loop() if self.memory.span and any(isinstance(each, ir.Acquire | ir.Wait) for each in op.body):
-                self._spanned_steps(op)
+            case ir.Loop() if any(isinstance(each, ir.Acquire | ir.Wait) for each in op.body):
+                self._steps(op)
             case ir.Acquire():
                 self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)
                 self._ring = op.slot
@@ -238,18 +240,28 @@ class Selector(Control):
             case _:
                 super().operation(op)
 
-    def _spanned_steps(self, op: ir.Loop) -> None:
-        self._span_starts, ends = scales.span_ends(op, self.memory.span)
-        advance = ir.Assign(scales.SPANS, (scales.SPANS + ends) % 4)
-        with self.loop(attrs.evolve(op, body=(*op.body, advance))):
-            self.block(op.body)
-            if any(isinstance(each, ir.Wait) for each in op.body):
-                barrier, guard = (
-                    self._span_barrier(scales.SPANS % 2),
-                    self.writer.predicate(ends & (self.thread % WARP < 1)),
-                )
-                self.writer.emit("mbarrier.arrive.shared::cta.b64", "_", self.writer.address(barrier), guard=guard)
-            self.operation(advance)
+    def _steps(self, op: ir.Loop) -> None:
+        """The loop along K, with what this target adds to it: spans of scales, and bursts that outlast their step."""
+        slot = next((each.slot for each in op.body if isinstance(each, ir.Wait)), None)  # a consumer's
+        body, previous = op.body, None
+        if slot and self.products.run_on(body):
+            previous = ir.Slot(choose(slot.index > 0, slot.index, self.strategy.stages) - 1)
+            body = tuple(each for each in body if not isinstance(each, ir.Retire | ir.Release))
+            self.products.owed.append(functools.partial(self._release, previous, op.variable > 0))
+        advance: ir.Block = ()
+        if self.memory.span:
+            self._span_starts, ends = scales.span_ends(op, self.memory.span)
+            advance = (ir.Assign(scales.SPANS, (scales.SPANS + ends) % 4),)
+        with self.loop(attrs.evolve(op, body=body + advance)):
+            self.block(body)
+            if advance and slot:
+                barrier = self.writer.address(self._span_barrier(scales.SPANS % 2))
+                guard = self.writer.predicate(ends & (self.thread % WARP < 1))
+                self.writer.emit("mbarrier.arrive.shared::cta.b64", "_", barrier, guard=guard)
+            self.block(advance)
+        if previous:
+            self.operation(ir.Retire(0))
+            self._release(previous, op.stop > 0)
 
     @contextmanager
     def filling_tables(self) -> Iterator[None]:
@@ -355,9 +367,9 @@ class Selector(Control):
         done = writer.make("mbarrier.try_wait.parity.shared::cta.b64", address, phase, kind="pred")
         writer.emit("bra.uni", again, guard=done, negated=True)
 
-    def _release(self, slot: ir.Slot) -> None:
+    def _release(self, slot: ir.Slot, wanted: Integer = 1) -> None:
         writer, peer = self.writer, self.thread % WARP
-        guard = writer.predicate(peer < self.members)
+        guard = writer.predicate((peer < self.members) & wanted)
         if not self.atom.asynchronous:  # no Retire has waited for the lanes' reads, and TMA would overtake them
             writer.emit("fence.proxy.async.shared::cta")
         if self.members == 1:

@@ -15,10 +15,10 @@ from gemmforge.core.types import F32, I32, TF32, DType
 from gemmforge_nvidia_hopper import scales
 from gemmforge_nvidia_hopper.budget import (
     BARRIER,
-    BURST,
     SPARE_REGISTERS,
     SharedMemory,
     Threads,
+    burst,
     partial_sums,
     shared_limit,
 )
@@ -67,7 +67,9 @@ def spare_registers(problem: Problem, strategy: Strategy) -> int:
     atom, fragments = SM90.atom(strategy.atom), 0
     if Route.DIRECT in strategy.routes:
         narrow = (problem.a, problem.b)[strategy.swap].bits <= 8
-        fragments = 2 * 4 * BURST if narrow else strategy.tile[strategy.swap] * depth * problem.a.size // 4 // lanes
+        fragments = (
+            2 * 4 * burst(strategy) if narrow else strategy.tile[strategy.swap] * depth * problem.a.size // 4 // lanes
+        )
     if promotion(problem, atom.promote):
         fragments += partial_sums(atom) * (width // 2 + sum(count for count, _ in scales.promoted(problem, strategy)))
     return threads.consumer - m * n // lanes - fragments - SPARE_REGISTERS
