@@ -16,15 +16,16 @@ from gemmforge_amd_common.code import Source
 from gemmforge_amd_common.context import Context, Features
 from gemmforge_amd_common.isa import HALVES
 
-_FLOATS = {E2M1: (2, 1), E4M3: (4, 7), E4M3FNUZ: (4, 8), E5M2: (5, 15)}  # bits of the exponent, and its bias
+_FLOATS = {E4M3: (4, 7), E4M3FNUZ: (4, 8), E5M2: (5, 15)}  # bits of the exponent, and its bias
 _NATIVE = {E2M1: "fp4", E4M3: "fp8", E5M2: "bf8"}  # that `Features.scales_pairs` converts
-CODES = (U4, I4, U8, I8, *_FLOATS)
+CODES = (U4, I4, U8, I8, E2M1, *_FLOATS)
 
 _BOTH = 0x10001  # times 16 bits gives them in both halves
 _ONE = 0x3F800000
 _LOW_HALF = "op_sel_hi:[1,0]"  # of the second source serves both results
 # Two f16 whose last place is worth one step of an integer in the low bits, or in bits 4 to 7: 1024 and 64.
 _CARRIERS = {8: 0x64006400, 4: 0x54006400}
+_MAGNITUDES = (0x46444240, 0x3E3C3800)  # e2m1's eight, as the high bytes of f16 whose low bytes are 0
 
 
 def cost(features: Features, codes: DType, scaling: Scaling | None, fed: DType) -> float:
@@ -33,7 +34,7 @@ def cost(features: Features, codes: DType, scaling: Scaling | None, fed: DType) 
     native = features.scales_pairs and codes in _NATIVE
     if native and scale in (None, E8M0):
         return 0.5
-    halves = 1 if native else 3 if codes.integer else 5
+    halves = 1 if native else 3 if codes.integer or codes == E2M1 else 5
     return (halves + (1 if fed == F16 else 3 if features.rounds_to_bf16 or scale != BF16 else 7)) / 2
 
 
@@ -113,21 +114,35 @@ class Expansion:
         """A code's exponent goes into the last bits of an f16's, subnormals too, and a product mends the bias."""
         if self.native:
             return lambda pair: self._convert(self.code.vgpr(), word, pair, F16, _ONE)
-        (exponent, bias), bits = _FLOATS[self.codes], self.codes.bits
-        lower = self.code.vector("v_lshlrev_b32", 4, word) if bits == 4 else word
+        if self.codes == E2M1:
+            return self._looked_up(word)
+        exponent, bias = _FLOATS[self.codes]
         shift = 5 - exponent
 
         def halves(pair: int) -> Register:
-            low, high = (pair, 4 + pair) if bits == 4 else (2 * pair, 2 * pair + 1)
-            tops = self._op("v_perm_b32", word, lower, high << 24 | low << 8 | 0x0C * _BOTH)
+            tops = self._op("v_perm_b32", word, word, 0x010C000C + 0x200 * pair * _BOTH)
             if not shift:
                 return tops
-            kept = 0x8000 | (0xFFFF << 16 - bits & 0x7FFF) >> shift
+            kept = 0x8000 | 0x7F00 >> shift
             shifted = self._op("v_pk_ashrrev_i16", shift, tops, modifiers="op_sel_hi:[0,1]")
             value = self._with_nans(self.code.vector("v_and_b32", kept * _BOTH, shifted))
             return self._op("v_pk_mul_f16", value, (30 - bias << 10) * _BOTH)
 
         return halves
+
+    def _looked_up(self, word: Register) -> Callable[[int], Register]:
+        """A byte permutation is a table of eight, for four codes at once."""
+        vector, table = self.code.vector, (_MAGNITUDES[0], self.context.integers.vector(_MAGNITUDES[1]))
+
+        def high_bytes(magnitudes: Register, signs: Register) -> Register:
+            found = self._op("v_perm_b32", *table, vector("v_and_b32", 0x07070707, magnitudes))
+            return self._op("v_and_or_b32", signs, 0x80808080, found)
+
+        even, odd = (
+            high_bytes(word, vector("v_lshlrev_b32", 4, word)),
+            high_bytes(vector("v_lshrrev_b32", 4, word), word),
+        )
+        return lambda pair: self._op("v_perm_b32", odd, even, 0x040C000C + 0x100 * pair * _BOTH)
 
     def _with_nans(self, value: Register) -> Register:
         if self.codes == E4M3:  # only the largest magnitude carries into the exponent's first bit
