@@ -25,7 +25,7 @@ from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, I4, I8, U4, 
 from gemmforge_nvidia_hopper import tma
 from gemmforge_nvidia_hopper.ptx import HALVES, Register, Scalar
 from gemmforge_nvidia_hopper.scales import Entries
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, EXPANSION_RATE, WARP, WARPGROUP, expansion_gain
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, NARROW, WARP, WARPGROUP, expansion_gain
 from gemmforge_nvidia_hopper.vectors import in_bytes
 
 if TYPE_CHECKING:
@@ -267,8 +267,10 @@ def objection(access: Access) -> str | None:
 def cycles(access: Access, singly: bool = False) -> float:
     """That expanding a step's tile takes; with `singly`, a byte at a time."""
     form, strategy = _form(access.dtype, access.fed, access.scaling), access.strategy
-    pair = form.instructions + any(form.offset) + bool(access.scaling and form is not MXFP4)
+    pair = form.instructions + any(form.offset) + bool(access.scaling and access.scaling.scale and form is not MXFP4)
     pair += singly * (0.75 if access.dtype.bits == 4 else 2) + _OVERHEAD
-    scales = 16 / math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
+    scales = 8 / math.gcd(access.scaling.block[1], strategy.tile[2]) if access.scaling else 0
     issued = math.prod(access.shape) * (pair / 2 + scales) / WARPGROUP
-    return issued / EXPANSION_RATE[min(strategy.waves[strategy.swap] * strategy.teams, 3) - 1]
+    waves = ("one_wave", "two_waves", "three_waves")[min(strategy.waves[strategy.swap] * strategy.teams, 3) - 1]
+    multiplying = math.prod(access.shape) / (ATOM_ROWS * access.atom.shape[2]) * access.atom.cycles
+    return issued * NARROW[waves] + multiplying * NARROW["beside"]

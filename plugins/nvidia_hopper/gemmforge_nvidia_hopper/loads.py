@@ -21,10 +21,9 @@ from gemmforge_nvidia_hopper import expansion, scales, stores, tma, vectors
 from gemmforge_nvidia_hopper.ptx import HALVES, KINDS, Register
 from gemmforge_nvidia_hopper.target import (
     ATOM_ROWS,
-    EXPANSION_RATE,
     FITTED,
     FMA_READS,
-    PROMOTION_WAIT,
+    NARROW,
     WARPS_ACROSS,
 )
 
@@ -39,17 +38,21 @@ def fma_factors(access: Access) -> int:
     return rows * strategy.tile[2] * strategy.waves[strategy.swap] * atom.vector
 
 
-def promoting(access: Access) -> float:
-    """For the first operand: the least cycles of a step, as each wave multiplies, waits and promotes by turns."""
+def promoting(access: Access) -> Overhead:
+    """For the first operand: what it costs a step that each wave multiplies, waits and promotes by turns."""
     atom, strategy = access.atom, access.strategy
     block, waves = promotion(access.problem, atom.promote), strategy.waves[strategy.swap]
     if not block or access.name != "ab"[strategy.swap]:
-        return 0
+        return Overhead()
     block, factors = math.gcd(block, strategy.tile[2]), scales.promoted(access.problem, strategy)
     issued = atom.shape[1] / 2 + sum(count * (4 if dtype == E8M0 else 1) for count, dtype in factors)
     issued += math.prod(count for count, _ in factors) * (len(factors) > 1)
-    turn = max(block // atom.shape[2] * atom.cycles + PROMOTION_WAIT + issued, waves * issued / EXPANSION_RATE[-1])
-    return strategy.tile[strategy.swap] // (ATOM_ROWS * waves) * strategy.tile[2] // block * turn
+    issued *= NARROW["add"]
+    alone = 0 if access.expanding else block // atom.shape[2] * atom.cycles + NARROW["wait"] + issued
+    turns = strategy.tile[strategy.swap] // (ATOM_ROWS * waves) * strategy.tile[2] // block
+    return Overhead(
+        step=(turns - 1) * NARROW["turn"] * (not access.expanding), latency=turns * max(alone, waves * issued)
+    )
 
 
 class BoxLoads(EdgeStrategy):
@@ -118,9 +121,7 @@ class Tma(BoxLoads):
         if access.name == "d":
             return Overhead(traffic=1 + narrow * FITTED["narrow_store"] + bool(access.grain) * FITTED["moved_store"])
         traffic, off_line, off_sector = 1 + narrow * FITTED["narrow"], FITTED["off_line"], FITTED["off_sector"]
-        own = Overhead(
-            traffic=traffic, latency=promoting(access), reads=1 if access.atom.asynchronous else WARPS_ACROSS
-        )
+        own = promoting(access)._replace(traffic=traffic, reads=1 if access.atom.asynchronous else WARPS_ACROSS)
         if access.grain:
             return own._replace(traffic=traffic + off_line + off_sector * (access.grain < SECTOR))
         return own if access.scratch else own._replace(off_line=off_line, off_sector=off_sector)
@@ -187,7 +188,7 @@ class Shift(BoxLoads):
         traffic = FITTED["shift_k" if access.k_major else "shift_mn"] + FITTED["shift_16"] * (self.grain < SECTOR)
         step = FITTED["shift_step"] + FMA_READS["shifted"] * fma_factors(access)
         reads = FITTED["shift_reads"] if access.target.atom(access.strategy.atom).asynchronous else 1.5 * WARPS_ACROSS
-        latency = FITTED["shift_latency"] + promoting(access)
+        step, latency = step + promoting(access).step, FITTED["shift_latency"] + promoting(access).latency
         if access.expanding:  # a warp's read brings 32 bytes
             latency, reads = latency + expansion.cycles(access, singly=True), 4
         return Overhead(step=step, latency=latency, traffic=traffic, reads=reads)

@@ -149,9 +149,16 @@ FITTED = {
 # Cycles, from timings of f32 kernels on an H100: that a read takes from the `fma` unit, for each element,
 FMA_READS = {"vector": 0.6, "single": 1.0, "shifted": 2.1}
 FMA_CONFLICTS = 0.12  # and that each `fma` loses to register banks if a factor came in a vector along k
-# Estimates, not yet fitted: the share of the issue slots that 1, 2 or 3 waves fill while they expand codes,
-EXPANSION_RATE = (0.45, 0.7, 0.8)
-PROMOTION_WAIT = 40  # and the cycles from a block's last wgmma to the first addition of its sums
+# From timings of 8-bit and 4-bit kernels on an H100 and an H200, in cycles.
+NARROW = {
+    "one_wave": 2.2,  # of an instruction that expands codes, if each scheduler has only one warp to issue it from
+    "two_waves": 1.37,
+    "three_waves": 1.21,
+    "beside": 0.3,  # that expanding loses for each cycle of its wgmma
+    "wait": 20,  # from a block's last wgmma to the first addition of its sums
+    "add": 1.5,  # of each instruction that promotes them
+    "turn": 100,  # that the matrix unit idles for each further block or band of a step
+}
 
 SM90 = Target(
     name="sm90",
