@@ -1,4 +1,7 @@
-"""gemmforge's plugin for AMD CDNA: gfx90a, gfx942 and gfx950."""
+"""gemmforge's plugin for AMD CDNA: gfx90a, gfx942 and gfx950.
+
+Every process loads every plugin, so each hook imports what only its own chips need.
+"""
 
 from collections.abc import Iterable
 
@@ -12,16 +15,9 @@ from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.device import DeviceFamily
 from gemmforge.hookspecs import hookimpl
-from gemmforge_amd_cdna.backend import CdnaAssembler, select
 from gemmforge_amd_cdna.chips import FAMILY, TARGETS
-from gemmforge_amd_cdna.strategies import strategies
-from gemmforge_amd_common.assumptions import assumptions
-from gemmforge_amd_common.backend import allocate_registers
-from gemmforge_amd_common.banks import shared_reads
 from gemmforge_amd_common.devices import emulators
-from gemmforge_amd_common.edges import Bounds, Predicate
 from gemmforge_amd_common.hip import HIP
-from gemmforge_amd_common.regroup import Regroup
 
 
 @hookimpl
@@ -31,34 +27,57 @@ def gemmforge_targets() -> Iterable[Target]:
 
 @hookimpl
 def gemmforge_strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterable[Strategy] | None:
-    return strategies(target, problem, facts, wishes) if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_amd_cdna.strategies import strategies
+
+    return strategies(target, problem, facts, wishes)
 
 
 @hookimpl
 def gemmforge_instruction_selector(target: Target) -> Selector | None:
-    return select if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_amd_cdna.backend import select
+
+    return select
 
 
 @hookimpl
 def gemmforge_register_allocator(target: Target) -> Allocator | None:
-    return allocate_registers if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_amd_common.backend import allocate_registers
+
+    return allocate_registers
 
 
 @hookimpl
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
     if target.family != FAMILY:
         return None
+    from gemmforge_amd_common.edges import Bounds, Predicate
+    from gemmforge_amd_common.regroup import Regroup
+
     return [Bounds(), Predicate(), Realign(), ShiftPointer(), Regroup(realigns=False), Regroup(realigns=True)]
 
 
 @hookimpl
 def gemmforge_assembler(target: Target) -> Assembler | None:
-    return CdnaAssembler(target) if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_amd_cdna.backend import CdnaAssembler
+
+    return CdnaAssembler(target)
 
 
 @hookimpl
 def gemmforge_shared_reads(program: Program) -> list[SharedRead] | None:
-    return shared_reads(program) if program.target.family == FAMILY else None
+    if program.target.family != FAMILY:
+        return None
+    from gemmforge_amd_common.banks import shared_reads
+
+    return shared_reads(program)
 
 
 @hookimpl
@@ -68,4 +87,8 @@ def gemmforge_devices() -> Iterable[DeviceFamily]:
 
 @hookimpl
 def gemmforge_assumptions(target: Target) -> Iterable[Assumption] | None:
-    return assumptions(target) if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_amd_common.assumptions import assumptions
+
+    return assumptions(target)

@@ -1,4 +1,7 @@
-"""gemmforge's plugin for Intel Xe: Xe-HPG, Xe-HPC and Xe2."""
+"""gemmforge's plugin for Intel Xe: Xe-HPG, Xe-HPC and Xe2.
+
+Every process loads every plugin, so each hook imports what only its own chips need.
+"""
 
 from collections.abc import Iterable
 
@@ -12,15 +15,8 @@ from gemmforge.core.strategy import Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.device import Device, DeviceFamily
 from gemmforge.hookspecs import hookimpl
-from gemmforge_intel_xe import selector
-from gemmforge_intel_xe.allocator import Thread, allocate_registers
-from gemmforge_intel_xe.assembler import XeAssembler
-from gemmforge_intel_xe.assumptions import assumptions
 from gemmforge_intel_xe.chips import FAMILY, TARGETS
-from gemmforge_intel_xe.edges import Block2d, Masks
-from gemmforge_intel_xe.gather import LINE
 from gemmforge_intel_xe.opencl import OPENCL
-from gemmforge_intel_xe.strategies import strategies
 
 
 @hookimpl
@@ -30,7 +26,11 @@ def gemmforge_targets() -> Iterable[Target]:
 
 @hookimpl
 def gemmforge_strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterable[Strategy] | None:
-    return strategies(target, problem, facts, wishes) if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_intel_xe.strategies import strategies
+
+    return strategies(target, problem, facts, wishes)
 
 
 @hookimpl
@@ -40,24 +40,39 @@ def gemmforge_instruction_selector(target: Target) -> Selector | None:
 
 @hookimpl
 def gemmforge_register_allocator(target: Target) -> Allocator | None:
-    return allocate_registers if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_intel_xe.allocator import allocate_registers
+
+    return allocate_registers
 
 
 @hookimpl
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
     if target.family != FAMILY:
         return None
+    from gemmforge_intel_xe.edges import Block2d, Masks
+    from gemmforge_intel_xe.gather import LINE
+
     return [*[Block2d()] * target.details.wide, Masks(), Realign(), Interleave(LINE)]
 
 
 @hookimpl
 def gemmforge_assembler(target: Target) -> Assembler | None:
-    return XeAssembler(target) if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_intel_xe.assembler import XeAssembler
+
+    return XeAssembler(target)
 
 
 @hookimpl
 def gemmforge_assumptions(target: Target) -> Iterable[Assumption] | None:
-    return assumptions(target) if target.family == FAMILY else None
+    if target.family != FAMILY:
+        return None
+    from gemmforge_intel_xe.assumptions import assumptions
+
+    return assumptions(target)
 
 
 @hookimpl
@@ -66,6 +81,9 @@ def gemmforge_devices() -> Iterable[DeviceFamily]:
 
 
 def _select(program: ir.Program) -> Function:
+    from gemmforge_intel_xe import selector
+    from gemmforge_intel_xe.allocator import Thread
+
     work, (m, n, _) = selector.Selector(program), program.strategy.tile
     launch, code = work.select()
     comments = [f"assumes {program.facts}", str(program.strategy)]
