@@ -183,8 +183,8 @@ def write_staged(context: Context, op: ir.Write) -> None:
             write(data, width, *place, last=row == rows[-1] and (staging.transposes or load + 1 == staging.loads))
     for patch in _patches(context, view.operand):
         for load in range(patch.loads):
-            byte = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
-            write(next(registers), WORD, *context.slot_address(view.slot, byte))
+            start = patch.start_at(view.origin[0]) + patch.word(context.thread, load) * WORD
+            write(next(registers), WORD, *context.slot_address(view.slot, start))
 
 
 def _interleaved(context: Context, lines: Sequence[Register], size: int) -> Callable[[int], Register]:
