@@ -122,6 +122,9 @@ class Writer:
     def constant(self, bits: int, kind: Kind = "b32") -> Register:
         return self._shared((bits, kind), lambda: self.make(f"mov.{kind}", hex(bits), kind=kind))
 
+    def evict_first(self) -> Register:
+        return self._shared("policy", lambda: self.make("createpolicy.fractional.L2::evict_first.b64", kind="b64"))
+
     def _shared(self, key: Any, make: Callable[[], Register]) -> Register:
         found = self.values.share(key, frozenset(), make)
         assert isinstance(found, Register)

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from gemmforge.core.adapters import Interleave, Realign, Transpose
-from gemmforge.core.problem import LINE, NOTHING, SECTOR, VECTOR, Facts, Problem
+from gemmforge.core.problem import LINE, NOTHING, SECTOR, VECTOR, Batching, Facts, Problem
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.splitting import stored_type
 from gemmforge.core.strategy import AUTO, Lowering, Mode, Overlap, Route, Strategy, Wishes
@@ -120,6 +120,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 cluster=cluster,
                 remainders=(mode, mode, Mode.GENERAL),
                 edges=edges,
+                lookahead=(0, 2 * (expanding and width < SHARING_WIDTH and problem.batching == Batching())),
             )
             yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
             if streams and cluster == clusters[0] and "interleave" not in edges:

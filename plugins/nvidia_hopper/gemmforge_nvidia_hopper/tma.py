@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 MAX_BOX, MAX_RANK = 256, 5
 MAX_ISSUERS = 4  # warps of the producer that divide a tile's boxes among them
 SWIZZLE_PERIOD = 1024
+STREAMING_WIDTH = 32
 FAR = 1 << 28  # bytes
 
 
@@ -288,6 +289,11 @@ def _own_boxes(selector: Selector, operand: ir.Operand, trim: Trim) -> Iterator[
             yield box
 
 
+def _read_once(selector: Selector, operand: ir.Operand) -> bool:
+    """Quantized weights against a few rows: they are not to push their scales and the rows out of L2."""
+    return operand.matrix.dtype.bits < selector.atom.types[0].bits and selector.atom.shape[1] <= STREAMING_WIDTH
+
+
 def prefetch(selector: Selector, op: ir.Prefetch, grain: int) -> None:
     writer, trim = selector.writer, _trim(selector, op.operand, op.source)
     for box in _own_boxes(selector, op.operand, trim):
@@ -304,17 +310,20 @@ def load(selector: Selector, op: ir.Copy, grain: int) -> None:
     row, column = in_memory_order(operand.matrix, view.origin)
     start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
     selector.expected += trim.bytes
+    hint = [writer.evict_first()] if _read_once(selector, operand) else []
     for box in _own_boxes(selector, operand, trim):
         multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
         destination = writer.address(start + box.offset)
         tensor = source(writer, op.source, arrangement, box, max(grain, operand.grain), trim)
         writer.emit(
             f"cp.async.bulk.tensor.{len(tensor.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            + ".multicast::cluster" * len(multicast),
+            + ".multicast::cluster" * len(multicast)
+            + ".L2::cache_hint" * len(hint),
             destination,
             tensor,
             writer.address(selector.full_barrier(view.slot)),
             *multicast,
+            *hint,
             guard=writer.elect(),
         )
 
