@@ -17,8 +17,11 @@ from gemmforge.core.target import Target
 from gemmforge.core.tiling import atom_shape
 
 DEFERRED_SHARE = 0.7  # of a store's time that still shows when it runs beside the next tile's steps
-LATE_SHARE = 0.15  # and of the time of the epilogue's function
-ALONE = 2  # times as long as a tile's store takes if one of two sets of waves makes it
+# Of waves that take turns, from timings on a Hopper chip:
+ALONE = 2  # times as long as a tile's store takes if one of the two sets makes it,
+TURN_SHARE = 0.047  # the share of a step's multiplies that is lost, in place of the target's `step`,
+POWER_SHARE = 0.25  # and the share of the epilogue's function that shows in the clock, though it runs beside them
+LANE_ACCESS = 0.25  # cycles for each element of a tile that lanes load from C or an input, or scatter
 LANES, SPECIAL_LANES = 128, 16  # results a cycle in a compute unit: of arithmetic, and of exp2 and the like
 STREAM_DOUBT = 0.03  # of the loop's time: runs of steps start anywhere in K, and so share less in the cache
 # These three are typical of GPUs, and not measured.
@@ -56,9 +59,9 @@ class CostModel:
         m, n, k = sizes.values()
         down, across = np.ceil((m + f["back_m"]) / f["span_m"]), np.ceil((n + f["back_n"]) / f["span_n"])
         stacked = {"a": count, "b": count * (1 + problem.epilogue.gated), "d": count}
-        if problem.batching.groups:  # taken to be of uneven sizes about their mean, so each wastes half a tile
+        if problem.batching.groups:  # whose sizes are taken to be exponentially distributed
             used = count * -np.expm1(-m / count)
-            down, count = np.maximum(m / f["span_m"] + used / 2, used), 1
+            down, count = used / -np.expm1(-f["span_m"] * used / m), 1
             stacked = {"a": 1, "b": used * (1 + problem.epilogue.gated), "d": 1}
         if problem.triangle:
             order = 1 if problem.triangle == "lower" else -1
@@ -145,9 +148,10 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
     paired, sums = pairs(target, problem, strategy, choices[1].edge.halves), m * n * problem.accumulate.size
     halved = problem.epilogue.gated and not paired
     merging = 2 * sums * (strategy.teams - 1) / costs.shared
-    function = (
-        m * n / (1 + paired) * _function(target, problem) * (LATE_SHARE if strategy.overlap == Overlap.LATE else 1)
-    )
+    gathered = bool(problem.c) + sum(each.along == "mn" for each in problem.epilogue.inputs) + problem.batching.scatter
+    function = m * n / (1 + paired) * (_function(target, problem) + gathered * LANE_ACCESS * strategy.turns)
+    multiply = m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units)
+    turns = strategy.turns > 1
     steps = [choice.access.step for choice in choices[:2]]
     tile_bytes = (m * depth * problem.a.bits / 8, n * depth * problem.b.bits / 8)
     shared = 0.0
@@ -182,13 +186,13 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "summing": -(-sums // (PASS_THREADS * VECTOR)) * PASS_WORKGROUP * (not reduces(target, problem, strategy)),
         "rereads": 0.5 if strategy.atomic else 1 + halved,
         "doubt": STREAM_DOUBT * strategy.stream,
-        "multiply": m * n * depth / (atom_m * atom_n * atom_k) * atom.cycles / min(waves, costs.matrix_units),
+        "multiply": multiply,
         "shared": shared / costs.shared,
-        "step": costs.step + sum(overhead.step for overhead in overheads),
+        "step": (TURN_SHARE * multiply if turns else costs.step) + sum(overhead.step for overhead in overheads),
         "latency": costs.latency + sum(overhead.latency for overhead in overheads),
-        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function * (strategy.turns == 1),
+        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function * (POWER_SHARE if turns else 1),
         "exposed": {Overlap.NONE: 1, Overlap.TURNS: 0}.get(strategy.overlap, DEFERRED_SHARE),
-        "turns": strategy.turns > 1,
+        "turns": turns,
         "function": function,
         "bytes_a": tile_bytes[0] / cluster[1],
         "bytes_b": tile_bytes[1] / cluster[0],

@@ -65,7 +65,7 @@ class Finisher:
 
         def with_custom(state: State) -> None:
             assert self.custom
-            self.hold(state, tile, [self.accumulator])
+            self.hold(state, tile, self.accumulator)
             self.custom(state, tile, self.accumulator)
             value = self.result.held(tile, Formula("accumulator", dtype=self.accumulator.dtype))
             self.store(state, tile, value, self.accumulator)
@@ -91,15 +91,13 @@ class Finisher:
                     [*cases, (bool(self.custom), with_custom), (_reads_c(state), with_c), (1, without_c)]
                 )
 
-    def hold(self, state: State, tile: Tile, held: Sequence[ir.Fragment], late: bool = False) -> None:
-        """Keeps the result in registers for `store`; or, if `late`, each argument of the epilogue's function."""
-        in_place = held[0] == self.accumulator
+    def hold(self, state: State, tile: Tile, held: ir.Fragment) -> None:
+        """Keeps the result in registers for `store`."""
+        in_place = held == self.accumulator
 
         def compute(reads_c: bool, state: State) -> None:
-            window = attrs.evolve(self.guarded_window(state, tile), shape=held[0].shape)
-            formulas = self.result.arguments(tile, self._sums(), reads_c) if late else [self._coded(tile, reads_c)]
-            for formula, fragment in zip(formulas, held, strict=True):
-                state.emit(ir.Compute(formula, self.accumulator, window, fragment))
+            window = attrs.evolve(self.guarded_window(state, tile), shape=held.shape)
+            state.emit(ir.Compute(self._coded(tile, reads_c), self.accumulator, window, held))
             if reads_c and not in_place:
                 self.discard(state)
 

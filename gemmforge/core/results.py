@@ -66,10 +66,6 @@ class Result:
 
     def formula(self, tile: Tile, sums: Sequence[Formula], reads_c: bool, adds: bool = True) -> Formula:
         """Of a sum, or a gated product's two. Without `adds`, it leaves out C and the bias."""
-        return self.function(tile, self.arguments(tile, sums, reads_c, adds))
-
-    def arguments(self, tile: Tile, sums: Sequence[Formula], reads_c: bool, adds: bool = True) -> list[Formula]:
-        """The formula's first part: what the epilogue's function is given, in the problem's `scale` type."""
         scale, values = self.problem.scale, []
         for half, total in enumerate(sums):
             product = self.factors.finished(functools.partial(self.placed, tile=tile, half=half), total)
@@ -77,10 +73,6 @@ class Result:
             if self.c and reads_c and adds:
                 value += Formula("scalar", (), "beta", scale) * self._load(self.c, tile)
             values.append(value + self._load(self.bias, tile, half) if self.bias and adds else value)
-        return values
-
-    def function(self, tile: Tile, values: Sequence[Formula]) -> Formula:
-        """Its second part."""
         value = self.problem.epilogue(*values, *(self._load(each, tile) for each in self.inputs))
         value = value * self._load(self.row_scale, tile) if self.row_scale else value
         return value if self.measure else self._encoded(tile, value)

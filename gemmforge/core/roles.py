@@ -5,7 +5,7 @@ import functools
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
 from gemmforge.core.expr import Expr, equal, minimum, negate, select, wrap
-from gemmforge.core.formula import ACCUMULATOR, Formula
+from gemmforge.core.formula import ACCUMULATOR
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Overlap, Route
@@ -52,7 +52,7 @@ def _consume(state: State, gemm: Gemm) -> None:
     lagging = asynchronous and set(strategy.routes) == {Route.SHARED} and strategy.stages > 1 and not gemm.period
     slot = _first_slot(state)
     previous = ir.Slot(state.declare("previous_slot", 0, hi=strategy.stages - 1)) if lagging else slot
-    deferred = _Deferred(state, gemm) if strategy.defers else None
+    deferred = _Deferred(state, gemm) if strategy.overlap == Overlap.DEFERRED else None
     turns = strategy.turns > 1
     waiting = state.declare("waiting", ir.TURN, hi=1) if turns else wrap(0)  # whether the item is the other set's
 
@@ -96,20 +96,14 @@ def _consume(state: State, gemm: Gemm) -> None:
 
 
 class _Deferred:
-    """Keeps a finished tile in registers, and stores one part of it in each of the next tile's first steps.
-
-    If it is `late`, the epilogue's function is applied only then, beside the next tile's multiplies.
-    """
+    """Keeps a finished tile in registers, and stores one part of it in each of the next tile's first steps."""
 
     def __init__(self, state: State, gemm: Gemm) -> None:
         strategy = state.strategy
-        self.late = strategy.overlap == Overlap.LATE
-        if gemm.finisher.parts or gemm.partial or (gemm.result.matrix.dtype.bits < 16 and not self.late):
-            raise Refusal("only finished sums, or results of 16 or 32 bits, can be held for the next tile to store")
+        if gemm.finisher.parts or gemm.partial or gemm.result.matrix.dtype.bits < 16:
+            raise Refusal("only finished results of 16 or 32 bits can be held for the next tile to store")
         self.gemm = gemm
-        dtype = state.problem.scale if self.late else gemm.result.matrix.dtype
-        names = ("held", "held_second")[: 1 + (self.late and gemm.paired)]
-        self.held = [ir.Fragment(name, dtype, gemm.walk.shape) for name in names]
+        self.held = ir.Fragment("held", gemm.result.matrix.dtype, gemm.walk.shape)
         first, second = (1, 0) if strategy.swap else (0, 1)
         sizes = {first: gemm.granules[first], second: strategy.chunk or gemm.walk.shape[second]}
         rows, columns = (
@@ -119,7 +113,7 @@ class _Deferred:
         self.parts = [(each, other) for each in rows for other in columns]
         self.pending = state.declare("pending", 0, hi=len(self.parts))  # parts of the held tile to store
         self.tile = gemm.walk.tile(state, gemm.walk.first, "held")
-        state.emit(*map(ir.Zero, self.held))
+        state.emit(ir.Zero(self.held))
 
     def store_part(self, state: State, step: Expr) -> None:
         with state.when(step < self.pending) as storing:
@@ -134,7 +128,7 @@ class _Deferred:
             )
 
     def hold(self, state: State, tile: Tile, last: Expr) -> None:
-        self.gemm.finisher.hold(state, tile, self.held, self.late)
+        self.gemm.finisher.hold(state, tile, self.held)
         for kept, own in zip(*((*each.origin, *each.place.values()) for each in (self.tile, tile)), strict=True):
             state.assign(kept, own)
         # A next tile whose origin of k differs may take one step less than this one.
@@ -150,11 +144,7 @@ class _Deferred:
             self.gemm.finisher.discard(at_once)
 
     def _store(self, part: tuple[range, range] | None, state: State) -> None:
-        formula, result = ACCUMULATOR, self.gemm.result
-        if self.late:
-            values = [Formula("element", (), (each, 0, 0), each.dtype) for each in self.held]
-            formula = result.coded(result.function(self.tile, values))
-        self.gemm.finisher.store(state, self.tile, formula, self.held[0], part)
+        self.gemm.finisher.store(state, self.tile, ACCUMULATOR, self.held, part)
 
 
 def _first_slot(state: State) -> ir.Slot:

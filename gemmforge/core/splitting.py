@@ -76,7 +76,7 @@ def check(target: Target, problem: Problem, strategy: Strategy) -> None:
         raise Refusal("only a persistent workgroup has a next tile to overlap with")
     if strategy.turns > 1 and (strategy.teams > 1 or problem.output.amax):
         raise Refusal("waves that take turns share no scratch memory, which teams and amax need")
-    if strategy.defers and uneven:
+    if strategy.overlap == Overlap.DEFERRED and uneven:
         raise Refusal("stores can be deferred only where all tiles have the same steps, and are stored whole")
     if problem.epilogue.custom and (uneven or strategy.overlap != Overlap.NONE or problem.scale != problem.accumulate):
         raise Refusal("a caller's own tile IR needs all of a tile's sums in one team's accumulator")

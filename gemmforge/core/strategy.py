@@ -38,7 +38,6 @@ class Overlap(enum.StrEnum):
 
     NONE = "none"
     DEFERRED = "deferred"  # a finished tile waits in registers and is stored during the next one's first steps
-    LATE = "late"  # its sums wait there, so that the epilogue too runs beside those steps
     TURNS = "turns"  # two sets of `waves` take tiles in turn, so that one multiplies while the other finishes
 
 
@@ -117,10 +116,6 @@ class Strategy:
     def turns(self) -> int:
         """The sets of `waves` that have a tile of their own."""
         return 2 if self.overlap == Overlap.TURNS else 1
-
-    @property
-    def defers(self) -> bool:
-        return self.overlap in (Overlap.DEFERRED, Overlap.LATE)
 
     def __str__(self) -> str:
         def spell(field: Any) -> str:

@@ -284,7 +284,7 @@ def mixture(value, scalar, column, row, full):
     return math.where(value > column, math.tanh(value / 8) * scalar, math.gelu(value / 16 - row)) + abs(full)
 
 
-@pytest.mark.parametrize("wishes", ["", "split=2", f"{ROLES},overlap=deferred", f"{ROLES},overlap=late,chunk=4"])
+@pytest.mark.parametrize("wishes", ["", "split=2", f"{ROLES},overlap=deferred", f"{ROLES},overlap=turns,chunk=4"])
 @pytest.mark.parametrize("layout", ["rcr", "rcc"])
 def test_an_epilogue_with_inputs(wishes, layout):
     inputs = [Input(F32, ""), Input(BF16, "m"), Input(I32, "n"), Input(F32, "mn")]
@@ -301,7 +301,7 @@ def test_an_epilogue_with_inputs(wishes, layout):
         ("edges=zeros,prefetch=2", 1),
         ("edges=zeros,routes=staged", 1),
         ("edges=zeros,routes=registers,subtile=0x4", 1),
-        (f"{ROLES},overlap=late", 1),
+        (f"{ROLES},overlap=turns", 1),
         (f"{ROLES},overlap=deferred", 1),
         ("edges=zeros/realign/zeros", 2),
         ("", 2),

@@ -49,7 +49,7 @@ def test_only_what_has_run_on_a_chip_counts_as_tried():
     strategy = measured.entries[0].strategy
     assert not SM90.untried(measured.problem, strategy)
     assert SM90.untried(Problem(d=E4M3), strategy)
-    for wish in ("stream=yes", "teams=2", "walk=hilbert", "overlap=late", "resident=4", "edges=lanes/tma/predicate"):
+    for wish in ("stream=yes", "teams=2", "walk=hilbert", "overlap=turns", "resident=4", "edges=lanes/tma/predicate"):
         assert SM90.untried(measured.problem, type(strategy)(**parse_wishes(f"{strategy},{wish}")))
 
 
@@ -62,7 +62,7 @@ def test_a_broadcast_batch_has_tensor_maps_of_five_dimensions():
 
 @pytest.mark.parametrize(
     ("size", "dtype", "edges"),
-    [(24, BF16, "tma/tma/tma"), (23, BF16, "lanes/lanes/predicate"), (23, np.float32, "lanes/lanes/predicate")],
+    [(24, BF16, "tma/tma/predicate"), (23, BF16, "lanes/lanes/predicate"), (23, np.float32, "lanes/lanes/predicate")],
 )
 def test_tiny_matrices_share_an_sm_and_need_no_pass(size, dtype, edges):
     a, b = draw(20, size, size, dtype=dtype), draw(20, size, size, dtype=dtype)
@@ -75,7 +75,7 @@ def test_lanes_cut_their_vectors_at_the_end_of_k():
     run(a, b, product(a, b), "tile=64x24x64,swap=no,edges=lanes/lanes/auto")
 
 
-@pytest.mark.parametrize("strategy", ["edges=tma", "edges=lanes/lanes/shift", "edges=realign/realign/shift"])
+@pytest.mark.parametrize("strategy", ["edges=lanes/lanes/shift", "edges=realign/realign/shift"])
 def test_arrays_of_pointers(strategy):
     a, b = [draw(40, 72) for _ in range(3)], [draw(72, 24) for _ in range(3)]
     found = gemmforge.matmul(a, b, device="emulator:sm90", strategy=f"{strategy},tile=64x32x64,swap=no")
@@ -122,7 +122,7 @@ def mixture(value, scalar, column, row, full):
     return math.where(value > column, math.tanh(value / 8) * scalar, math.gelu(value / 16 - row)) + abs(full)
 
 
-@pytest.mark.parametrize("strategy", ["swap=no,tile=64x40x64,overlap=late,chunk=16", "swap=yes,tile=40x64x64"])
+@pytest.mark.parametrize("strategy", ["swap=no,tile=64x40x64,overlap=turns,chunk=16", "swap=yes,tile=40x64x64"])
 def test_an_epilogue_reads_scalars_vectors_and_bytes(strategy):
     a, b, bias = draw(200, 192), draw(192, 72, order="c"), draw(72)
     inputs = (draw(1, 1, dtype=np.float32), draw(200, 1), draw(72, dtype=np.int8), draw(200, 72, dtype=FP8))
@@ -149,7 +149,7 @@ def test_results_of_8_bits_saturate(dtype, n, strategy):
 @pytest.mark.parametrize(
     ("strategy", "order", "dtype"),
     [
-        ("swap=no,tile=64x96x64,cluster=2x1,overlap=late,chunk=16", "r", BF16),
+        ("swap=no,tile=64x96x64,cluster=2x1,overlap=turns,chunk=16", "r", BF16),
         ("swap=no,tile=64x32x64,cluster=2x1,overlap=deferred", "c", BF16),
         ("swap=no,tile=64x32x64,cluster=1x2,overlap=turns,stages=2", "c", BF16),
         ("swap=yes,tile=32x128x64,waves=1x1,overlap=none", "c", BF16),

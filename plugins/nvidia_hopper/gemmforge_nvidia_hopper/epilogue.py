@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,12 +12,13 @@ import attrs
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, Integer, Level, wrap
 from gemmforge.core.formula import Formula
+from gemmforge.core.problem import LINE
 from gemmforge.core.types import F32, DType
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper import formulas
-from gemmforge_nvidia_hopper.operations import untried
 from gemmforge_nvidia_hopper.ptx import HALVES, Register
-from gemmforge_nvidia_hopper.target import WARP
+from gemmforge_nvidia_hopper.target import WARP, WARPGROUP
+from gemmforge_nvidia_hopper.tma import in_memory_order
 
 if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
@@ -70,10 +72,11 @@ class Epilogue:
         A lane needs few elements of a vector along the atom's first axis, and a quarter of one along its second. So the
         lanes of a warp each work on one in every 32 of those, and later hand the results round.
         """
-        selector, program = self.selector, self.selector.program
-        if not untried(program.problem, program.strategy):  # these keep the code that was measured
-            return
+        selector = self.selector
         second = 1 - selector.first
+        for node in self.axes if selector.atom.asynchronous else ():
+            if node.op == "load" and self.axes[node] == BOTH and node.detail.plain:
+                self._prefetch(node.detail)
         whole = (node for node, axes in self.axes.items() if axes == BOTH)
         for node in dict.fromkeys(arg for each in whole for arg in each.args):
             if self.axes[node] == BOTH or not node.leaves("load"):
@@ -83,6 +86,17 @@ class Epilogue:
                 self._spread[node] = {each: self._one_each(node, each * WARP + selector.lane % WARP) for each in starts}
             elif selector.atom.asynchronous or not self.axes[node]:
                 self._kept |= {self._key(node, place): self._value(node, place) for place in places}
+
+    def _prefetch(self, matrix: ir.Matrix) -> None:
+        """Asks for each line of the tile, since the registers hold only a part's loads at a time."""
+        selector, window, line = self.selector, self.window, matrix.dtype.elements(LINE)
+        (rows, width), threads = in_memory_order(matrix, window.shape), selector.waves * WARPGROUP
+        for top, column in itertools.product(range(0, rows, threads), range(0, width, line)):
+            row = selector.wave * WARPGROUP + selector.lane + top
+            place = in_memory_order(matrix, (row, column))
+            address = self.writer.address(matrix.address + matrix.locate(*window.position(*place)), 64)
+            guard = self.writer.guard(window.inside(*place) & (row < rows))
+            self.writer.emit("prefetch.global.L2", address, guard=guard)
 
     def _one_each(self, node: Formula, index: Expr) -> Register:
         second = 1 - self.selector.first

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, Overhead
-from gemmforge.core.expr import Expr, maximum, minimum
+from gemmforge.core.expr import Expr, maximum, minimum, wrap
 from gemmforge.core.strategy import Route
 from gemmforge_nvidia_hopper import scales, tma
 from gemmforge_nvidia_hopper.loads import Tma
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
     from gemmforge_nvidia_hopper.selector import Selector
 
 MAX_WORDS = 16  # of a tile in one lane
-LATENCY = (
-    1200  # cycles from one step's loads to the next one's, as estimated: those of device memory, and the addresses'
-)
+# Cycles, from timings: from one step's loads to the next one's, and that each load of a lane adds to a step
+LATENCY, LOAD = 1250, 6
+PIECE = 16  # rows that are left out together, past the end of m or n
 
 
 def _loads(access: Access) -> int:
@@ -49,8 +50,8 @@ class LaneLoads(Tma):
         return self.unsuited(access) if access.route == Route.SHARED else None
 
     def overhead(self, access: Access) -> Overhead:
-        waiting = LATENCY / max(access.strategy.resident, 1) - access.target.costs.latency
-        return Overhead(step=4 * _loads(access), latency=waiting / access.strategy.edges.count(self.name))
+        waiting = LATENCY - access.target.costs.latency
+        return Overhead(step=LOAD * _loads(access), latency=waiting / access.strategy.edges.count(self.name))
 
     def select(self, selector: Selector, op: Any) -> None:
         """The stores wait for the Commit, so that both operands' loads are in flight together."""
@@ -66,16 +67,18 @@ class LaneLoads(Tma):
             address = writer.address(selector.element_address(op.destination, *place))
             writer.emit(f"st.shared.{ACCESSES[unit]}", address, words, guard=writer.guard(present))
 
+        def load(top: int) -> Callable[[], None]:
+            row, words = selector.lane // across + top, [writer.make("mov.b32", 0) for _ in range(-(-unit // 4))]
+            place = tma.in_memory_order(matrix, (row, column))
+            address, guard = corner + matrix.locate(*place), writer.guard(window.inside(*place) & (row < rows))
+            writer.emit(f"ld.global.{ACCESSES[unit]}", words, writer.address(address, 64), guard=guard)
+            return functools.partial(store, place, row < rows, words)
+
+        stride, ending = WARPGROUP // across, window.valid[0] if matrix.contiguous else None
         with writer.sealed():
-            for top in range(0, rows, WARPGROUP // across):
-                row = selector.lane // across + top
-                place, words = (
-                    tma.in_memory_order(matrix, (row, column)),
-                    [writer.make("mov.b32", 0) for _ in range(-(-unit // 4))],
-                )
-                address, guard = corner + matrix.locate(*place), writer.guard(window.inside(*place) & (row < rows))
-                writer.emit(f"ld.global.{ACCESSES[unit]}", words, writer.address(address, 64), guard=guard)
-                selector.landing.append(functools.partial(store, place, row < rows, words))
+            for first in range(0, rows, piece := max(PIECE, stride)):
+                with selector.when(wanted := wrap(1) if ending is None or not first else ending > first):
+                    selector.landing.append((wanted, [*map(load, range(rows)[first : first + piece : stride])]))
         scales.copy(selector, op)
 
 
@@ -92,7 +95,10 @@ def land(selector: Selector, slot: ir.Slot) -> None:
     writer = selector.writer
     with writer.sealed():
         while selector.landing:
-            selector.landing.pop(0)()
+            wanted, stores = selector.landing.pop(0)
+            with selector.when(wanted):
+                for store in stores:
+                    store()
     writer.emit("fence.proxy.async.shared::cta")
     writer.emit("bar.warp.sync", "0xffffffff")
     writer.emit(

@@ -51,7 +51,7 @@ class Selector(Control):
         self.consumer_threads = self.waves * self.strategy.teams * WARPGROUP  # that work on one tile
         self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
         self.stores_in_flight = False
-        self.landing: list[Callable[[], None]] = []  # the stores that the producer's lanes owe to the slot
+        self.landing: list[tuple[Expr, list[Callable[[], None]]]] = []  # stores that the producer may owe the slot
         self.products = Products(self)
         self.lane = self.thread % WARPGROUP
         self._fragments: dict[ir.Fragment, list[Register]] = {}

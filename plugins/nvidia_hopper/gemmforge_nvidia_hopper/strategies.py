@@ -167,7 +167,8 @@ def _ways(
     problem: Problem, facts: Facts, wishes: Wishes, order: int, expanding: bool
 ) -> Iterator[tuple[Route, tuple[str, str, str]]]:
     """The first operand's route, and the edge strategies that may go with it; the remainder driver refuses some."""
-    aligned = {name: facts.alignment(problem, name) == VECTOR for name in "abd"}
+    mapped = not problem.batching.pointers
+    aligned = {name: mapped and facts.alignment(problem, name) == VECTOR for name in "abd"}
     wanted = dict(zip("abd", wishes.get("edges", (AUTO,) * 3), strict=True))
     first, narrow = "ab"[::order][0], min(problem.a.bits, problem.b.bits) <= 8
     offered = {

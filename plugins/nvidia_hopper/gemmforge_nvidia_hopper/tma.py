@@ -31,7 +31,7 @@ from gemmforge.core.expr import (
 )
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
-from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_SIZE, VECTOR
+from gemmforge.core.problem import LINE, MAX_SIZE, VECTOR
 from gemmforge.core.splitting import reduces
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Address, Writer
@@ -43,7 +43,6 @@ MAX_BOX, MAX_RANK = 256, 5
 MAX_ISSUERS = 4  # warps of the producer that divide a tile's boxes among them
 SWIZZLE_PERIOD = 1024
 STREAMING_WIDTH = 32
-FAR = 1 << 28  # bytes
 
 
 def in_memory_order(matrix: ir.Matrix, pair: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -176,8 +175,8 @@ def halved(arrangement: Arrangement, k_major: bool) -> Arrangement:
 def objection(access: Access, classes: bool = False) -> str | None:
     """Why tensor maps cannot reach a matrix that varies by tile. With `classes`, each class of rows would have one."""
     batching, gated = access.problem.batching, access.problem.epilogue.gated and access.name == "b"
-    if batching.pointers and classes and not access.scratch:
-        return "a class of rows needs an address that the host knows"
+    if batching.pointers and not access.scratch:
+        return "a tensor map needs an address that the host knows"
     if (access.step > 1 or access.grain) and batching.dimensions:
         return "interleaved tiles serve single matrices"
     if classes and access.problem.distances(access.name) and not access.k_major:
@@ -203,12 +202,6 @@ def _unstacked(matrix: ir.Matrix, layers: Iterable[ir.Layer]) -> tuple[ir.Matrix
         at, stride = minimum(layer.at, argument(count - 1)), select(layer.stride > 0, layer.stride, VECTOR)
         mapped.append(layer._replace(at=at, extent=count, stride=stride))
     return attrs.evolve(matrix, address=address, stack=()), mapped[::-1]
-
-
-def _anywhere(address: Expr) -> list[ir.Layer]:
-    """Two layers that reach from 0 to any aligned address, for one that only the device knows."""
-    near = ir.Layer(address % FAR // VECTOR, wrap(FAR // VECTOR), wrap(VECTOR))
-    return [near, ir.Layer(address // FAR, wrap(MAX_ADDRESS // FAR), wrap(FAR))]
 
 
 def piled(matrix: ir.Matrix) -> tuple[Expr, Expr, Expr]:
@@ -239,8 +232,6 @@ def source(
         first, total, _ = piled(window.matrix)
         matrix = attrs.evolve(matrix, extents=(bounded(total, 1, MAX_SIZE), matrix.extents[1]))
         row, layers = bounded(row + first, 0, (1 << 31) - 1), []
-    if matrix.address.level > Level.HOST and not classes:
-        matrix, layers = attrs.evolve(matrix, address=wrap(0)), layers + _anywhere(matrix.address)
     period = arrangement.period if isinstance(arrangement, Classes) else in_memory_order(matrix, window.step)[0]
     rows, width = (maximum(extent, 1) for extent in in_memory_order(matrix, matrix.extents))
     if max(matrix.address.level, rows.level, width.level) > Level.HOST or 2 + len(layers) > MAX_RANK:

@@ -1,34 +1,35 @@
 """How the strategies on offer change for batches, fused epilogues and teams."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import attrs
 
 from gemmforge.core.problem import LINE, Batching, Facts, Problem
-from gemmforge.core.splitting import pairs
-from gemmforge.core.strategy import Mode, Overlap, Strategy, Wishes
+from gemmforge.core.strategy import Mode, Order, Overlap, Route, Strategy, Wishes
 from gemmforge_nvidia_hopper import strategies
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, SM90, WARPGROUP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS
 
 CROWD = 4  # workgroups on an SM, if each has a small tile of a stack: one's latencies then hide behind the others' work
 SMALL_WIDTHS = (8, 16, 24, 32, 48, 64)
-UNSTAGED_WIDTH = 32  # up to which unaligned results leave straight from the registers
-LATE_CHUNK = 32
+UNSTAGED_WIDTH = 32  # up to which results leave straight from the registers
 STREAMED = ((128, 128), (128, 192), (128, 256))  # along the atom's axes
-TURNED = ((64, 128), (64, 208), (64, 256), (128, 128), (128, 160), (128, 176), (128, 192))  # likewise
+TURNED = ((128, 128), (128, 160), (128, 176), (128, 192))  # likewise
 
 
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
     offered = _candidates(problem, facts, wishes)
-    return [*map(_by_bands, offered)] if problem.batching.groups and problem.a.bits == problem.b.bits == 16 else offered
+    if problem.batching.groups and problem.a.bits == problem.b.bits == 16:
+        return [*map(_for_groups, offered)]
+    return offered
 
 
-def _by_bands(strategy: Strategy) -> Strategy:
-    """At a group's end, a wave then skips each of its atoms that has no rows."""
+def _for_groups(strategy: Strategy) -> Strategy:
+    """A wave skips each atom past a group's end. The walk reads a group's B once, and in order if it has few rows."""
     band = ATOM_ROWS * strategy.waves[0]
-    return strategy if strategy.swap or strategy.tile[0] == band else attrs.evolve(strategy, subtile=(band, 0))
+    if strategy.tile[0] <= ATOM_ROWS:
+        return attrs.evolve(strategy, walk=Order.LINEAR)
+    return attrs.evolve(strategy, group=16, subtile=(0 if strategy.swap else band, 0))
 
 
 def _candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
@@ -37,19 +38,21 @@ def _candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy
     offered = strategies.candidates(problem, facts, wishes)
     if small := list(_small(problem, facts, wishes)):
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
+    if problem.batching.dimensions and facts.ordinary and problem.a.bits == problem.b.bits == 16 and not wishes:
+        offered += _tall(problem, facts)
     if problem.epilogue.gated and facts.ordinary and not wishes.keys() & {"tile", "waves"} and wishes.get("swap", True):
         offered += _skinny_pairs(problem, facts, wishes)
     if wishes.get("teams", 1) > 1 and not wishes.keys() & {"tile", "waves"}:  # a team is one warpgroup
         alone = {"tile": (ATOM_ROWS, ATOM_ROWS, min(problem.b.elements(LINE), 128)), "waves": (1, 1)}
         offered += strategies.candidates(problem, facts, {**alone, **wishes})
-    if problem.d.bits < 16 and "overlap" not in wishes:  # only their sums can be held
+    # Deferring hides neither a function nor, in a batch's few steps, the stores.
+    undeferred = problem.batching.dimensions or (problem.epilogue.steps and problem.a.bits == problem.b.bits == 16)
+    if (undeferred or problem.d.bits < 16) and "overlap" not in wishes:
         offered = [each for each in offered if each.overlap == Overlap.NONE]
-    if (problem.epilogue.steps or problem.d.bits < 16) and facts.ordinary:
-        offered += _late(problem, facts, wishes)
     if not problem.plain and facts.ordinary and not wishes.keys() & {"stream", "split"}:
         offered += _streamed(offered)
-    if not problem.plain and problem.a.bits == problem.b.bits == 16 and facts.ordinary and "overlap" not in wishes:
-        offered += _in_turns(problem, facts, wishes) if wishes.keys() <= {"swap", "edges", "cluster"} else ()
+    if facts.ordinary and problem.a.bits == problem.b.bits == 16 and wishes.keys() <= {"swap", "edges", "cluster"}:
+        offered += [each for each in _in_turns(problem, facts, wishes) if _gains_by_turns(problem, each)]
     return [with_scratch(problem, each) for each in offered] if wishes.get("teams", 1) > 1 else offered
 
 
@@ -62,6 +65,18 @@ def _in_turns(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strate
             yield from strategies.candidates(problem, facts, {**own, **wishes})
 
 
+def _gains_by_turns(problem: Problem, strategy: Strategy) -> bool:
+    """One wave alone leaves the matrix unit idle while it reads fragments, and a batch's odd rows are all stores."""
+    return Route.DIRECT not in strategy.routes and not (problem.batching.dimensions and strategy.edges[2] == "shift")
+
+
+def _tall(problem: Problem, facts: Facts) -> Iterator[Strategy]:
+    """For the few columns of attention's second product."""
+    for rows in (3 * ATOM_ROWS, 4 * ATOM_ROWS):
+        own = {"tile": (rows, ATOM_ROWS, problem.a.elements(LINE)), "swap": False, "cluster": (1, 1), "split": 1}
+        yield from strategies.candidates(problem, facts, own)
+
+
 def _skinny_pairs(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
     """For few rows: one wave takes 64 columns of each of a gated product's matrices, and so has both values."""
     for width in (8, 16, 32, 64):
@@ -69,23 +84,6 @@ def _skinny_pairs(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[St
         yield from strategies.candidates(
             problem, facts, {"tile": tile, "swap": True, "waves": (1, 1), "split": 1, **wishes}
         )
-
-
-def _late(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
-    """The epilogue's function runs beside the next tile's first steps, if registers can hold a second tile of sums.
-
-    Each step gets a part that takes the special function unit no longer than the step takes the matrix unit.
-    """
-
-    def fits(strategy: Strategy) -> bool:
-        sums = math.prod(strategy.tile[:2]) // (strategy.waves[strategy.swap] * WARPGROUP)
-        if problem.epilogue.gated and not pairs(SM90, problem, strategy, "shift" not in strategy.edges[1]):
-            return False
-        whole = strategy.split == 1 and strategy.overlap == Overlap.NONE and strategy.resident == 1
-        return whole and strategy.edges[2] == "tma" and strategies.spare_registers(problem, strategy) >= sums + 16
-
-    offered = strategies.candidates(problem, facts, {"chunk": LATE_CHUNK, "split": 1, **wishes})
-    return [attrs.evolve(each, overlap=Overlap.LATE) for each in offered if fits(each)]
 
 
 def _streamed(offered: list[Strategy]) -> list[Strategy]:
@@ -110,16 +108,18 @@ def _small(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]
         return
     if problem.a.bits != problem.b.bits or problem.a.bits < 8 or any(problem.scaling):
         return
-    swaps = [wishes["swap"]] if "swap" in wishes else [False, True]
+    swaps = [False, True] if problem.batching.groups else [problem.layout[2] == "c"]  # lanes then hold pairs of D
+    swaps = [wishes["swap"]] if "swap" in wishes else swaps
     for swap, width, size in itertools.product(swaps, SMALL_WIDTHS, (LINE // 2, LINE)):
         tile = (*(ATOM_ROWS, width)[:: -1 if swap else 1], problem.a.elements(size))
-        more = {"tile": tile, "swap": swap, "resident": CROWD, "cluster": (1, 1), "split": 1}
+        more = {"tile": tile, "swap": swap, "resident": CROWD, "cluster": (1, 1), "split": 1, "walk": Order.LINEAR}
         for each in strategies.candidates(problem, facts, {**more, **wishes}):
             if each.overlap != Overlap.NONE:
                 continue
-            if each.edges[2] == "shift" and width <= UNSTAGED_WIDTH and "edges" not in wishes:
+            if each.edges[2] != "interleave" and width <= UNSTAGED_WIDTH and "edges" not in wishes:
                 each = attrs.evolve(each, edges=(*each.edges[:2], "predicate"), remainders=(Mode.GENERAL,) * 3)
-            yield each
-            if "realign" in each.edges and "edges" not in wishes:
+            if problem.batching.groups or "edges" in wishes or "realign" not in each.edges:
+                yield each
+            if "realign" in each.edges and "edges" not in wishes:  # a padded copy of tiny matrices is many times theirs
                 a, b, d = ("lanes" if x == "realign" else x for x in each.edges)
                 yield attrs.evolve(each, edges=(a, b, d))

@@ -9,12 +9,13 @@ from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
 from gemmforge.core.expr import Expr, Integer, wrap
 from gemmforge.core.problem import VECTOR
+from gemmforge.core.strategy import Overlap
 from gemmforge_nvidia_hopper import tma
 from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.loads import Tma, fma_factors
 from gemmforge_nvidia_hopper.ptx import Register, access_type
 from gemmforge_nvidia_hopper.selector import Selector
-from gemmforge_nvidia_hopper.target import FMA_CONFLICTS, FMA_READS, WARPGROUP
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, FMA_CONFLICTS, FMA_READS, WARPGROUP
 from gemmforge_nvidia_hopper.wide import neighbours, reads_singly
 
 BATCH = 64  # bytes of results that a lane computes before it stores any, so that their loads of C overlap
@@ -72,10 +73,11 @@ class Predicate(EdgeStrategy):
             return "it serves results only"
         if access.target.atom(access.strategy.atom).asynchronous and access.strategy.edges[2] != self.name:
             return "it stores the results of wgmma only if it is named"
-        return "it stores straight from the accumulator" if access.strategy.defers else None
+        return "it stores straight from the accumulator" if access.strategy.overlap == Overlap.DEFERRED else None
 
     def overhead(self, access: Access) -> Overhead:
-        return Overhead(traffic=3)
+        pairs = access.atom.asynchronous and (access.problem.layout[2] == "c") == access.strategy.swap
+        return Overhead(traffic=1 if pairs and access.alignment > access.dtype.size else 3)
 
     def select(self, selector: Selector, op: Any) -> None:
         writer, window, layout = selector.writer, op.window, selector.accumulator_layout
@@ -89,7 +91,9 @@ class Predicate(EdgeStrategy):
         def packed(places: list[Place]) -> list[Register]:
             return [epilogue.pair(*places)] if size == 1 and len(places) > 1 else list(map(epilogue.element, places))
 
-        with writer.sealed():
+        rows = window.valid[selector.first] if selector.atom.asynchronous and selector.hands <= 2 else None
+        top = selector.wave * ATOM_ROWS + selector.warp * (ATOM_ROWS // 4)  # a small matrix leaves whole warps idle
+        with selector.when(wrap(1) if rows is None else rows > top), writer.sealed():
             epilogue = Epilogue(selector, op.formula, op.source, window, matrix.dtype)
             epilogue.start([each for place in wanted for each in vectors[place]])
             for start in range(0, len(wanted), count):

@@ -87,7 +87,7 @@ def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strat
 
 def _edges(problem: Problem, facts: Facts, name: str) -> list[str]:
     mapped = facts.ordinary and not problem.batching.pointers
-    if facts.ordinary and facts.alignment(problem, name) == VECTOR:
+    if mapped and facts.alignment(problem, name) == VECTOR:
         offered = ["rows" if problem.a == F32 else "tma"]
     else:
         offered = ["realign", *["shift"] * mapped, *["lanes"] * bool(problem.batching.dimensions)]

@@ -63,6 +63,16 @@ def _load_global(count: str, bits: str, operand: Any, address: Address, _policy:
     return step
 
 
+@instruction(r"prefetch\.global\.L2")
+def _prefetch_line(address: Address) -> Step:
+    """Held to the bounds of a load, though the chip may ignore a bad address."""
+
+    def step(warps: Warps) -> None:
+        warps.load_global(_addresses(warps, address), 1)
+
+    return step
+
+
 @instruction(rf"st\.global{_CACHE}{_SHAPE}")
 def _store_global(count: str, bits: str, address: Address, operand: Any, _policy: str = "") -> Step:
     sources = _vector(operand, count)
