@@ -65,10 +65,10 @@ def _load_global(count: str, bits: str, operand: Any, address: Address, _policy:
 
 @instruction(r"prefetch\.global\.L2")
 def _prefetch_line(address: Address) -> Step:
-    """Held to the bounds of a load, though the chip may ignore a bad address."""
+    """Held to the bounds of a load, though the chip may ignore a bad address. It gets no value, so needs no order."""
 
     def step(warps: Warps) -> None:
-        warps.load_global(_addresses(warps, address), 1)
+        warps.grid.memory.gather(_addresses(warps, address), 1)
 
     return step
 

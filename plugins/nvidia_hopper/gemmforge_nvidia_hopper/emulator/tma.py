@@ -188,11 +188,6 @@ def _prefetch_box(rank: str, source: Address) -> Step:
     return step
 
 
-@instruction(r"prefetch\.global\.L2")
-def _prefetch_line(_: Address) -> Step:
-    return lambda warps: None
-
-
 @instruction(r"prefetch(?:\.param)?\.tensormap")
 def _prefetch(address: Address) -> Step:
     def step(warps: Warps) -> None:
