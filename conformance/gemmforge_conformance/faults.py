@@ -164,7 +164,9 @@ def strides(at: Setting) -> Iterator[Case]:
 @_kind(SPECIAL)
 def empty(at: Setting) -> Iterator[Case]:
     if not at.entry.facts.ordinary:
-        yield from (at.case(k=0), at.case(m=0), at.case(n=0))
+        yield at.case(k=0)
+        if not at.problem.output.totals:  # which `matmul` refuses to take from no launch
+            yield from (at.case(m=0), at.case(n=0))
 
 
 @_kind(USUAL)

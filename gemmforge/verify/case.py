@@ -171,26 +171,30 @@ class Case:
         more = itertools.product((0, down * steps["m"]), (0, across * steps["n"]), range(0, 5 * depth, depth))
         larger = ((m + rows, n + columns, k + deeper) for rows, columns, deeper in more)
         options = [attrs.evolve(case, shape=shape) for shape in larger]
-        if case.batch or case.groups:  # or for a stack that is one tall matrix
-            options += [attrs.evolve(each, piled=True) for each in options]
-            options += [attrs.evolve(case, count=[1] * max(len(case.batch), 1), ends=case.ends[:1])]
+        if case.batch or case.groups or problem.epilogue.gated:  # or for a stack, or halves, that are one tall matrix
+            step = math.lcm(steps["n"], self._side if problem.epilogue.gated else 1)
+            whole = (each.shape._replace(n=each.shape.n + -each.shape.n % step) for each in options)
+            options += [attrs.evolve(case, shape=shape, piled=True, interleave=False) for shape in whole]
         return next((each for each in options if each.served(entry)), case)
 
     def served(self, entry: Entry) -> bool:
         """Whether the entry's condition holds of its sizes and strides."""
         problem = self.problem
         call = defaultdict(int, attrs.evolve(problem, shape=self.shape, count=1).dense_call())
-        for name in "abd":
-            dtype, placement, outer = problem.dtype(name), getattr(self, name), problem.dimensions(name)[0]
+        call |= {f"batch{axis}": extent for axis, extent in enumerate(self.batch)}
+        call |= {"groups": max(self.groups, 1), "units": 1}
+        for name in "abdc" if problem.c else "abd":
+            dtype, placement, outer = problem.dtype(name), getattr(self, name) or self.d, problem.dimensions(name)[0]
             pitch = placement.locate(1, problem.width(name, call), dtype)[1]
-            rows = call[outer] * (1 + (problem.epilogue.gated and (name, outer) == ("b", "n")))
-            distance = placement.step(rows, self.piled) * pitch + APART * (name == self.apart)
-            distance += pitch * (rows == 1)  # a single row has a pitch of the runtime's choice
-            call |= {f"ld{name}": dtype.elements(pitch), **dict.fromkeys(problem.distances(name), distance)}
+            paired = problem.epilogue.gated and (name, outer) == ("b", "n")
+            distance = placement.step(call[outer] * (1 + paired), self.piled) * pitch + APART * (name == self.apart)
+            distance += pitch * (call[outer] == 1)  # a single row has a pitch of the runtime's choice
+            call |= dict.fromkeys(problem.distances(name), distance)
             for axis, stride in enumerate(problem.batching.strides(name)):
                 call[stride] *= math.prod(self.batch[axis + 1 :])
-        call |= {f"batch{axis}": extent for axis, extent in enumerate(self.batch)} | {"groups": max(self.groups, 1)}
-        call |= {"units": 1, "ldc": call["ldd"], **dict.fromkeys(problem.distances("c"), 0)}
+            if paired:
+                call["b_gap"], pitch = (call["n"] * pitch, pitch) if self.gate == "halves" else (pitch, 2 * pitch)
+            call[f"ld{name}"] = dtype.elements(pitch)
         return bool(evaluate(entry.condition, call))
 
 
