@@ -170,7 +170,8 @@ def narrow(arch: str) -> Iterator[Row]:
         yield from counted(what, loop, peers, {"all ALU": 2 * promised}) if peers else ()
         yield busy(what, loop, peers)
         if copies(loop.strategy):
-            other = ours(arch, dtype, scales, wishes="scales=operand/operand/plain", in_place=True)
+            edge = "tensor-codes" if arch == "gfx1250" else "bounds"
+            other = ours(arch, dtype, scales, wishes=f"scales=operand/operand/plain,edges={edge}/{edge}/bounds")
             yield busy(f"{what}, scales in place", other, peers)
         if promised and peers:
             yield Row(f"{what}, modelled: matrix unit busy", loop.busy, 90, "the aim", "%", True, wanted=1)
