@@ -70,12 +70,15 @@ def test_tiny_matrices_share_an_sm_and_need_no_pass(size, dtype, edges):
     assert "/".join(strategy.edges) == edges and strategy.resident > 1
 
 
-def test_lanes_cut_their_vectors_at_the_end_of_k():
+@pytest.mark.parametrize("edge", ["lanes", "copies"])
+def test_lanes_cut_their_vectors_at_the_end_of_k(edge):
     a, b = draw(3, 40, 80)[..., :77], draw(3, 80, 24, order="c")[:, :77]
-    run(a, b, product(a, b), "tile=64x24x64,swap=no,edges=lanes/lanes/auto")
+    run(a, b, product(a, b), f"tile=64x24x64,swap=no,edges={edge}/{edge}/auto")
 
 
-@pytest.mark.parametrize("strategy", ["edges=lanes/lanes/shift", "edges=realign/realign/shift"])
+@pytest.mark.parametrize(
+    "strategy", ["edges=copies/copies/shift", "edges=lanes/copies/shift", "edges=realign/realign/shift"]
+)
 def test_arrays_of_pointers(strategy):
     a, b = [draw(40, 72) for _ in range(3)], [draw(72, 24) for _ in range(3)]
     found = gemmforge.matmul(a, b, device="emulator:sm90", strategy=f"{strategy},tile=64x32x64,swap=no")

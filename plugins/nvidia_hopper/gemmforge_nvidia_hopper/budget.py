@@ -55,7 +55,7 @@ class Threads(NamedTuple):
         wanted = 2 * accumulator + 2 * SPARE_REGISTERS + scaled
         if scaled and burst(strategy) > 4:
             wanted = (launch * (waves + 1) - SCALING_PRODUCER) // waves // 8 * 8
-        if launch >= min(wanted, SM90.registers) or "lanes" in strategy.edges:
+        if launch >= min(wanted, SM90.registers) or {"lanes", "copies"} & {*strategy.edges}:
             launch = min(launch, SM90.registers)
             return cls((waves + 1) * WARPGROUP, launch, launch, launch)
         lean = strategy.turns > 1 and strategy.edges[:2] == ("tma", "tma")
@@ -89,7 +89,12 @@ class SharedMemory:
     barriers: int
     bytes: int
     tables: Mapping[tuple[int, str], scales.Table]
-    by_lanes: bool  # the producer's lanes load an operand
+    edges: tuple[str, ...]
+
+    @property
+    def by_lanes(self) -> bool:
+        """Whether the producer's lanes move an operand."""
+        return "lanes" in self.edges or "copies" in self.edges
 
     @property
     def span(self) -> int:
@@ -102,8 +107,9 @@ class SharedMemory:
 
     @property
     def arrivals(self) -> int:
-        """That fill a slot: for the copy engine's bytes, from each lane with scales, from each warp with a tile."""
-        return 1 + WARPGROUP * bool(self.tables) + WARPGROUP // WARP * self.by_lanes
+        """That fill a slot: for the copy engine's bytes, from each lane that copies, from each warp that loads."""
+        copies = bool(self.tables) + self.edges.count("copies")
+        return 1 + WARPGROUP * copies + WARPGROUP // WARP * ("lanes" in self.edges)
 
     @classmethod
     def of(cls, problem: Problem, strategy: Strategy, edges: Mapping[str, tuple[EdgeStrategy, int]]) -> "SharedMemory":
@@ -125,7 +131,7 @@ class SharedMemory:
         storing = strategy.waves[strategy.swap] * strategy.turns
         barriers = staging + stores.staging_bytes(strategy, stored_type(problem, strategy).size) * storing
         size = barriers + 2 * BARRIER * (strategy.stages + bool(span))
-        return cls(tuple(arrangements), (0, a, a + b), slot, staging, barriers, size, tables, "lanes" in strategy.edges)
+        return cls(tuple(arrangements), (0, a, a + b), slot, staging, barriers, size, tables, strategy.edges)
 
 
 def _span(tables: Mapping[tuple[int, str], scales.Table]) -> int:

@@ -1,4 +1,4 @@
-"""An edge strategy for small tiles at any address: the producer's lanes load and store them, not the copy engine."""
+"""Edge strategies for tiles at any address: the producer's lanes move them, not the copy engine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, Overhead
-from gemmforge.core.expr import Expr, maximum, minimum, wrap
+from gemmforge.core.expr import Expr, maximum, minimum, select, wrap
+from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Route
 from gemmforge_nvidia_hopper import scales, tma
 from gemmforge_nvidia_hopper.loads import Tma
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 MAX_WORDS = 16  # of a tile in one lane
 # Cycles, from timings: from one step's loads to the next one's, and that each load of a lane adds to a step
 LATENCY, LOAD = 1250, 6
+COPY = 25  # and, as estimated, that the producer takes for each `cp.async` of a lane
 PIECE = 16  # rows that are left out together, past the end of m or n
 
 
@@ -45,9 +47,11 @@ class LaneLoads(Tma):
             return "it serves consecutive rows of tiles that stay in place"
         if width < 32 or WARPGROUP * access.alignment % width:
             return "a tile's rows must be a power of two, from 32 bytes to one load by each lane"
-        if _loads(access) * -(-access.alignment // 4) > MAX_WORDS:
-            return f"a lane holds at most {MAX_WORDS} words of a tile"
-        return self.unsuited(access) if access.route == Route.SHARED else None
+        return self.limit(access) or (self.unsuited(access) if access.route == Route.SHARED else None)
+
+    def limit(self, access: Access) -> str | None:
+        fits = _loads(access) * -(-access.alignment // 4) <= MAX_WORDS
+        return None if fits else f"a lane holds at most {MAX_WORDS} words of a tile"
 
     def overhead(self, access: Access) -> Overhead:
         waiting = LATENCY - access.target.costs.latency
@@ -79,6 +83,42 @@ class LaneLoads(Tma):
             for first in range(0, rows, piece := max(PIECE, stride)):
                 with selector.when(wanted := wrap(1) if ending is None or not first else ending > first):
                     selector.landing.append((wanted, [*map(load, range(rows)[first : first + piece : stride])]))
+        scales.copy(selector, op)
+
+
+class LaneCopies(LaneLoads):
+    """The same by `cp.async`, which takes no registers and leaves the producer free to run ahead."""
+
+    name = "copies"
+
+    def limit(self, access: Access) -> str | None:
+        return (
+            None if access.alignment >= 4 and access.dtype.bits == 16 else "it serves 16-bit rows that start on words"
+        )
+
+    def overhead(self, access: Access) -> Overhead:
+        return Overhead(latency=COPY * _loads(access))
+
+    def select(self, selector: Selector, op: Any) -> None:
+        writer, window, matrix = selector.writer, op.source, op.source.matrix
+        (rows, width), unit = tma.in_memory_order(matrix, window.shape), matrix.alignment
+        across, valid = matrix.dtype.bytes(width) // unit, tma.in_memory_order(matrix, window.valid)[1]
+        column = selector.lane % across * matrix.dtype.elements(unit)
+        corner = selector.pin(matrix.address + matrix.locate(*window.origin))
+        count = width if valid is None else maximum(minimum(valid - column, width), 0)
+        with writer.sealed():
+            for top in range(0, rows, WARPGROUP // across):
+                place = tma.in_memory_order(matrix, (row := selector.lane // across + top, column))
+                writer.emit(
+                    f"cp.async.{'cg' if unit == VECTOR else 'ca'}.shared.global",
+                    writer.address(selector.element_address(op.destination, *place)),
+                    writer.address(corner + matrix.locate(*place), 64),
+                    unit,
+                    writer.register(select(window.inside(*place), minimum(matrix.dtype.bytes(count), unit), 0)),
+                    guard=writer.guard(row < rows),
+                )
+        barrier = writer.address(selector.full_barrier(op.destination.slot))
+        writer.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64", barrier)
         scales.copy(selector, op)
 
 

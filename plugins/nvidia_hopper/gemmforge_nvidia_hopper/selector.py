@@ -204,6 +204,8 @@ class Selector(Control):
                     writer.emit("mbarrier.arrive.expect_tx.shared::cta.b64", "_", barrier, size, guard=writer.elect())
             case ir.Wait():
                 self._wait(self.full_barrier(op.slot), op.slot.lap)
+                if "copies" in self.strategy.edges:  # their lanes cannot fence what has not landed
+                    writer.emit("fence.proxy.async.shared::cta")
             case ir.Release():
                 self._release(op.slot)
             case ir.Handover():

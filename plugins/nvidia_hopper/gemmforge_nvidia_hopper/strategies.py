@@ -23,14 +23,15 @@ from gemmforge_nvidia_hopper.budget import (
     shared_limit,
 )
 from gemmforge_nvidia_hopper.expansion import FORMS
-from gemmforge_nvidia_hopper.lane_loads import LaneLoads
+from gemmforge_nvidia_hopper.lane_loads import LaneCopies, LaneLoads
 from gemmforge_nvidia_hopper.loads import Expand, Shift, Tma
 from gemmforge_nvidia_hopper.target import ATOM_ROWS, PAIRS, SM90, WARPGROUP, atom_name
 from gemmforge_nvidia_hopper.wide_edges import Predicate, Rows
 
 # The copy engine is slower on rows that start inside a sector, so both ways round misalignment come in that grain too.
 _OWN = (Tma(), Expand(), Rows(), Shift(), Shift(SECTOR), Predicate())  # an adapter hands over to the first that accepts
-EDGES = {edge.name: edge for edge in (*_OWN, Realign(), Transpose(), Interleave(), Interleave(SECTOR), LaneLoads())}
+EDGES = {edge.name: edge for edge in (*_OWN, Realign(), Transpose(), Interleave(), Interleave(SECTOR))}
+EDGES |= {edge.name: edge for edge in (LaneLoads(), LaneCopies())}
 MAX_STAGES = 8
 # Along the atom's first axis: rows and waves; then the widths along its second.
 TILES = {

@@ -40,6 +40,7 @@ def _candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
     if problem.batching.dimensions and facts.ordinary and problem.a.bits == problem.b.bits == 16 and not wishes:
         offered += _tall(problem, facts)
+        offered += _copied(problem, facts, offered)
     if problem.epilogue.gated and facts.ordinary and not wishes.keys() & {"tile", "waves"} and wishes.get("swap", True):
         offered += _skinny_pairs(problem, facts, wishes)
     if wishes.get("teams", 1) > 1 and not wishes.keys() & {"tile", "waves"}:  # a team is one warpgroup
@@ -121,5 +122,24 @@ def _small(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]
             if problem.batching.groups or "edges" in wishes or "realign" not in each.edges:
                 yield each
             if "realign" in each.edges and "edges" not in wishes:  # a padded copy of tiny matrices is many times theirs
-                a, b, d = ("lanes" if x == "realign" else x for x in each.edges)
-                yield attrs.evolve(each, edges=(a, b, d))
+                yield _in_place(problem, facts, each)
+
+
+def _in_place(problem: Problem, facts: Facts, strategy: Strategy) -> Strategy:
+    """With the producer's lanes instead of a launch that realigns."""
+    a, b = (
+        edge if edge != "realign" else "copies" if _in_words(problem, facts, name) else "lanes"
+        for name, edge in zip("ab", strategy.edges, strict=False)
+    )
+    return attrs.evolve(strategy, edges=(a, b, strategy.edges[2]))
+
+
+def _in_words(problem: Problem, facts: Facts, name: str) -> bool:
+    return problem.dtype(name).bits == 16 and facts.alignment(problem, name) >= 4
+
+
+def _copied(problem: Problem, facts: Facts, offered: list[Strategy]) -> list[Strategy]:
+    """The producer then keeps its registers, which leaves the consumers fewer."""
+    whole = (each for each in offered if "realign" in each.edges and (each.split, each.cluster) == (1, (1, 1)))
+    found = (_in_place(problem, facts, each) for each in whole)
+    return [each for each in found if "lanes" not in each.edges and strategies.spare_registers(problem, each) >= 32]
