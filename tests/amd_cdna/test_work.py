@@ -30,7 +30,7 @@ def test_few_rows_stream_a_large_tile_of_b_on_most_units(arch):
     for shape in ((1, 4096, 4096), (16, 14336, 4096), (8, 1024, 16384)):
         strategy = best(arch, Problem(shape=Shape(*shape))).strategy
         (m, n, depth), parted = strategy.tile, strategy.split != 1 or strategy.stream
-        assert m == 16 and n * depth * 2 >= 16 << 10
+        assert m <= 32 and n * depth * 2 * (1 if strategy.resident else 2) >= 16 << 10  # or two share a unit
         assert parted or shape[1] // n > registry.target(arch).units // 2
 
 

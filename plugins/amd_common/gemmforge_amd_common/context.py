@@ -268,4 +268,4 @@ class Context:
                 sizes.append(op.source.shape[0])
             elif isinstance(op, ir.Mma):
                 sizes.append((op.a, op.b)[self.first].shape[0])
-        return math.gcd(*sizes) % spread.grain == 0
+        return math.gcd(*sizes) % spread.grain == 0 and spread.run * self.program.problem.d.size < VECTOR

@@ -1,16 +1,21 @@
 """What the wave32 chips add to the common passes: banks of registers, prefetches, waits and hazards."""
 
+import attrs
+
 from gemmforge.core import ir
 from gemmforge.core.kernel import Function
 from gemmforge.machine.allocate import Budget
+from gemmforge.machine.program import Program
 from gemmforge.machine.waits import insert_waits
 from gemmforge_amd_common.backend import AmdAssembler, Code, selected
 from gemmforge_amd_common.codeobject import Listing
+from gemmforge_amd_common.context import READS
 from gemmforge_amd_common.isa import SGPR, VGPR
 from gemmforge_amd_common.selector import Selector
 from gemmforge_amd_rdna.banks import BANKS, FIRST_BANK_SUMS, gather_reads, switch_banks
 from gemmforge_amd_rdna.chips import Chip, wave_registers
 from gemmforge_amd_rdna.dual import FMA, DualFragments
+from gemmforge_amd_rdna.hazards import is_valu
 from gemmforge_amd_rdna.tensor import prefetch
 
 _RESERVED_SGPRS = 2  # VCC
@@ -39,7 +44,10 @@ def select(program: ir.Program) -> Function:
     accumulators = list(selector.accumulators.values()) if program.operands else []
     banks, taken = BANKS[: registers // VGPR.count], sum(each.size for each in accumulators)
     if len(banks) < 2 or taken <= FIRST_BANK_SUMS or program.atom.vector:
-        return selected(selector, Budget((VGPR,), min(registers, VGPR.count)))
+        function = selected(selector, Budget((VGPR,), min(registers, VGPR.count)))
+        if program.target.details.moves_tensors:
+            _hasten_reads(function.code.program)
+        return function
     homes = (*banks[1:], VGPR)
     if halves := program.strategy.subtile[1] and program.strategy.tile[1] // program.strategy.subtile[1]:
         across = 1 + max(j for _, j in selector.accumulators)  # in the order of use, which takes the fewest switches
@@ -48,6 +56,17 @@ def select(program: ir.Program) -> Function:
         each.files = homes[min(number * each.size // VGPR.count, len(homes) - 1) :]
     selector.fragments.files = homes[-(-taken // VGPR.count) :] or (VGPR,)
     return selected(selector, Budget(banks, len(banks) * VGPR.count))
+
+
+def _hasten_reads(program: Program) -> None:
+    """Where LDS's reads outlast all the arithmetic, spacing them out hides nothing."""
+    for block in program.blocks:
+        reads = [each for each in block.instructions if each.joins == READS]
+        work = sum(each.pipe.interval if each.pipe.matrix else is_valu(each) for each in block.instructions)
+        if 2 * sum(each.pipe.interval for each in reads) > work:
+            hasty = {pipe: attrs.evolve(pipe, interval=0) for pipe in {each.pipe for each in reads}}
+            for each in reads:
+                each.pipe = hasty[each.pipe]
 
 
 class RdnaAssembler(AmdAssembler):
