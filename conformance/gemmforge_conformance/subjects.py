@@ -166,8 +166,9 @@ def _variants(backend: Backend, rows: Sequence[Row], fields: Sequence[str], apar
             if len(values) > 1 and (apart or own is not commonest):
                 name = next(item for item in str(own[0][1]).split(",") if item.startswith(f"{field}="))
                 offering = list(dict.fromkeys(row for row, _ in own))
-                also = ("few-units",) * (field in _WALKING)
-                yield Subject(name.replace("/", "+"), offering, [{field: value}], required=True, also=also)
+                large = field == "tile"  # only the assembler knows whether the largest fit a row's registers
+                also = ("few-units",) * (field in _WALKING) + ("offsets",) * large
+                yield Subject(name.replace("/", "+"), offering, [{field: value}], not large, large, also=also)
 
 
 def probe(backend: Backend, atom: Atom, rows: Sequence[Row], scaled: bool = False) -> Subject:

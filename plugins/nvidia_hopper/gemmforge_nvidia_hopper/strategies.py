@@ -156,7 +156,8 @@ def _tiles(
 
     promotes = promotion(problem) or (first.bits == 8 and not first.integer)
     tiles = EXPANDING_TILES if expanding else PROMOTING_TILES if promotes else TILES
-    tiles = tiles if facts != NOTHING else {(128, 2): (128,)}
+    if facts == NOTHING:  # one will do, unless a long epilogue makes it spill
+        tiles = {(128, 2): (128,) if problem.plain else (128, 64)}
     found = [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
     if tiles is not TILES or problem.a.bits != 16:
         return found
