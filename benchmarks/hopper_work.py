@@ -204,6 +204,8 @@ def weights(case, make, name):
     def draw():
         if name == "u4":
             b = Quantized(name, make.whole(n, k // 2), make.normal(n, k // 128), make.whole(n, k // 128, high=16))
+        elif name == "u4-awq":  # as AWQ's and GPTQ's checkpoints have their scales and zero points
+            b = Quantized("u4", make.whole(n, k // 2), make.normal(k // 128, n).T, make.whole(k // 128, n, high=16).T)
         elif name == "mxfp4":
             b = Quantized(name, make.whole(n, k // 2), make.whole(n, k // 32, low=120, high=128))
         else:
@@ -211,6 +213,22 @@ def weights(case, make, name):
         return make.normal(m, k), b.T, make.normal(m, n)
 
     return Work(draw, mm, rival=plain(case, make))
+
+
+def experts(case, make, name):
+    """Groups with gpt-oss's weights, or with DeepSeek-V3's weights and activations. The peer's are bf16."""
+    (m, n, k), count, whole = case.shape, case.count, groups(case, make)
+    codes, scales = (functools.partial(make.normal, dtype=each) for each in (torch.float8_e4m3fn, torch.float32))
+
+    def draw():
+        if name == "experts-mxfp4":
+            b = Quantized("mxfp4", make.whole(count, n, k // 2), make.whole(count, n, k // 32, low=120, high=128))
+            return make.normal(m, k), b.T, make.normal(m, n)
+        a = Quantized("e4m3", codes(m, k), scales(m, k // 128, order="c"), block=(1, 128))
+        b = Quantized("e4m3", codes(count, n, k), scales(count, n // 128, k // 128), block=(128, 128))
+        return a, b.T, make.normal(m, n)
+
+    return Work(draw, whole.peer, whole.keywords, whole.expected, whole)
 
 
 def sized(*sizes, **fields):
@@ -223,6 +241,8 @@ LAYERS = sized((1, 28672, 4096), (16, 28672, 4096), (16, 4096, 14336), (16, 5734
 FUSED = sized((8192, 3072, 1024), (16384, 4096, 1024), (4096, 4096, 4096))
 GROUPS = [((8192, 14336, 4096), 8), ((512, 2816, 2048), 64), ((32768, 1536, 2048), 128)]
 GROUPS = [Case("", shape, count=count) for shape, count in GROUPS]
+GPT_OSS = sized((268, 5760, 2880), (8192, 5760, 2880), count=32)
+DEEPSEEK = sized((256, 4096, 7168), (8192, 4096, 7168), count=16)
 BATCHES = [
     Case("", (197, 197, 64), "rcr", 384, "odd batch"),
     Case("", (197, 64, 197), "rrr", 384, "odd batch"),
@@ -267,11 +287,13 @@ KINDS = {
     "fp8-rows": Kind(functools.partial(fp8, blocks=((1, None), (1, None))), LARGE, "torch._scaled_mm", 128),
     "fp8-blocks": Kind(functools.partial(fp8, blocks=((1, 128), (128, 128))), LARGE, "torch._scaled_mm", 512),
     "int8": Kind(int8, LARGE, "torch._int_mm", 128),
-    **variants(weights, ("u4", "mxfp4", "i8"), LAYERS, "cuBLAS on bf16", 128),
+    **variants(weights, ("u4", "u4-awq", "mxfp4", "i8"), LAYERS, "cuBLAS on bf16", 128),
+    **variants(experts, ["experts-mxfp4"], GPT_OSS, "torch._grouped_mm on bf16"),
+    **variants(experts, ["experts-fp8"], DEEPSEEK, "torch._grouped_mm on bf16", 128),
 }
 # By class: the geometric mean of the speed over the peer's that is aimed at
 AIMS = {"aligned": 1, "ragged": 3.8, "skinny": 1.1, "real": 1.1, "odd batch": 2, "aligned batch": 1, "groups": 1.15}
-AIMS |= {"fp8": 1, "fp8-rows": 1, "fp8-blocks": 1, "int8": 1.4, "u4": 3, "mxfp4": 3}
+AIMS |= {"fp8": 1, "fp8-rows": 1, "fp8-blocks": 1, "int8": 1.4, "u4": 3, "u4-awq": 3, "mxfp4": 3}
 AIMS |= dict.fromkeys([*ACTIVATIONS, "gated"], 1 / 1.05)
 
 

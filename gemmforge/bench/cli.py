@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gemmforge import storage
 from gemmforge.bench import report
 from gemmforge.errors import CheckFailed, RequestError, Unavailable
 
@@ -125,7 +126,7 @@ def bench(
             print_table(*table)
             print()
     if output:
-        output.write_text(text + "\n")
+        storage.write({output: f"{text}\n".encode()})
     if plot:
         report.plot(results, plot)
     faults = report.faults(results.get("shapes", []))
