@@ -285,11 +285,14 @@ def device(name: str | Device | None) -> Device:
 @cache
 def _open(name: str | None) -> Device:
     if name is None:
-        prefixes = [family.prefix for family in _families()]
-        available = sorted(devices()[0], key=lambda each: prefixes.index(each.partition(":")[0]))
-        if chip := next((each for each in map(_open, available) if not each.emulated), None):
-            return chip
-        raise Unavailable(f"no GPU was found; to emulate one, name a device: {', '.join(available)}")
+        for family in _families():  # in turn, so that no later one's driver is loaded
+            try:
+                names = sorted(_names(family)) if family.prefix != "emulator" else []
+            except Unavailable:
+                continue
+            if chip := next((each for each in map(_open, names) if not each.emulated), None):
+                return chip
+        raise Unavailable(f"no GPU was found; to emulate one, name a device: {', '.join(devices()[0])}")
     prefix, _, suffix = name.lower().partition(":")
     spelled = f"{prefix}:{target(suffix).name if prefix == 'emulator' and suffix else suffix or 0}"
     reasons, siblings = [], []

@@ -21,7 +21,9 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        import ml_dtypes  # slow to import, and generating a kernel does not need it
+        if self.numpy_name in vars(np):
+            return np.dtype(self.numpy_name)
+        import ml_dtypes  # slow to import, and neither generating nor numpy's own types need it
 
         return np.dtype(getattr(ml_dtypes, self.numpy_name, self.numpy_name))
 
