@@ -41,6 +41,16 @@ def test_every_layout_with_c_and_bias(dtype, layout):
     assert run(case.placed(PADDED if aligned else ODD), "split=1") == 0
 
 
+@pytest.mark.parametrize("m", [9, 17, 41])
+@pytest.mark.parametrize(
+    ("dtype", "layout", "edge"), [(TF32, "ccc", "realign"), (TF32, "ccr", "shift"), (BF16, "rcr", "shift")]
+)
+def test_a_warp_stores_the_rows_that_it_was_dealt_however_few_there_are(dtype, layout, edge, m):
+    strategy = f"tile=64x8x32,swap=no,split=1,cluster=1x1,edges={edge}/realign/predicate"
+    case = Case(Problem(dtype, dtype, d=F32, layout=layout), (m, 5, 57)).placed(ODD)
+    assert check(case, EmulatedHopper(), functools.partial(gemmforge.matmul, strategy=strategy)).error == 0
+
+
 @pytest.mark.parametrize(
     ("dtype", "layout", "d", "strategy"),
     [

@@ -15,7 +15,7 @@ from gemmforge_nvidia_hopper.epilogue import Epilogue, Place
 from gemmforge_nvidia_hopper.loads import Tma, fma_factors
 from gemmforge_nvidia_hopper.ptx import Register, access_type
 from gemmforge_nvidia_hopper.selector import Selector
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, FMA_CONFLICTS, FMA_READS, WARPGROUP
+from gemmforge_nvidia_hopper.target import FMA_CONFLICTS, FMA_READS, WARP, WARPGROUP
 from gemmforge_nvidia_hopper.wide import neighbours, reads_singly
 
 BATCH = 64  # bytes of results that a lane computes before it stores any, so that their loads of C overlap
@@ -91,8 +91,9 @@ class Predicate(EdgeStrategy):
         def packed(places: list[Place]) -> list[Register]:
             return [epilogue.pair(*places)] if size == 1 and len(places) > 1 else list(map(epilogue.element, places))
 
-        rows = window.valid[selector.first] if selector.atom.asynchronous and selector.hands <= 2 else None
-        top = selector.wave * ATOM_ROWS + selector.warp * (ATOM_ROWS // 4)  # a small matrix leaves whole warps idle
+        # A small matrix leaves whole warps idle. However rows are dealt, a warp's first lane has its first.
+        rows = window.valid[selector.first] if selector.atom.asynchronous else None
+        top = layout.coordinates(wave=selector.wave, lane=selector.warp * WARP)[selector.first]
         with selector.when(wrap(1) if rows is None else rows > top), writer.sealed():
             epilogue = Epilogue(selector, op.formula, op.source, window, matrix.dtype)
             epilogue.start([each for place in wanted for each in vectors[place]])
