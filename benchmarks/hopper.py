@@ -38,7 +38,7 @@ from gemmforge import registry, workloads
 from gemmforge.bench import timing
 from gemmforge.core import planner
 from gemmforge.core.problem import Shape
-from gemmforge.runtime import ahead, dispatch, work
+from gemmforge.runtime import ahead, work
 from gemmforge.torch import arrays
 from gemmforge.workloads.record import Workload
 
@@ -154,7 +154,6 @@ def timed(case, found, seconds, place="cuda"):
 
 def worker(tasks, taken, count, seconds, lock, output):
     """Ends with a status of 1 after a failure, which may have spoiled its context."""
-    dispatch._only_emulated = lambda _: False  # a check before first use would disturb the others, and all is checked
     timed(Case("bf16", (2048, 64, 2048)), {"default": ({}, {"modelled": 1e3})}, 0)  # loads what timing needs
     while True:
         with taken.get_lock():

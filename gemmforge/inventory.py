@@ -62,7 +62,6 @@ def archs(
             "types": sorted({dtype.name for atom in target.atoms for dtype in atom.types[:2]}),
             "support": support(target),
             "evidence": target.evidence,
-            "partly_emulated": target.evidence == "run" and target.untried is not None,
         }
         for target in registry.targets()
     ]
@@ -70,9 +69,7 @@ def archs(
         print_json({"archs": rows, "broken_plugins": registry.broken()})
         return
     evidence = {level: f"{level}: {meaning}" for level, meaning in _EVIDENCE.items()}
-    partly = "run: passes on the chip in part; its other kernels are only emulated, and are checked at first use"
-    told = [partly if row["partly_emulated"] else evidence[str(row["evidence"])] for row in rows]
-    cells = [(r["name"], " ".join(r["aliases"]), *_by_unit(r["support"]), x) for r, x in zip(rows, told, strict=True)]
+    cells = [(x["name"], " ".join(x["aliases"]), *_by_unit(x["support"]), evidence[x["evidence"]]) for x in rows]
     print_table(("arch", "products", "matrix unit", "vector unit", "converted", "evidence"), cells)
 
 

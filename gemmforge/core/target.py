@@ -9,7 +9,6 @@ import attrs
 
 from gemmforge.core.layout import Layout
 from gemmforge.core.problem import Problem
-from gemmforge.core.strategy import Strategy
 from gemmforge.core.types import DType
 from gemmforge.errors import Refusal
 
@@ -122,7 +121,6 @@ class Target:
     # The names of the formula nodes that its selector has instructions for; "lanes" for lane operations, "reduce" for
     # ir.Reduce, "stacks" for matrices that vary by tile, and "teams".
     operations: frozenset[str] = frozenset()
-    untried: Callable[[Problem, Strategy], bool] | None = None  # kernels that were only emulated, despite `evidence`
     # Its Mma does any `scaling.promotion` itself, from the operands' `scales`, adds to a zeroed accumulator, and is
     # finished when it returns. The core then keeps no second accumulator.
     promotes: bool = False

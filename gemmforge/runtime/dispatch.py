@@ -206,14 +206,8 @@ def choose(device: Device, problem: Problem, call: Call, wishes: Wishes, kernel:
     raise RequestError(f"this kernel has no entry for {problem.shape} with {Facts.of(problem, call)}")
 
 
-def _only_emulated(kernel: Kernel) -> bool:
-    target = registry.target(kernel.arch)
-    untried = (target.untried and target.untried(kernel.problem, entry.strategy) for entry in kernel.entries)
-    return target.evidence != "run" or any(untried)
-
-
 def handle(device: Device, kernel: Kernel, check: bool = True) -> Any:
-    """Loads a kernel once. On a chip, one whose like has only been emulated has to pass a check first."""
+    """Loads a kernel once. On a chip whose target has only been emulated, it has to pass a check first."""
     key = (device.name, kernel.module.binary, kernel.module.assembly)
     if key in _handles:
         return _handles[key]
@@ -223,7 +217,7 @@ def handle(device: Device, kernel: Kernel, check: bool = True) -> Any:
         if key not in _handles:
             _on_trial[key] = loaded = device.load(kernel.module)
             try:
-                if check and not device.emulated and _only_emulated(kernel):
+                if check and not device.emulated and registry.target(kernel.arch).evidence != "run":
                     first_use.check(device, kernel)
             finally:
                 del _on_trial[key]

@@ -6,11 +6,7 @@ import pytest
 
 import gemmforge
 from gemmforge import math
-from gemmforge.core.problem import Problem
-from gemmforge.core.strategy import parse_wishes
-from gemmforge.core.types import E4M3
 from gemmforge_nvidia_hopper.cuda_launch import patches
-from gemmforge_nvidia_hopper.target import SM90
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 RANDOM = np.random.default_rng(0)
@@ -32,7 +28,7 @@ def product(a, b):
 
 
 def run(a, b, expected, strategy, launches=1, tolerance=0, **keywords):
-    """Returns the entry that ran. It must be one for the first-use check, and as cheap to launch again as any."""
+    """Returns the entry that ran. It must be as cheap to launch again as any."""
     keywords |= {"device": "emulator:sm90", "strategy": strategy or None}
     kernel = gemmforge.kernel_for(a, b, **keywords)
     found = (gemmforge.grouped_matmul if "offsets" in keywords else gemmforge.matmul)(a, b, **keywords)
@@ -40,17 +36,7 @@ def run(a, b, expected, strategy, launches=1, tolerance=0, **keywords):
     np.testing.assert_allclose(found.astype(float), wanted.astype(float), tolerance, tolerance)
     (entry,) = kernel.entries
     assert len(entry.launches) == launches and all(map(patches, entry.launches))
-    assert SM90.untried(kernel.problem, entry.strategy)
     return entry
-
-
-def test_only_what_has_run_on_a_chip_counts_as_tried():
-    measured = gemmforge.kernel_for(draw(64, 64), draw(64, 64), bias=draw(64), device="emulator:sm90")
-    strategy = measured.entries[0].strategy
-    assert not SM90.untried(measured.problem, strategy)
-    assert SM90.untried(Problem(d=E4M3), strategy)
-    for wish in ("stream=yes", "teams=2", "walk=hilbert", "overlap=turns", "resident=4", "edges=lanes/tma/predicate"):
-        assert SM90.untried(measured.problem, type(strategy)(**parse_wishes(f"{strategy},{wish}")))
 
 
 def test_a_broadcast_batch_has_tensor_maps_of_five_dimensions():

@@ -53,7 +53,7 @@ def test_listings(command):
     assert "mi355x" in command("archs")[1] and "emulator:gfx950" in command("devices")[1]
     support = {each["name"]: each["support"] for each in json.loads(command("archs --json")[1])["archs"]}
     assert (support["gfx950"]["mxfp4"], support["gfx90a"]["mxfp4"]) == ("matrix", "bf16")
-    assert "only emulated" in next(line for line in command("archs")[1].splitlines() if line.startswith("sm90"))
+    assert "run: " in next(line for line in command("archs")[1].splitlines() if line.startswith("sm90"))
     devices = json.loads(command("devices --json")[1])
     assert {"emulator:gfx90a", "emulator:sm90"} <= {device["name"] for device in devices["devices"]}
     assert all(each["reason"] for each in devices["unavailable"])

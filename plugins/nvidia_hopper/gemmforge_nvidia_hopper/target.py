@@ -6,7 +6,7 @@ import itertools
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.target import Atom, CopyAtom, Costs, Target
 from gemmforge.core.types import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, F64, I4, I8, I32, TF32, U4, U8, DType
-from gemmforge_nvidia_hopper.operations import OPERATIONS, untried
+from gemmforge_nvidia_hopper.operations import OPERATIONS
 
 WARP, WARPGROUP = 32, 128
 ATOM_ROWS = 64
@@ -176,7 +176,6 @@ SM90 = Target(
     costs=COSTS,
     evidence="run",
     operations=OPERATIONS,
-    untried=untried,
     promotes=True,
     gain=expansion_gain,
 )
