@@ -43,7 +43,7 @@ from gemmforge.torch import arrays
 from gemmforge.workloads.record import Workload
 
 PATIENCE = 20  # seconds on the GPU, after which a kernel is taken to hang
-SHARE = 8  # strategies that one process compiles and times together
+SHARE = 32  # strategies that one process compiles and times together
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -102,12 +102,12 @@ def planned(case, place="cuda", **more):
 
 
 def candidates(problem, facts, count):
-    """The best in the model; and, as many again, the best of each other kind."""
+    """A quarter are the best in the model, and the rest the best of each other kind."""
     ranked = [each.strategy for each in planner.rank(registry.backend("sm90"), problem, facts)]
     kinds = {}
     for each in ranked:
         kinds.setdefault((each.tile, each.swap, each.split, each.stream, each.edges, each.resident), each)
-    best = ranked[: count // 2]
+    best = ranked[: count // 4]
     return best + [each for each in kinds.values() if each not in best][: count - len(best)]
 
 
