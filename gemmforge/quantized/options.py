@@ -10,11 +10,11 @@ from gemmforge.errors import RequestError
 from gemmforge.quantized.matrix import Block, block_sides, code_type, mx_block
 
 _NAMED = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE)}
-_HUGE = 1 << 31
+HUGE = 1 << 31  # no matrix is as large, so such a side of a block is all of it
 
 
 def computed(
-    dtype: Any, block: Block | None, scale: DType = F32, size: tuple[int, int] = (_HUGE, _HUGE)
+    dtype: Any, block: Block | None, scale: DType = F32, size: tuple[int, int] = (HUGE, HUGE)
 ) -> Scaling | None:
     """The scales that are computed for codes of this type, if any are. Unsigned codes get zero points too."""
     if implied(dtype):

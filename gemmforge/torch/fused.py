@@ -11,7 +11,9 @@ from torch import Tensor
 
 from gemmforge.core import types
 from gemmforge.core.epilogue import Epilogue, Step
+from gemmforge.core.scaling import WHOLE
 from gemmforge.errors import RequestError
+from gemmforge.quantized.options import HUGE
 from gemmforge.runtime import asking, outputs, recording
 from gemmforge.runtime.geometry import oriented
 from gemmforge.runtime.request import Codes, Options, inputs
@@ -56,13 +58,22 @@ def spelled_function(given: Tensors, options: Options) -> str:
     return _steps(options.epilogue, result_types(given, options).scale, len(inputs(given)), paired)  # type: ignore[no-any-return]
 
 
+def _out_block(options: Options) -> list[int]:
+    """As `block_sides` gives it, for sides that may be symbols."""
+    if options.out_block is None:
+        return []
+    if not isinstance(options.out_block, tuple) or len(options.out_block) != 2:
+        raise RequestError(f"out_block is (rows, columns), with None for all of either, not {options.out_block!r}")
+    return [WHOLE if side is None or side == -1 or side >= HUGE else side for side in options.out_block]
+
+
 def _spelled(options: Options, function: str = "") -> tuple[Any, Any, list[int], str]:
     """An operator takes no Python objects, and a compiler may make symbols of numbers."""
     if options.clamp is not None and (not isinstance(options.clamp, tuple) or len(options.clamp) != 2):
         raise RequestError(f"clamp is a pair (lowest, highest), with None for no limit, not {options.clamp!r}")
     lowest, highest = options.clamp or (None, None)
     sizes = [size for each in options.codes if each for size in (*each.block, each.k)]
-    sizes += [side or 0 for side in options.out_block or ()]
+    sizes += _out_block(options)
     codes = [part for each in options.codes for part in ((each.dtype, each.transposed) if each else (None, None))]
     words = (function, options.activation, options.gate, options.triangle, options.packed)
     return lowest, highest, sizes, _text(*op.texts(options), *words, *codes)
@@ -179,8 +190,8 @@ def run(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
         return found[-1]
     b, codes = given["b"], options.codes[1]
     n = (b.shape[-2] if codes.transposed else codes.k) if codes else b.shape[-1]
-    if options.out_block is not None:
-        block = (options.out_block[0] or 0, options.out_block[1] or 0)
+    if sides := _out_block(options):
+        block = (sides[0], sides[1])
     data, *scales = found[len(written) :]
     scales = scales or [given.get(name) for name in outputs.RESULT[1:]]
     return outputs.quantized(Codes(coded, block, n // 2 if options.gate else n, False), data, *scales)

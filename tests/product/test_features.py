@@ -363,6 +363,8 @@ def test_bad_calls_name_their_cause(interpreter, change, message):
         lambda v: math.where(~((v > 0) | (v != -1)), +v, math.where(True, 1, 2) + math.erf(0.0)),
         lambda v: (v * 0 + 2) ** -2 * v ** np.int64(2) * v**0,
         lambda v: (abs(v) + 1) / 0,
+        lambda v: v * 2.0**-30 / 2.0**-140,
+        lambda v: v * 2.0**100 / -(2.0**160),
     ],
 )
 def test_an_epilogue_computes_as_on_numpy_arrays(function):

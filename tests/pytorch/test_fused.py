@@ -228,3 +228,11 @@ def test_a_compiled_4_bit_result_holds_the_scales_that_it_was_given():
     compiled = torch.compile(matmul, backend="aot_eager", fullgraph=True)
     d = compiled(torch.ones(1, 1), torch.full((1, 2), 4.0), out_dtype="i4", out_scale=torch.tensor([1.0, 2.0]))
     assert d.dequantize().tolist() == [[4, 4]]
+
+
+@pytest.mark.parametrize("block", [(1, -1), (-1, 2), (None, 1 << 40)])
+def test_a_compiled_result_has_the_eager_one_s_blocks(block):
+    arguments, keywords = (numbers(3, 2), numbers(2, 4)), {"out_dtype": "i8", "out_block": block}
+    eager = matmul(*arguments, **keywords)
+    compiled = torch.compile(matmul, backend="aot_eager", fullgraph=True)(*arguments, **keywords)
+    assert compiled.block == eager.block and compiled.dequantize().equal(eager.dequantize())
