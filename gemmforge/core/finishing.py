@@ -38,7 +38,8 @@ class Finisher:
         cut, layered = walk.cut, splitting.reduces(state.target, problem, strategy)
         self.teams = partial_sums.Teams(state, self.accumulator) if strategy.teams > 1 else None
         self.layers = partial_sums.Layers(state, result.matrix, argument(cut.per_tile)) if layered else None
-        self.parts = partial_sums.Parts(state, walk, result) if (cut.apart or strategy.stream) and not layered else None
+        parted = (cut.apart or strategy.stream) and not layered
+        self.parts = partial_sums.Parts(state, walk, result, paired) if parted else None
         if self.parts and (walk.grain or any(each.step > 1 for each in walk.operands)):
             raise Refusal("lanes store tiles of neighbouring rows, not interleaved ones")
         if self.parts:

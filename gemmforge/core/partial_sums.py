@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 import attrs
 
 from gemmforge.core import ir, lanes
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, round_up
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, equal, minimum, round_up, wrap
 from gemmforge.core.formula import Formula, apply
 from gemmforge.core.layout import Layout
 from gemmforge.core.problem import MAX_ADDRESS, VECTOR
@@ -58,23 +58,26 @@ class Teams:
 class Parts:
     """Each part's sums as a small matrix of their own, which lanes write and read."""
 
-    def __init__(self, state: State, walk: Walk, result: Result) -> None:
-        self.walk, self.result, self.axis = walk, result, result.matrix.contiguous
+    def __init__(self, state: State, walk: Walk, result: Result, paired: bool) -> None:
+        """With `paired`, a part has both values of a gated product, side by side."""
+        self.walk, self.result, self.axis, self.paired = walk, result, result.matrix.contiguous, paired
+        self.shape = (walk.shape[0], walk.shape[1] * (1 + paired))
         self.dtype = lanes.number_type(state.problem.accumulate)
-        self.size = self.dtype.bytes(math.prod(walk.shape))
+        self.size = self.dtype.bytes(math.prod(self.shape))
         self.address = None if state.strategy.atomic else state.reserve(walk.cut.parts * walk.members * self.size)
 
     def _locate(self, part: Expr, member: Expr, row: Expr, column: Expr) -> Expr:
         assert self.address is not None
         outer, inner = (row, column) if self.axis else (column, row)
-        within = self.dtype.bytes(outer * self.walk.shape[self.axis] + inner)
+        within = self.dtype.bytes(outer * self.shape[self.axis] + inner)
         return self.address + (part * self.walk.members + member) * self.size + within
 
     def leave(self, state: State, tile: Tile, accumulator: ir.Fragment) -> None:
         def write(layout: Layout, sums: Sequence[Formula]) -> ir.Block:
             body = state.fork()
             for row, column, values in runs(state, layout, sums, self.axis):
-                inside = (row < tile.remaining[0]) & (column < tile.remaining[1])
+                own = column % self.walk.shape[1] if self.paired else column
+                inside = (row < tile.remaining[0]) & (own < tile.remaining[1])
                 address = self._locate(tile.part, self.walk.member, row, column)
                 lanes.put(body, self.dtype, address, [each for (each,) in values], inside)
             return body.block
@@ -86,15 +89,18 @@ class Parts:
         cut, width = self.walk.cut, self.dtype.elements(VECTOR)
         with self._each_vector(state, width) as (body, tile, number, member, row, column):
             inside = (row < tile.remaining[0]) & (column < tile.remaining[1])
-            halves = [[lanes.let(body, lanes.zero(self.dtype)) for _ in range(width)] for _ in range(self.walk.halves)]
+            values = range(self.walk.halves + self.paired)
+            halves = [[lanes.let(body, lanes.zero(self.dtype)) for _ in range(width)] for _ in values]
             for half, totals in enumerate(halves if self.address is not None else ()):
-                first, count = cut.parts_of(number + half)
+                own, beside = (0, half * self.walk.shape[1]) if self.paired else (half, 0)
+                first, count = cut.parts_of(body, number + own)
                 first = body.declare(f"first_part{half}", bounded(first, 0, ir.MAX_TILES))
                 count = body.declare(f"parts{half}", bounded(count, 1, min(count.hi, ir.MAX_TILES)))
                 with body.loop("part", 0, count, _IN_FLIGHT) as (trip, done):
                     parts = [done + each for each in range(min(_IN_FLIGHT, count.hi))]
                     places = [
-                        (self._locate(first + each, member, row, column), inside & (each < count)) for each in parts
+                        (self._locate(first + each, member, row, column + beside), inside & (each < count))
+                        for each in parts
                     ]
                     _add(trip, totals, [lanes.fetch(trip, self.dtype, *each, width) for each in places])
             self.result.put(body, tile, [Run(row, column, list(zip(*halves, strict=True)))])
@@ -102,22 +108,27 @@ class Parts:
     @contextmanager
     def _each_vector(self, state: State, width: int) -> Iterator[tuple[State, Tile, Expr, Expr, Expr, Expr]]:
         """A pass with a lane for each vector of each tile: its state, the tile, its block, member, row and column."""
-        walk, vectors = self.walk, self.size // VECTOR
+        walk, vectors = self.walk, self.size // (1 + self.paired) // VECTOR
         if walk.shape[self.axis] % width:
             raise Refusal(f"a tile's rows are not whole vectors of {width} sums")
         chunks = -(-vectors // lanes.PASS_THREADS)
-        grid = (walk.cut.tiles - walk.cut.first_summed) // walk.halves * walk.members * chunks
+        grid = walk.cut.summed // walk.halves * walk.members * chunks
         state.require(grid <= ir.MAX_TILES)
         launch: AbstractContextManager[State] = (state.before if self.address is None else state.after)("sum", grid)
         with launch as body:
             own = body.declare("own", ir.WORKGROUP // chunks)
-            number = bounded(walk.cut.first_summed + own // walk.members * walk.halves, 0, walk.cut.tiles.hi)
+            walk.look(body)
+            number = walk.cut.first_summed + own // walk.members * walk.halves
+            listed = wrap(1)
+            if walk.bands and state.strategy.stream:  # the grid is for the most tiles that there can be
+                listed, number = number < walk.cut.tiles, minimum(number, walk.cut.tiles - 1)
+            number = bounded(number, 0, walk.cut.tiles.hi)
             tile = walk.whole(body, number, own % walk.members, "tile")
             vector = ir.WORKGROUP % chunks * lanes.PASS_THREADS + lanes.thread()
             across = walk.shape[self.axis] // width
             outer, inner = vector // across, vector % across * width
             row, column = (outer, inner) if self.axis else (inner, outer)
-            with body.when(tile.exists) as existing:
+            with body.when(tile.exists & listed) as existing:
                 yield existing, tile.clipped(walk.shape), number, own % walk.members, row, column
 
 

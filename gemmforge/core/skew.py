@@ -38,6 +38,7 @@ def lower(state: State, gemm: Gemm) -> None:
     state.emit(*(ir.Warm(each.matrix) for each in gemm.operands if state.strategy.warm and state.problem.plain))
     early = state.strategy.resident and state.strategy.prefetch
     if early:
+        walk.look(state)
         _Pipeline(state, gemm, walk.tile(state, walk.first, "first")).request(state)
     with walk.loop(state) as (each_tile, index):
 

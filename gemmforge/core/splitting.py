@@ -11,7 +11,7 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.epilogue import Epilogue
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, select, wrap
+from gemmforge.core.expr import Expr, Level, argument, bounded, ceil_div, maximum, minimum, select, wrap
 from gemmforge.core.layout import COLUMN
 from gemmforge.core.problem import NOTHING, Batching, Facts, Problem
 from gemmforge.core.scaling import Output, promotion
@@ -36,10 +36,12 @@ def filling(room: Any, steps: Any, minimum: Any, maximum: Any) -> Any:
     return maximum(minimum(room, steps // MIN_STEPS), 1)
 
 
-def streamed(tiles: Any, room: Any, steps: Any, minimum: Any, maximum: Any) -> tuple[Any, Any]:
+def streamed(
+    tiles: Any, room: Any, steps: Any, minimum: Any, maximum: Any, bound: Any = lambda steps: steps
+) -> tuple[Any, Any]:
     """The tiles that whole rounds leave over, and how many of their steps each workgroup takes; likewise."""
     rest = tiles % room
-    return rest, maximum((rest * steps + room - 1) // room, minimum(steps, MIN_STEPS))
+    return rest, maximum((bound(rest * steps) + room - 1) // room, minimum(steps, MIN_STEPS))
 
 
 def reduces(target: Target, problem: Problem, strategy: Strategy) -> bool:
@@ -89,8 +91,8 @@ def check(target: Target, problem: Problem, strategy: Strategy) -> None:
         raise Refusal(f"{target.name} cannot add up parts of K in {problem.accumulate}")
     if problem.batch_invariant and (strategy.split == 0 or strategy.stream or strategy.atomic):
         raise Refusal("these parts of K depend on m, which batch_invariant forbids")
-    if strategy.stream and (parted or not strategy.resident or problem.batching.groups or problem.epilogue.gated):
-        raise Refusal("stream-K needs persistent workgroups, no other split, and neither groups nor a gate")
+    if strategy.stream and (parted or not strategy.resident):
+        raise Refusal("stream-K needs persistent workgroups, and no other split")
     if strategy.atomic and problem.deterministic:
         raise Refusal("atomic updates come in any order, so they need deterministic=False")
     linear = (problem.epilogue, problem.output) == (Epilogue(), Output())  # each part goes through both by itself
@@ -116,7 +118,11 @@ def variants(target: Target, problem: Problem, facts: Facts, offered: list[Strat
             return False
         return True
 
+    if wishes.get("stream"):
+        offered = [attrs.evolve(each, resident=each.resident or 1) for each in offered]
     found = [*offered, *filter(serves, (other for each in offered for other in others(each)))]
+    if (problem.batching.groups or problem.epilogue.gated) and "stream" not in wishes:
+        found = [each for each in found if not each.stream]  # the cost model cannot tell when those gain
     atomic = (attrs.evolve(each, atomic=True) for each in found if not problem.deterministic and each.split != 1)
     return [*found, *filter(serves, atomic)]
 
@@ -137,12 +143,13 @@ class Whole:
         self.tiles, self.apart = tiles, apart
         self.items = self.parts = tiles  # in the walk, and in the workspace
         self.first_summed = wrap(0) if apart else tiles  # the tiles from here on are finished by a later launch
+        self.summed = tiles - self.first_summed  # at most
         self.per_tile = wrap(1)
 
     def item(self, state: State, index: Expr, name: str) -> Item:
         return Item(index, index, wrap(0), None, wrap(not self.apart))
 
-    def parts_of(self, tile: Expr) -> tuple[Expr, Expr]:
+    def parts_of(self, state: State, tile: Expr) -> tuple[Expr, Expr]:
         """The first, and how many."""
         return tile * self.per_tile, self.per_tile
 
@@ -175,32 +182,59 @@ class Stream(Whole):
     A run is no longer than a tile, so it is two items: the end of one tile, and perhaps the start of the next.
     """
 
-    def __init__(self, state: State, tiles: Expr, room: Expr, steps: Expr) -> None:
-        super().__init__(tiles, apart=False)
-        self.room, self.steps = argument(maximum(room, 1)), argument(maximum(steps, 1))
+    def __init__(self, state: State, tiles: Expr, used: Expr, room: Expr, steps: Expr, apart: bool) -> None:
+        """`used` of the `tiles` are in the walk. With groups, only the device knows how many."""
+        super().__init__(tiles, apart)
+        self.used, self.room, self.steps = used, argument(maximum(room, 1)), argument(maximum(steps, 1))
         state.require(self.room * self.steps <= MAX_ITEMS)
-        rest, run = streamed(tiles, self.room, self.steps, minimum, maximum)
-        self.run, self.first_summed = (
-            argument(bounded(run, 1, MAX_ITEMS)),
-            argument(bounded(tiles - rest, 0, MAX_ITEMS)),
+        on_host = used.level == Level.HOST
+        known = argument if on_host else wrap
+        rest, run = streamed(used, self.room, self.steps, minimum, maximum, wrap if on_host else _item)
+        self.run, self.whole = known(bounded(run, 1, MAX_ITEMS)), known(_item(used - rest))
+        self.stop = known(self.whole + select(rest > 0, 2 * self.room, 0))
+        self.items = self.stop if on_host else argument(tiles + 2 * self.room)
+        most = rest if on_host else minimum(tiles, self.room - 1)  # that are left over
+        self.parts = argument(select(most > 0, self.room + most, 0) + tiles * int(apart))
+        self.first_summed, self.summed = (
+            (wrap(0), tiles) if apart else (self.whole, tiles - self.whole if on_host else most)
         )
-        self.items = argument(self.first_summed + select(rest > 0, 2 * self.room, 0))
-        self.parts = argument(select(rest > 0, self.room + rest, 0))
+        self.earlier = self.whole * int(apart)  # parts that precede those of the runs
 
     def item(self, state: State, index: Expr, name: str) -> Item:
-        direct, late = index < self.first_summed, maximum(index - self.first_summed, 0)
+        whole, late = index < self.whole, maximum(index - self.whole, 0)
         second = late >= self.room
         runner = late - second * self.room
-        start = state.declare(f"{name}_run", bounded(runner * self.run, 0, MAX_ITEMS))
+        start = state.declare(f"{name}_run", _item(runner * self.run))
         number = state.declare(f"{name}_left", start // self.steps + second)
         offset = state.declare(f"{name}_into", bounded(start - number * self.steps, -MAX_ITEMS, MAX_ITEMS))
         first = maximum(offset, 0)
         steps = minimum(offset + self.run, self.steps) - first
-        exists = direct | ((steps > 0) & (self.first_summed + number < self.tiles))
-        tile = select(direct, index, minimum(self.first_summed + number, self.tiles - 1))
-        return Item(tile, runner + number, select(direct, 0, first), select(direct, self.steps, steps), direct, exists)
+        exists = whole | ((steps > 0) & (self.whole + number < self.used))
+        tile = select(whole, index, minimum(self.whole + number, self.tiles - 1))
+        part = select(whole & int(self.apart), index, self.earlier + runner + number)
+        direct = whole & int(not self.apart)
+        return Item(tile, part, select(whole, 0, first), select(whole, self.steps, steps), direct, exists)
 
-    def parts_of(self, tile: Expr) -> tuple[Expr, Expr]:
-        number = tile - self.first_summed
-        first, last = (bounded(number * self.steps + each, 0, MAX_ITEMS) // self.run for each in (0, self.steps - 1))
-        return first + number, last - first + 1
+    def parts_of(self, state: State, tile: Expr) -> tuple[Expr, Expr]:
+        number = maximum(tile - self.whole, 0) if self.apart else tile - self.whole
+        ends = (_item(number * self.steps + each) for each in (0, self.steps - 1))
+        first, last = (_quotient(state, each, self.run, self.room.hi) for each in ends)
+        whole = (tile < self.whole) & int(self.apart)
+        return select(whole, tile, self.earlier + first + number), select(whole, 1, last - first + 1)
+
+
+def _item(value: Expr) -> Expr:
+    return bounded(value, 0, MAX_ITEMS)
+
+
+def _quotient(state: State, value: Expr, divisor: Expr, most: int) -> Expr:
+    """By long division, if the host cannot make a reciprocal."""
+    if divisor.level == Level.HOST:
+        return value // divisor
+    found, divisor = wrap(0), state.declare(state.unique("divisor"), divisor)
+    for weight in (1 << power for power in reversed(range(most.bit_length()))):
+        value = state.declare(state.unique("left"), value)
+        fits = value // weight >= divisor
+        value = _item(value - _item(select(fits, divisor, 0) * weight))
+        found = state.declare(state.unique("quotient"), found + select(fits, weight, 0))
+    return found

@@ -12,6 +12,7 @@ from gemmforge.core.matrices import HALF, Place
 from gemmforge.core.problem import MAX_SIZE, UNITS, K, M, N
 from gemmforge.core.splitting import MAX_ITEMS
 from gemmforge.core.state import State
+from gemmforge.core.strategy import Order
 
 MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last tile may start past the matrix
 
@@ -58,6 +59,8 @@ class Walk:
         """
         problem, strategy, result = state.problem, state.strategy, results[0]
         self.strategy, self.operands, self.results, self.shape, self.grain = strategy, operands, results, shape, grain
+        if problem.batching.groups and strategy.stream:  # other orders have gaps among the last tiles, which it shares
+            self.strategy = strategy = attrs.evolve(strategy, walk=Order.LINEAR)
         cluster, sizes = strategy.cluster, [M, N]
         sizes[result.contiguous] += max(grain - result.alignment, 0) // result.dtype.size
         down, across = (
@@ -87,15 +90,21 @@ class Walk:
         self.first = bounded(renumbered, 0, self.count.hi - 1)
         self.stop = self.count
         if self.bands:  # every workgroup has at least one item, since a pipeline may start on it early
-            used = round_up(self.bands.count(), orders.height(strategy))
-            row = argument(bounded(across * self.halves * self.cut.per_tile, 1, MAX_ITEMS))
-            self.stop = maximum(bounded(used * row, 0, MAX_ITEMS), self.stride)
+            stop = self.cut.stop if isinstance(self.cut, splitting.Stream) else self._used(self.cut.per_tile)
+            self.stop = maximum(stop, self.stride)
+
+    def _used(self, per_tile: Expr) -> Expr:
+        """The items of those bands that the groups turn out to have."""
+        assert self.bands
+        row = argument(bounded(self.counts[1] * self.halves * per_tile, 1, MAX_ITEMS))
+        return bounded(round_up(self.bands.count(), orders.height(self.strategy)) * row, 0, MAX_ITEMS)
 
     def _cut(self, state: State, tiles: Expr, room: Expr) -> splitting.Whole:
         leads = (each.matrix.dtype.elements(each.grain) - 1 for each in self.operands if each.grain)
         steps = ceil_div(K + sum(leads), self.strategy.tile[2])
         if self.strategy.stream:
-            return splitting.Stream(state, tiles, room, steps)
+            used = self._used(wrap(1)) if self.bands else tiles
+            return splitting.Stream(state, tiles, used, room, steps, apart=self.halves > 1)
         if self.strategy.split == 1:
             return splitting.Whole(tiles, apart=self.halves > 1)
         layered = splitting.reduces(state.target, state.problem, self.strategy)
@@ -111,6 +120,11 @@ class Walk:
             self.bands.read_count(state)
         with state.loop("tile", self.first, self.stop, self.stride) as (body, index):
             yield body, index
+
+    def look(self, state: State) -> None:
+        """Reads what the items' places depend on, for code outside `loop`."""
+        if self.bands and self.strategy.stream:
+            self.bands.read_count(state)
 
     def is_last(self, index: Expr) -> Expr:
         return index + self.stride >= self.stop if self.strategy.resident else wrap(1)

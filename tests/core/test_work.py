@@ -244,11 +244,11 @@ def test_arrays_of_pointers(wishes):
 
 @pytest.mark.parametrize("wishes", [*LOWERINGS, "split=2,edges=realign/realign/zeros", "walk=hilbert"])
 @pytest.mark.parametrize("routed", [False, True])
-def test_groups(wishes, routed):
+def test_groups(wishes, routed, units=3, k=37):
     """Some are empty; one end is before the last, and rows are left over."""
     ends, m = [0, 3, 3, 40, 20, 41, 41, 41, 58, 58], 61
     routing = Batching(groups=True, gather=routed, scatter=routed, row_scale=F32 if routed else None)
-    call = Call(problem(m, 11, 37, c=F32, bias=BF16, batching=routing), groups=len(ends), a_rows=9, d_rows=70)
+    call = Call(problem(m, 11, k, c=F32, bias=BF16, batching=routing), units, groups=len(ends), a_rows=9, d_rows=70)
     call.array("offsets", I32, (len(ends),), ends)
     d, c = (call.matrix(name, m=70 if routed else m) for name in "dc")
     a, b = wide(call.matrix("a", m=9 if routed else m), call.matrix("b", len(ends)))
@@ -261,6 +261,25 @@ def test_groups(wishes, routed):
             product = a[gather[row]] @ b[group] if 0 <= gather[row] < len(a) else 0
             expected[scatter[row]] = (2 * product + c[scatter[row]] / 2 + bias[group]) * scales[row]
     call.check(wishes, d, expected)
+
+
+@pytest.mark.parametrize("lowering", LOWERINGS)
+def test_groups_are_streamed(lowering):
+    for routed, units in ((False, 4), (True, 7), (False, 9), (False, 30)):
+        test_groups(f"{lowering},stream=yes,resident=1", routed, units, k=150)
+
+
+@pytest.mark.parametrize("ends", [[0, 0], [16, 16], [1, 18]])
+def test_a_stream_is_shared_out_by_the_rows_that_the_groups_have(ends):
+    """With the last, the list of bands is full. C is D, so a tile that is finished twice shows."""
+    call = Call(problem(18, 16, 256, c=F32, batching=Batching(groups=True)), 4, groups=2)
+    call.array("offsets", I32, (2,), ends)
+    d, (a, b) = call.matrix("d"), wide(call.matrix("a"), call.matrix("b", 2))
+    call |= {"c": call["d"], "ldc": call["ldd"]}
+    expected = d.copy()
+    for group, rows in enumerate((slice(ends[0]), slice(*ends))):
+        expected[rows] = 2 * a[rows] @ b[group] + d[rows] / 2
+    call.check("stream=yes,prefetch=2", d, expected)
 
 
 @pytest.mark.parametrize("groups", [32, 33, 256, 700, 3000])
@@ -306,11 +325,14 @@ def test_an_epilogue_with_inputs(wishes, layout):
         ("edges=zeros/realign/zeros", 2),
         ("", 2),
         (f"{ROLES},split=2,cluster=1x2", 2),
+        ("edges=zeros,stream=yes", 2),
+        ("stream=yes", 2),
+        (f"{ROLES},stream=yes,cluster=2x1", 2),
     ],
 )
 def test_gated_pairs(wishes, launches):
     function = compose("silu", gated=True)
-    call = Call(problem(35, 13, 70, bias=BF16, epilogue=Epilogue.record(function, F32, gated=True)), bias_spacing=2)
+    call = Call(problem(35, 13, 70, bias=BF16, epilogue=Epilogue.record(function, F32, gated=True)), 5, bias_spacing=2)
     a, b, bias = wide(call.matrix("a"), call.matrix("b", 2), call.array("bias", BF16, (26,)))
     call["bias_gap"] = 2
     expected = function(2 * a @ b[0] + bias[::2], 2 * a @ b[1] + bias[1::2])
