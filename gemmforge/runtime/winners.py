@@ -31,9 +31,9 @@ from gemmforge.runtime.views import View
 FORMAT, VERSION = "gemmforge tuning", 1
 VARIABLE = "GEMMFORGE_TUNING_FILE"
 # What a line says of its problem. Every other field has its default, which is what it was before that field existed.
-_FIELDS: dict[str, Any] = {"shape": parse_shape, "layout": str.lower, "conjugate": str.lower}
+_FIELDS: dict[str, Any] = {"shape": parse_shape, "layout": str.lower, "conjugate": str.lower, "triangle": str.lower}
 _FIELDS |= dict.fromkeys(("a", "b", "d", "accumulate", "c", "bias"), dtype)
-_FURTHER = ("scales", "batch", "epilogue")
+_FURTHER = ("scales", "batch", "list", "groups", "epilogue")
 Key = tuple[str, Problem, str]  # an architecture, a problem without its epilogue, and that in words
 
 
@@ -66,6 +66,10 @@ class Winner(NamedTuple):
 def timed_call(problem: Problem) -> dict[str, int]:
     """On dense matrices, of which a single row has the aligned stride that `matmul` gives it."""
     call = dense_call(problem)
+    if problem.epilogue.gated:  # B is one matrix of two halves
+        call |= {name: 2 * call[name] for name in problem.batching.strides("b")} | {"bias_spacing": 1}
+        if problem.layout[1] == "r":
+            call |= {"ldb": 2 * call["ldb"], "b_gap": problem.width("b", call)}
     for name in "abd":
         (rows, columns), each = tuple(problem.dimensions(name)), problem.dtype(name)
         if call[rows] == 1:
@@ -89,16 +93,19 @@ def _scales(scaling: Scaling | None) -> str:
 def _stated(problem: Problem) -> dict[str, str] | None:
     """None if a line cannot say it. An epilogue's function goes unsaid, as its recorded form may change."""
     epilogue, output, batching = problem.epilogue, problem.output, problem.batching
-    apart = batching.groups or batching.pointers or problem.triangle or problem.batch_invariant or output.totals
-    if apart or epilogue.gated or epilogue.custom or any(x and (x.ordered or x.summed) for x in problem.scaling):
+    summed = output.totals or any(x and (x.ordered or x.summed) for x in problem.scaling)
+    if problem.batch_invariant or epilogue.custom or summed:
         return None
     words = ["function"] * bool(epilogue.steps) + ["matrix"] * sum(each.along == "mn" for each in epilogue.inputs)
     words += ["computed scales" if output.computed else "out_scale"] * bool(output.scaling)
-    words += ["amax"] * output.amax + ["seed"] * output.stochastic
+    words += ["amax"] * output.amax + ["seed"] * output.stochastic + ["gated"] * epilogue.gated
+    words += [name for name in ("gather", "scatter", "row_scale") if getattr(batching, name)]
     found = {name: getattr(problem, name) for name in _FIELDS}
     found["scales"] = ",".join(map(_scales, problem.scaling)) * any(problem.scaling)
-    found["batch"] = f"{problem.count}" + f":{batching.dimensions}" * (batching.dimensions > 1)
-    found |= {"batch": found["batch"] * bool(batching.dimensions), "epilogue": ",".join(words)}
+    if batching != Batching():
+        kind = "groups" if batching.groups else "list" if batching.pointers else "batch"
+        found[kind] = f"{problem.count}" + f":{batching.dimensions}" * (batching.dimensions > 1)
+    found["epilogue"] = ",".join(words)
     return {name: str(value) for name, value in found.items() if value}
 
 
@@ -139,9 +146,13 @@ def append(file: Path, *lines: str) -> None:
 def _problem(stated: Mapping[str, str]) -> Problem:
     if unknown := stated.keys() - {*_FIELDS, *_FURTHER}:
         raise RequestError(f"its problem has {min(unknown)!r}, which this gemmforge does not tune")
-    if missing := _FIELDS.keys() - stated.keys() - {"c", "bias", "conjugate"}:
+    if missing := _FIELDS.keys() - stated.keys() - {"c", "bias", "conjugate", "triangle"}:
         raise KeyError(min(missing))
     fields = {name: _FIELDS[name](value.strip()) for name, value in stated.items() if name in _FIELDS}
+    if len(stated.keys() & {"batch", "list", "groups"}) > 1:
+        raise RequestError("its problem has more than one of batch, list and groups")
+    for name, batching in (("list", Batching(1, pointers=True)), ("groups", Batching(groups=True))):
+        fields |= {"count": int(stated[name]), "batching": batching} if name in stated else {}
     if "batch" in stated:
         count, dimensions, *_ = *map(int, stated["batch"].split(":")), 1
         if not 1 <= dimensions <= MAX_DIMENSIONS:

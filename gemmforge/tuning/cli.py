@@ -8,7 +8,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gemmforge.command import Batch, Conjugate, Epilogue, Json, Layout, OutType, Scales, SumType, Type, print_table
+from gemmforge.command import (
+    Batch,
+    Conjugate,
+    Epilogue,
+    Groups,
+    Json,
+    Layout,
+    OutType,
+    Scales,
+    SumType,
+    Triangle,
+    Type,
+    print_table,
+)
 from gemmforge.errors import CheckFailed, RequestError
 from gemmforge.library import cli as library
 
@@ -32,6 +45,9 @@ def tune(
     conjugate: Conjugate = None,
     scales: Scales = None,
     batch: Batch = None,
+    pointers: Annotated[bool, typer.Option("--pointers", help="The batch is lists of matrices.")] = False,
+    groups: Groups = None,
+    triangle: Triangle = None,
     with_c: Annotated[
         bool, typer.Option("--with-c", help="Tune kernels that can add C, as `generate` writes.")
     ] = False,
@@ -53,10 +69,13 @@ def tune(
 
     if not (shape or source):
         raise RequestError("say what to tune, with --shape MxNxK or --from FILE")
-    if source and batch is not None:
-        raise RequestError("--from gives the batches: leave --batch out")
+    more: dict[str, Any] = {"batch": batch, "pointers": pointers, "groups": groups, "triangle": triangle}
+    if source and (given := [name for name, value in more.items() if value]):
+        raise RequestError(f"--from says what the problems are: leave --{given[0]} out")
+    if pointers and batch is None:
+        raise RequestError("--pointers needs --batch, the length of the lists")
     asked = [
-        options.problem(dtype, out_dtype, accumulate, layout, each, epilogue, conjugate, scales=scales, batch=batch)
+        options.problem(dtype, out_dtype, accumulate, layout, each, epilogue, conjugate, scales=scales, **more)
         for each in shape or ()
     ]
     file = storage.path(output or winners.path())
@@ -107,7 +126,7 @@ def _problems(workload: "Workload", settings: "Settings") -> list["Problem"]:
         try:
             kind = settings.kind(served := settings.completed(call, registry.target(workload.defaults.arch)))
             if not winners.tunable(kind.problem):
-                raise RequestError("it has arrays of pointers, for which the planner chooses")
+                raise RequestError("it has sums of operands, for which the planner chooses")
         except RequestError as error:
             workload.tell(Remark(*tally.first, f"{call} is not tuned: {error}"))
         else:
@@ -119,7 +138,11 @@ def _problems(workload: "Workload", settings: "Settings") -> list["Problem"]:
 def _stated(problem: "Problem") -> dict[str, Any]:
     types = f"{problem.a},{problem.b}->{problem.d}" + "+c" * bool(problem.c) + "+bias" * bool(problem.bias)
     types += "+scales" * any(problem.scaling) + "+function" * bool(problem.epilogue.steps)
-    shape = f"{problem.count} of " * bool(problem.batching.dimensions) + str(problem.shape)
+    types += "+gate" * problem.epilogue.gated
+    batching, (m, n, k) = problem.batching, problem.shape
+    shape = f"{m}x{n * (1 + problem.epilogue.gated)}x{k}" + f" {problem.triangle}" * bool(problem.triangle)
+    shape += f" in {problem.count} groups" * batching.groups
+    shape = "list of " * batching.pointers + f"{problem.count} of " * bool(batching.dimensions) + shape
     return {"shape": shape, "types": types, "layout": problem.layout}
 
 

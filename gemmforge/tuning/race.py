@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -24,7 +25,7 @@ from gemmforge.emulation.memory import poisoned
 from gemmforge.errors import CheckFailed
 from gemmforge.runtime import dispatch, manifest, winners
 from gemmforge.verify.drawing import Arrays, written
-from gemmforge.verify.guarded import framed
+from gemmforge.verify.guarded import bits, framed
 from gemmforge.verify.ranges import widened
 from gemmforge.verify.reference import Reference
 
@@ -67,17 +68,32 @@ class _Track:
 
     def case(self, values: verify.Values) -> verify.Case:
         problem = self.race.problem
-        count = (problem.count, 1, 1)[: problem.batching.dimensions]
+        count = (problem.count, 1, 1)[: problem.batching.dimensions + problem.batching.groups]
         case = verify.Case(problem, problem.shape, values=values, beta=0, count=count, others=verify.Placement.DENSE)
-        return case.tempered()
+        single = (name for name in "ab" if problem.batching.pointers and self.call[problem.dimensions(name)[0]] == 1)
+        aligned: dict[str, Any] = dict.fromkeys(single, verify.Placement.PADDED)  # as arrays of their own would be
+        return attrs.evolve(case, **aligned).tempered()
 
     def strided(self, case: verify.Case, arrays: Arrays) -> Call:
         """The call, with the strides of the further arrays."""
-        call = self.call | {"alpha": case.alpha}
+        call = self.call | {"alpha": case.alpha, "a_rows": arrays["a"].shape[-2], "d_rows": arrays["d"].shape[-2]}
         for name, matrix in arrays.items():
             steps = zip(case.problem.batching.strides(name), matrix.view.shape[:-2], matrix.view.strides, strict=False)
             call |= {key: stride * (extent > 1) for key, extent, stride in steps if name not in ("a", "b", "c", "d")}
+            if case.problem.epilogue.gated and name in ("bias", "b_scale", "b_zero"):  # in two halves, as B is
+                axis = -1 if name == "bias" else -2
+                call[f"{name}_gap"] = matrix.shape[axis] // 2 * matrix.view.strides[axis]
+                if name != "bias":
+                    call[f"ld{name}"] = max(matrix.view.strides[-2:]) // matrix.dtype.size
         return call
+
+    def reach(self, name: str, starts: Sequence[int], view: np.ndarray) -> Sequence[int]:
+        """What calls name copies of an array by: their addresses, or those of arrays of pointers to their matrices."""
+        if not (self.race.problem.batching.pointers and name in ("a", "b", "d")):
+            return starts
+        table = np.add.outer(starts, np.arange(len(view) + -len(view) % (PERIOD // 8)) * view.strides[0])
+        first = self.hold(self.device.upload(table))
+        return range(first, first + table.nbytes, table.strides[0])
 
     def prepare(self, number: int, call: Call) -> Callable[[Iterable[Moving], int], None]:
         kernel = self.kernels[number]
@@ -98,8 +114,10 @@ class _Track:
         results = {name: arrays[name] for name in written(case, arrays)}
         call, reference = self.strided(case, arrays), Reference(case, arrays)
         for name in arrays.keys() - {*results, "c"}:  # C is not read, as beta is 0
-            call[name] = self.hold(self.device.upload(arrays[name].view))
+            view = arrays[name].view
+            (call[name],) = self.reach(name, [self.hold(self.device.upload(view))], view)
         blank = {name: each.frame.copy() for name, each in results.items()}
+        before = {name: each.read() for name, each in results.items()}
         for number in self.kernels:
             self.step(number)
             for name, each in results.items():
@@ -108,15 +126,16 @@ class _Track:
                 addresses = {name: device.upload(each.view, writable=True) for name, each in results.items()}
                 for address in addresses.values():
                     cleanup.callback(device.free, address)
+                call |= {name: self.reach(name, [at], results[name].view)[0] for name, at in addresses.items()}
                 try:
-                    self.prepare(number, call | addresses)([_moving(call | addresses)], 0)
+                    self.prepare(number, call)([_moving(call)], 0)
                     for name, address in addresses.items():
                         device.download(address, results[name].view)
                 except CheckFailed as finding:
                     found[number] = str(finding)
                     continue
             isolation.step(None)  # the host's comparison has no time limit
-            if fault := _fault(reference, results):
+            if fault := _fault(reference, results, before):
                 found[number] = fault
         isolation.step(None)
         return found
@@ -127,14 +146,16 @@ class _Track:
         arrays = verify.build(case)
         call, views = self.strided(case, arrays), {name: each.view for name, each in arrays.items() if name != "c"}
         pitches = {name: -(-int(np.ptp(byte_bounds(view))) // PERIOD) * PERIOD for name, view in views.items()}
-        count = max(2, -(-_ROOM // sum(pitches.values())))
+        count, copies = max(2, -(-_ROOM // sum(pitches.values()))), {}
         for name, view in views.items():
             lead = view.ctypes.data % PERIOD
             block, strides = poisoned(lead + count * pitches[name]), (pitches[name], *view.strides)
             np.ndarray((count, *view.shape), view.dtype, block, lead, strides)[...] = view
-            call[name] = self.hold(self.device.upload(block, writable=True)) + lead
+            first = self.hold(self.device.upload(block, writable=True)) + lead
+            copies[name] = self.reach(name, range(first, first + count * pitches[name], pitches[name]), view)
+            call[name] = copies[name][0]
         turns = (turn % count for turn in itertools.count())
-        return call, (_moving(call | {name: call[name] + turn * by for name, by in pitches.items()}) for turn in turns)
+        return call, (_moving(call | {name: each[turn] for name, each in copies.items()}) for turn in turns)
 
     def time(self, numbers: Sequence[int], call: Call, sets: Iterator[Moving], seconds: float) -> dict[int, float]:
         """The median seconds of one product."""
@@ -172,11 +193,12 @@ def _moving(call: Call) -> Moving:
     return tuple(call[name] for name in MOVING)
 
 
-def _fault(reference: Reference, results: Arrays) -> str | None:
+def _fault(reference: Reference, results: Arrays, before: Mapping[str, np.ndarray]) -> str | None:
     with np.errstate(all="ignore"):
-        for name, allowed, _, _ in reference.expected():
-            got = widened(results[name].read(), np.result_type(allowed.low.real, np.float32))
-            if wrong := np.count_nonzero(~allowed.holds(got)):
+        for name, allowed, where, _ in reference.expected():
+            got = results[name].read()
+            right = allowed.holds(widened(got, np.result_type(allowed.low.real, np.float32)))
+            if wrong := np.count_nonzero(~np.where(where, right, bits(got) == bits(before[name]))):
                 return f"{wrong} of {got.size} elements are wrong" + f" in {name}" * (name != "d")
     return "it writes outside the result" if any(each.trampled() is not None for each in results.values()) else None
 

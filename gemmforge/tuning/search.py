@@ -151,7 +151,9 @@ def as_multiplied(on: Chip, problem: Problem, with_c: bool) -> list[Problem]:
     if 0 in problem.shape:
         raise RequestError(f"{problem.shape} has no products to time")
     if not winners.tunable(problem):
-        raise RequestError("tune takes no gate, sums of operands or arrays of pointers: the planner chooses for those")
+        raise RequestError("tune takes no sums of operands: the planner chooses for those")
+    if problem.epilogue.gated and (scaling := problem.scaling[1]) and problem.shape.n % (scaling.block[0] or 1):
+        raise RequestError(f"a gate's halves of {problem.shape.n} columns are not whole blocks of B's scales")
     a, b = (not any(problem.scaling) and registry.target(on.arch).operand_types(problem)) or (problem.a, problem.b)
     letters, sizes = "", problem.shape._asdict()
     for name, letter, usual in zip("abd", problem.layout, "rcr", strict=True):
@@ -159,7 +161,8 @@ def as_multiplied(on: Chip, problem: Problem, with_c: bool) -> list[Problem]:
         letters += (
             letter if columns > 1 or problem.dtype(name).packing > 1 else "rc"[letter == "r"] if rows > 1 else usual
         )
-    c = (problem.c or stating.addend_type(problem)) if with_c else None
+    letters = f"r{letters[1]}r" if problem.batching.groups else letters
+    c = (problem.c or stating.addend_type(problem)) if with_c and not problem.epilogue.gated else None
     return [attrs.evolve(problem, a=a, b=b, c=c, layout=layout) for layout in (problem.layout, letters)]
 
 

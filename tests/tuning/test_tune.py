@@ -13,10 +13,13 @@ import numpy as np
 import pytest
 
 import gemmforge
-from gemmforge import device, registry
+from gemmforge import device, registry, verify
+from gemmforge.core.problem import Problem, Shape
 from gemmforge.core.types import BF16
 from gemmforge.jobs import Progress
+from gemmforge.runtime import winners
 from gemmforge.tuning import race
+from gemmforge.verify.reference import Reference
 
 TUNE = ["tune", "--device", "rigged:0", "--seconds", "0"]
 SHAPE = ["--shape", "96x96x40"]  # for which the planner takes the tile 32x32x16
@@ -115,7 +118,8 @@ def test_a_vector_is_timed_as_matmul_reads_it(shape, rigged, cli):
     [
         ([], "--shape MxNxK or --from FILE"),
         (["--shape", "8x0x8"], "no products"),
-        ([*SHAPE, "--epilogue", "silu,gated"], "no gate"),
+        ([*SHAPE, "--epilogue", "a_sums"], "no sums"),
+        ([*SHAPE, "--pointers"], "needs --batch"),
         ([*SHAPE, "--dtype", "f64"], "cannot multiply f64"),
         ([*SHAPE, "-o", "shapes.csv"], "not a tuning file"),
     ],
@@ -138,12 +142,53 @@ def test_a_batch_with_scales_and_an_activation_is_checked(cli, file, monkeypatch
     monkeypatch.setattr(registry, "is_installed", lambda: False)
     Path("log").write_text(
         "hipblaslt-bench -m 24 -n 16 -k 64 --transA T -r f8_r --d_type h --scaleA 2 --scaleB 1 --bias_vector "
-        "--activation_type gelu --batch_count 2 --amaxD\nrocblas-bench -f gemm_batched"
+        "--activation_type gelu --batch_count 2 --amaxD\nrocblas-bench -f gemm_batched -m 8 -n 8 -k 8 --batch_count 2"
     )
     status, output, errors = cli("tune", "--device", "emulator:gfx950", "--from", "log", "--candidates", "1", "--json")
-    (problem,) = json.loads(output)["problems"]
-    assert status == 0 and [each["fault"] for each in problem["candidates"]] == [None]
-    assert problem["shape"] == "2 of 16x24x64" and "line 2: 128x128x128 f32,f32->f32 ccc is not tuned" in errors
+    assert status == 0, errors
+    found = {x["shape"]: [each["fault"] for each in x["candidates"]] for x in json.loads(output)["problems"]}
+    assert found == {"2 of 16x24x64": [None], "list of 2 of 8x8x8": [None]}
+
+
+A, B = np.ones((21, 32), BF16.numpy), np.ones((3, 32, 16), BF16.numpy)
+GATE = {"gate": "halves", "activation": "silu"}
+
+
+@pytest.mark.parametrize(
+    ("words", "b", "keywords"),
+    [
+        ("--triangle lower", B[0], {"triangle": "lower"}),
+        ("--batch 3 --pointers", list(B), {}),
+        ("--epilogue bias,silu,gated", B[0], {"bias": B[0, 0], **GATE}),
+        (
+            "--groups 3 --epilogue silu,gated,gather",
+            B,
+            {"offsets": np.int32([2, 9, 21]), "gather": np.arange(21), **GATE},
+        ),
+    ],
+)
+def test_each_kind_of_work_is_timed_and_finds_its_own_winner(words, b, keywords, cli, file, monkeypatch):
+    with monkeypatch.context() as patch:  # an emulator, timed as if it were a chip
+        patch.setattr(registry, "is_installed", lambda: False)
+        patch.setattr(registry.device("emulator:gfx950"), "emulated", False)
+        for name, value in (("_ROOM", 1), ("_ROUNDS", (2, 2)), ("_MOST_CALLS", 1)):
+            patch.setattr(race, name, value)
+        options = f"--device emulator:gfx950 --shape 21x16x32 --layout rrr --candidates 1 {words}"
+        status, _, errors = cli("tune", *options.split())
+    assert status == 0, errors
+    file.write_text(file.read_text().replace("edges=", "edges=gone"))
+    with pytest.warns(RuntimeWarning, match="the winner .* is not used"):
+        gemmforge.matmul(A, b, device="emulator:gfx950", **keywords)
+    assert not winners.find("gfx950", Problem(layout="rrr", shape=Shape(21, 16, 32)), 0, any_chip=True)
+
+
+def test_a_write_to_the_other_triangle_is_a_fault():
+    case = verify.Case(Problem(triangle="lower"), (4, 4, 4))
+    arrays = verify.build(case)
+    before, product = {"d": arrays["d"].read()}, arrays["a"].read() @ arrays["b"].read()
+    reference = Reference(case, arrays)
+    arrays["d"].write(product)
+    assert race._fault(reference, {"d": arrays["d"]}, before) == "6 of 16 elements are wrong"
 
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):
