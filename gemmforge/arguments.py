@@ -40,7 +40,8 @@ def _arrays(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_arrays, value))
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        return value.layout == sys.modules["torch"].strided and not value.is_meta and value.ndim <= MAX_RANK
+        dense = value.layout == sys.modules["torch"].strided and not value.is_nested
+        return dense and not value.is_meta and value.ndim <= MAX_RANK
     return _number(value) if isinstance(value, int) else getattr(value, "ndim", 0) <= MAX_RANK
 
 

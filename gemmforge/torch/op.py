@@ -73,6 +73,45 @@ def cast(tensor: Tensor) -> Tensor:
     return _typed(tensor, torch.get_autocast_dtype(kind)) if eligible else tensor
 
 
+def _mapped(
+    info: Any,
+    axes: tuple[int | None, ...],
+    a: Tensor,
+    b: Tensor,
+    c: Any = None,
+    bias: Any = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    *rest: Any,
+) -> tuple[Tensor, int]:
+    """Under `vmap`: one batch, whose first dimension is the mapped one. A mapped bias goes with C."""
+
+    def leading(tensor: Any, axis: int | None) -> Any:
+        return tensor if tensor is None else tensor.unsqueeze(0) if axis is None else tensor.movedim(axis, 0)
+
+    axes = (*axes, None, None)  # arguments that have their defaults are left out
+    (a, b, c, bias), mapped_bias = map(leading, (a, b, c, bias), axes), axes[3] is not None
+    shape = result_shape(tuple(a.shape[1:]), tuple(b.shape[1:]))
+    a, b = a.unsqueeze(1) if a.dim() == 2 else a, b.unsqueeze(2) if b.dim() == 2 else b
+    full = result_shape(tuple(a.shape[1:]), tuple(b.shape[1:]))
+
+    def ranked(tensor: Tensor, rank: int = len(full)) -> Tensor:
+        return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+
+    if c is not None:
+        c = ranked(c, len(shape)).expand(-1, *shape).reshape(c.shape[0], *full)
+    if mapped_bias and (c is None or not beta):
+        c, bias, beta = ranked(bias), None, 1.0
+    elif mapped_bias:
+        wide = torch.promote_types(c.dtype, torch.float32) if c.is_floating_point() else c.dtype
+        c, bias, beta = torch.add(ranked(bias), c.to(wide), alpha=int(beta) if beta.is_integer() else beta), None, 1.0
+    a = ranked(a)
+    result = _bare(
+        a.expand(info.batch_size, *a.shape[1:]), ranked(b), c, bias if bias is None else bias[0], alpha, beta, *rest
+    )
+    return result.reshape(info.batch_size, *shape), 0
+
+
 def _autocast(a: Tensor, b: Tensor, *rest: Any) -> Any:
     a, b = cast(a), cast(b)
     with torch.autocast(a.device.type, enabled=False):
@@ -144,6 +183,7 @@ library.impl("matmul", _differentiable, "CompositeImplicitAutograd")  # type: ig
 for _key in ("AutocastCUDA", "AutocastCPU"):
     library.impl("matmul", _autocast, _key)  # type: ignore[no-untyped-call]
 torch.library.register_fake(_bare, _describe, lib=library)
+torch.library.register_vmap(_bare, _mapped, lib=library)
 
 
 class _Recorded(torch.autograd.Function):

@@ -55,6 +55,32 @@ def test_first_and_second_derivatives(chip, function, a, b):
     torch.testing.assert_close(with_gradients(function, inputs), with_gradients(theirs, inputs), atol=0, rtol=0)
 
 
+@pytest.mark.filterwarnings("error")  # torch warns where it loops instead
+@pytest.mark.parametrize("shapes", SHAPES)
+def test_vmap_is_one_batch(shapes, chip):
+    a, b = (each.detach() for each in leaves(*shapes))
+    own = (*shapes, (a @ b).shape[-1:], shapes[1][1:][-1:] or (1,))
+    for axes in (
+        (0, None, None, None),
+        (None, -1, 0, None),
+        (None, None, -1, None),
+        (-1, 0, None, 0),
+        (None,) * 3 + (1,),
+    ):
+        sizes = [x if axis is None else (*x, 3) if axis else (3, *x) for x, axis in zip(own, axes, strict=True)]
+        inputs = [each.detach() for each in leaves(*sizes)]
+        assert torch.equal(torch.vmap(ours, axes)(*inputs), torch.vmap(theirs, axes)(*inputs))
+    bias = inputs[3]
+    found = torch.vmap(lambda bias: gemmforge.matmul(a, b, bias=bias), 1)(bias)
+    assert torch.equal(found, torch.vmap(lambda bias: theirs(a / 2, b, 0, bias), 1)(bias))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_tensor_is_refused(chip):
+    with pytest.raises(gemmforge.RequestError, match="dense"):
+        gemmforge.matmul(torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)]), torch.ones(3, 2))
+
+
 def test_transforms_and_forward_mode(chip):
     inputs, tangents = (tuple(each.detach() for each in leaves((3, 2), (2, 4), (3, 4), (4,))) for _ in range(2))
 
