@@ -12,15 +12,10 @@ from gemmforge.core.orders import folded
 from gemmforge.core.problem import LINE, SECTOR, VECTOR, Problem, Shape
 from gemmforge.core.spelling import spell
 from gemmforge.core.splitting import filling, pairs, reduces, streamed
-from gemmforge.core.strategy import Lowering, Overlap, Route, Strategy
+from gemmforge.core.strategy import Lowering, Route, Strategy
 from gemmforge.core.target import Target
 from gemmforge.core.tiling import atom_shape
 
-DEFERRED_SHARE = 0.7  # of a store's time that still shows when it runs beside the next tile's steps
-# Of waves that take turns, from timings on a Hopper chip:
-ALONE = 2  # times as long as a tile's store takes if one of the two sets makes it,
-TURN_SHARE = 0.047  # the share of a step's multiplies that is lost, in place of the target's `step`,
-POWER_SHARE = 0.25  # and the share of the epilogue's function that shows in the clock, though it runs beside them
 LANE_ACCESS = 0.25  # cycles for each element of a tile that lanes load from C or an input, or scatter
 LANES, SPECIAL_LANES = 128, 16  # results a cycle in a compute unit: of arithmetic, and of exp2 and the like
 STREAM_DOUBT = 0.03  # of the loop's time: runs of steps start anywhere in K, and so share less in the cache
@@ -89,18 +84,21 @@ class CostModel:
             off = f[f"off_line_{name}"] * (row % LINE > 0) + f[f"off_sector_{name}"] * (row % SECTOR > 0)
             return np.asarray(f[f"bytes_{name}"] * (f[f"traffic_{name}"] + off))
 
-        filled_m, filled_n = np.minimum(m / f["rows"], 1), np.minimum(n / f["columns"], 1)  # of a tile larger than D
-        copies, store = traffic("a") * filled_m + traffic("b") * filled_n, traffic("d") / costs.store
+        filled = {"a": np.minimum(m / f["rows"], 1), "b": np.minimum(n / f["columns"], 1)}  # of a tile larger than D
+        copies, store = sum(traffic(x) * share for x, share in filled.items()), traffic("d") / costs.store
+        intake = sum(f[f"intake_{x}"] * share + f[f"unfilled_{x}"] * (1 - share) for x, share in filled.items())
         # Workgroups that share a compute unit hide each other's waits, and use the matrix units that one leaves idle.
         crowd = np.minimum(f["crowd"], rounds)
         spread = np.minimum(crowd, f["spread"])
         multiply, latency = f["multiply"] / spread, f["latency"] / crowd
-        step = _overlapped(multiply, f["shared"], latency, copies / costs.cache)
+        step = _overlapped(multiply, f["shared"], latency, copies / costs.cache, intake)
         step = step + f["step"] / spread + copies * costs.copy_energy
-        item = np.maximum(steps * step + f["tile"] / spread, (f["waits"] + (steps - 1) * f["stalls"] + step) / crowd)
-        finish = f["turns"] * (f["function"] + ALONE * store)  # beside the next tile's steps
+        between = f["tile"] + f["turns"] * costs.turn_store * store
+        item = np.maximum(steps * step + between / spread, (f["waits"] + (steps - 1) * f["stalls"] + step) / crowd)
+        finish = f["turns"] * (f["function"] + store)  # beside the next tile's steps
         item = np.maximum(item, (item + finish) / 2)
-        unthrottled = rounds * item + np.maximum((1 + (rounds - 1) * f["exposed"]) * store, finish)
+        # Deferred stores count in full: on a chip they gain under 2%, and as often lose.
+        unthrottled = rounds * item + np.where(f["turns"], finish, rounds * store)
         loop = unthrottled * (1 - costs.throttle * (1 - busy * multiply / step))
         a, b, d = (
             sizes[rows] * sizes[columns] * problem.dtype(name).bits / 8 * stacked[name]
@@ -111,16 +109,17 @@ class CostModel:
         copied = (count - 1) * (np.sign(f["passes_a"]) + np.sign(f["passes_b"]))  # a workgroup or more for each
         before = np.maximum(passes / costs.memory, copied * PASS_WORKGROUP / units) + (passes > 0) * prepare
         before = before + batching.groups * (prepare + TRIP) + batching.gather * (prepare + 2 * a / costs.memory)
-        launch = costs.launch + costs.cluster * (f["members"] > 1)
+        launch = costs.launch + costs.cluster * (f["members"] > 1) + costs.first_step * intake
         adding = np.maximum(sums / costs.reduce_bandwidth * f["rereads"], summed * f["summing"] / units)
         after = later * (costs.reduce + parts * costs.reduce_part + adding) + f["doubt"] * loop
-        total = before + launch + after + _overlapped(loop, (a + b + d) / costs.memory)
+        waiting = _overlapped(loop, (a + b + d) / costs.memory) - loop
+        total = before + launch + after + loop + waiting * (1 - costs.serial)
         counts = {"tiles": tiles, "parts": parts, "rounds": rounds, "steps": steps}
         looping = {
             "multiply": multiply,
             "latency": latency,
             "step": step,
-            "copies": copies / costs.cache,
+            "copies": np.maximum(copies / costs.cache, intake),
             "unthrottled": unthrottled,
         }
         return counts | looping | {"before": before, "launch": launch, "loop": loop, "after": after, "total": total}
@@ -188,10 +187,9 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
         "doubt": STREAM_DOUBT * strategy.stream,
         "multiply": multiply,
         "shared": shared / costs.shared,
-        "step": (TURN_SHARE * multiply if turns else costs.step) + sum(overhead.step for overhead in overheads),
+        "step": costs.step * (not turns) + sum(overhead.step for overhead in overheads),
         "latency": costs.latency + sum(overhead.latency for overhead in overheads),
-        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function * (POWER_SHARE if turns else 1),
-        "exposed": {Overlap.NONE: 1, Overlap.TURNS: 0}.get(strategy.overlap, DEFERRED_SHARE),
+        "tile": costs.tile + sum(each.tile for each in overheads) + merging + function * (not turns),
         "turns": turns,
         "function": function,
         "bytes_a": tile_bytes[0] / cluster[1],
@@ -201,6 +199,9 @@ def _features(target: Target, problem: Problem, strategy: Strategy, choices: Seq
     for choice, overhead in zip(choices, overheads, strict=True):
         name, grain = choice.access.name, choice.access.grain
         features |= {f"{key}_{name}": getattr(overhead, key) for key in ("traffic", "off_line", "off_sector", "passes")}
+        if name != "d":
+            features[f"intake_{name}"] = tile_bytes[name == "b"] / costs.intake
+            features[f"unfilled_{name}"] = depth * costs.unfilled * (not choice.access.k_major)
         if grain:
             features[f"back_{problem.dimensions(name)[1]}"] = grain * 8 // choice.access.dtype.bits - 1
     return features

@@ -4,13 +4,22 @@ import functools
 
 from gemmforge.core import ir
 from gemmforge.core.body import Gemm
-from gemmforge.core.expr import Expr, equal, minimum, negate, select, wrap
+from gemmforge.core.expr import Expr, argument, equal, minimum, negate, select, wrap
 from gemmforge.core.formula import ACCUMULATOR
+from gemmforge.core.problem import M, N
 from gemmforge.core.remainders import drive, guarded
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Overlap, Route
 from gemmforge.core.walk import Tile
 from gemmforge.errors import Refusal
+
+FEW, MANY_TIMES = 192, 16
+
+
+def streams(axis: int) -> Expr:
+    """Whether this operand is most of a call's bytes, and all that read a part of it do so at about one time."""
+    own, other = (N, M) if axis else (M, N)
+    return argument((other <= FEW) & (own >= MANY_TIMES * other))
 
 
 def lower(state: State, gemm: Gemm) -> None:
@@ -36,11 +45,12 @@ def _produce(state: State, gemm: Gemm) -> None:
 
 
 def _look_ahead(state: State, gemm: Gemm) -> None:
-    """Asks the cache for the first steps. That reads no value, so it may run beside the launch before."""
+    """If memory sets the pace, asks the cache for the first steps. That may run beside the launch before."""
     if state.problem.batching.groups or state.problem.batching.pointers:
         raise Refusal("a producer looks ahead only to tiles whose place it need not read")
     tile = gemm.walk.tile(state, gemm.walk.first, "early")
-    with state.loop("early_step", 0, minimum(tile.steps, state.strategy.lookahead[1])) as (each_step, step):
+    steps = select(streams(0) | streams(1), state.strategy.lookahead[1], 0)
+    with state.loop("early_step", 0, minimum(tile.steps, steps)) as (each_step, step):
         depth = guarded(state, gemm.depth(state, tile, step))
         for operand in gemm.operands:
             each_step.emit(*(ir.Prefetch(operand, x, False) for x in gemm.windows(state, operand, tile, step, depth)))

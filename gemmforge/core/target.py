@@ -101,6 +101,11 @@ class Costs:
     reduce_bandwidth: float = 1500  # which it reads at this rate
     throttle: float = 0  # the share of a full chip's time that goes to its power limit, and so shrinks with its load
     copy_energy: float = 0  # cycles that a byte from the cache costs through that limit
+    intake: float = math.inf  # one compute unit, of the tiles that it shares with its cluster too
+    unfilled: float = 0  # added to that time for each row along m or n that lies mostly past the matrix's end
+    first_step: float = 0  # times that a step's intake shows in the launch
+    turn_store: float = 0  # the share of a store's time that shows when waves take turns
+    serial: float = 0  # where device memory sets the pace, the weight that the loop's own time keeps
 
 
 @attrs.frozen(eq=False)

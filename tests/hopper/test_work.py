@@ -6,6 +6,8 @@ import pytest
 
 import gemmforge
 from gemmforge import math
+from gemmforge.core import roles
+from gemmforge.core.expr import evaluate
 from gemmforge_nvidia_hopper.cuda_launch import patches
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -150,3 +152,18 @@ def test_a_tile_holds_both_values_of_a_gate(strategy, order, dtype):
     gate, up = np.split(product(a, b) + bias, 2, axis=1)
     keywords = {"bias": bias, "gate": "halves", "activation": "silu", "out_dtype": "f32"}
     run(a, b, math.silu(gate) * up, f"{strategy},split=1", tolerance=1e-5, **keywords)
+
+
+def test_a_gate_whose_halves_meet_in_the_workspace_leaves_no_undefined_sum_there():
+    a, b = draw(3, 64), draw(64, 2, order="c")
+    found = gemmforge.matmul(a, b, triangle="lower", gate="halves", activation="relu", device="emulator:sm90")
+    gate, up = np.split(product(a, b), 2, axis=1)
+    np.testing.assert_array_equal(found, (np.maximum(gate, 0) * up).astype(BF16))
+
+
+@pytest.mark.parametrize(("m", "n"), [(3, 200), (200, 3), (40, 50)])
+def test_few_rows_look_ahead_and_stream_the_other_operand_as_the_call_decides(m, n):
+    a, b = draw(m, 600), draw(600, n, order="c")
+    assert run(a, b, product(a, b), "tile=64x16x128,split=1").strategy.lookahead == (0, 4)
+    sizes = {"m": m, "n": n}
+    assert [evaluate(roles.streams(axis), sizes) for axis in (0, 1)] == [m == 200, n == 200]

@@ -48,8 +48,10 @@ EXPANDING_TILES = {
     (192, 3): (8, 16, 32, 48, 64, 96, 128, 160),
     (256, 2): (8, 16, 32, 48, 64, 96, 128, 160),
 }
-DEEPER = ((128, 176), (256, 80))  # steps, and the most rows of A and B for them: a small tile's step is mostly latency
-SHARING_WIDTH = 96  # below it, memory sets the pace of quantized weights, and neither clusters nor deferring help
+DEEP, DEEP_ROWS = 128, 176  # a step, and the most rows of A and B for it: a small tile's step is mostly latency
+AHEAD = 512  # of k: about what memory brings between two launches
+SMALL = 144 * 128  # results in a tile that may serve few rows. Up to here, deferring its stores has not paid
+SHARING_WIDTH = 96  # below it, memory sets the pace of quantized weights, and clusters do not help
 SPLIT_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)  # fewer, as parts of K fill the chip whatever the tile
 
 
@@ -121,7 +123,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 cluster=cluster,
                 remainders=(mode, mode, Mode.GENERAL),
                 edges=edges,
-                lookahead=(0, 2 * (expanding and width < SHARING_WIDTH and problem.batching == Batching())),
+                lookahead=(0, -(-AHEAD // depth) * (_looks_ahead(problem, facts, edges) and rows * width <= SMALL)),
             )
             yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
             if streams and cluster == clusters[0] and "interleave" not in edges:
@@ -136,6 +138,11 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 shifted = (edges[0], edges[1], "shift")
                 split = attrs.evolve(strategy, split=0, remainders=(Mode.GENERAL,) * 3, edges=shifted)
                 yield from _fitted(problem, facts, attrs.evolve(split, **wishes), wishes)
+
+
+def _looks_ahead(problem: Problem, facts: Facts, edges: tuple[str, str, str]) -> bool:
+    mapped = problem.batching == Batching() and not {"lanes", "copies"} & {*edges}
+    return mapped and facts != NOTHING and not problem.triangle
 
 
 def _wished(wishes: Wishes, field: str, defaults: list[Any]) -> list[Any]:
@@ -161,8 +168,7 @@ def _tiles(
     found = [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
     if tiles is not TILES or problem.a.bits != 16:
         return found
-    deeper = (((*tile[:2], each), waves) for tile, waves in found for each, most in DEEPER if sum(tile[:2]) <= most)
-    return [*found, *deeper]
+    return [*found, *(((*tile[:2], DEEP), waves) for tile, waves in found if sum(tile[:2]) <= DEEP_ROWS)]
 
 
 def _ways(
@@ -218,7 +224,6 @@ def _fitted(problem: Problem, facts: Facts, strategy: Strategy, wishes: Wishes) 
         40 if strategy.edges[2] == "shift" or problem.c or any(problem.scaling) else 16
     )
     defers = facts.ordinary and strategy.resident and strategy.split == 1 and not strategy.stream and spare >= deferring
-    if problem.a.bits != problem.b.bits and strategy.tile[not strategy.swap] < SHARING_WIDTH:
-        defers = False
+    defers = defers and (m * n > SMALL or "overlap" in wishes)
     for overlap in [Overlap.TURNS] if strategy.turns > 1 else (Overlap.NONE, Overlap.DEFERRED)[: 1 + bool(defers)]:
         yield attrs.evolve(strategy, stages=max(stages, 1), chunk=chunk, overlap=overlap)

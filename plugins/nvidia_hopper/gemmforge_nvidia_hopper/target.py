@@ -114,50 +114,55 @@ def expansion_gain(codes: DType, fed: DType, scale: DType | None) -> int:
 COSTS = Costs(
     clock=1.55e9,
     matrix_units=1,
-    memory=1750,
-    cache=89,
-    shared=102,
+    memory=1630,
+    cache=62.7,
+    shared=111,
     cache_bytes=50 << 20,
-    launch=4020,
-    step=54,
-    store=75,
-    latency=228,
-    tile=18.7,
-    cluster=303,
-    prepare=1240,
-    reduce=1490,
-    reduce_part=158,
-    reduce_bandwidth=1340,
-    throttle=0.227,
-    copy_energy=0.000478,
+    launch=2550,
+    step=28,
+    store=26.9,
+    latency=166,
+    tile=38.1,
+    cluster=750,
+    prepare=1370,
+    reduce=1720,
+    reduce_part=156,
+    reduce_bandwidth=1410,
+    throttle=0.11,
+    copy_energy=0.000285,
+    intake=70.3,
+    unfilled=3.36,
+    first_step=0.559,
+    turn_store=0.586,
+    serial=0.211,
 )
 FITTED = {
-    "narrow": 1.08,
-    "off_line": 0.782,
-    "off_sector": 0.975,
-    "shift_k": 2.88,
-    "shift_mn": 2.3,
+    "narrow": 0.564,
+    "off_line": 0.419,
+    "off_sector": 0.566,
+    "shift_k": 2.02,
+    "shift_mn": 1.58,
     "shift_16": 0.8,
-    "shift_step": 173,
-    "shift_latency": 10.6,
-    "shift_reads": 0.246,
-    "narrow_store": 0.424,
-    "moved_store": 0.488,
-    "shifted_store": 2.5,
-    "transposed_store": 1.12,
+    "shift_step": 139,
+    "shift_latency": 10.1,
+    "shift_reads": 1.76,
+    "narrow_store": 0.174,
+    "moved_store": 0.0374,
+    "shifted_store": 1.76,
+    "transposed_store": 0.477,
 }
 # Cycles, from timings of f32 kernels on an H100: that a read takes from the `fma` unit, for each element,
 FMA_READS = {"vector": 0.6, "single": 1.0, "shifted": 2.1}
 FMA_CONFLICTS = 0.12  # and that each `fma` loses to register banks if a factor came in a vector along k
 # From timings of 8-bit and 4-bit kernels on an H100 and an H200, in cycles.
 NARROW = {
-    "one_wave": 2.2,  # of an instruction that expands codes, if each scheduler has only one warp to issue it from
-    "two_waves": 1.37,
-    "three_waves": 1.21,
-    "beside": 0.3,  # that expanding loses for each cycle of its wgmma
+    "one_wave": 1.59,  # of an instruction that expands codes, if each scheduler has only one warp to issue it from
+    "two_waves": 1.42,
+    "three_waves": 1.38,
+    "beside": 0.309,  # that expanding loses for each cycle of its wgmma
     "wait": 20,  # from a block's last wgmma to the first addition of its sums
     "add": 1.5,  # of each instruction that promotes them
-    "turn": 100,  # that the matrix unit idles for each further block or band of a step
+    "turn": 99,  # that the matrix unit idles for each further block or band of a step
 }
 
 SM90 = Target(

@@ -32,7 +32,8 @@ from gemmforge.core.expr import (
 from gemmforge.core.launch import TensorMap
 from gemmforge.core.layout import COLUMN, ROW, Layout, Swizzle
 from gemmforge.core.problem import LINE, MAX_SIZE, VECTOR
-from gemmforge.core.splitting import reduces
+from gemmforge.core.roles import streams
+from gemmforge.core.splitting import pairs, reduces
 from gemmforge.errors import Refusal
 from gemmforge_nvidia_hopper.ptx import Address, Writer
 
@@ -259,7 +260,8 @@ def _multiple(program: ir.Program, operand: ir.Operand, arrangement: Arrangement
     problem, strategy = program.problem, program.strategy
     if problem.batching.groups and operand.axis == 0:  # tiles start at any row, so the host cannot know what is left
         return arrangement.box[0]
-    if strategy.stream or (strategy.split != 1 and not reduces(program.target, problem, strategy)):
+    halved = problem.epilogue.gated and not pairs(program.target, problem, strategy, program.operands[1].edge.halves)
+    if halved or strategy.stream or (strategy.split != 1 and not reduces(program.target, problem, strategy)):
         return 4  # lanes leave whole vectors of sums in the workspace, and none is to be undefined
     return 1
 
@@ -280,9 +282,11 @@ def _own_boxes(selector: Selector, operand: ir.Operand, trim: Trim) -> Iterator[
             yield box
 
 
-def _read_once(selector: Selector, operand: ir.Operand) -> bool:
-    """Quantized weights against a few rows: they are not to push their scales and the rows out of L2."""
-    return operand.matrix.dtype.bits < selector.atom.types[0].bits and selector.atom.shape[1] <= STREAMING_WIDTH
+def _read_once(selector: Selector, operand: ir.Operand) -> Expr:
+    """Weights against a few rows: they are not to push their scales and the rows out of L2."""
+    if operand.matrix.dtype.bits < selector.atom.types[0].bits and selector.atom.shape[1] <= STREAMING_WIDTH:
+        return wrap(1)
+    return streams(operand.axis) if selector.strategy.lookahead[1] else wrap(0)
 
 
 def prefetch(selector: Selector, op: ir.Prefetch, grain: int) -> None:
@@ -301,7 +305,8 @@ def load(selector: Selector, op: ir.Copy, grain: int) -> None:
     row, column = in_memory_order(operand.matrix, view.origin)
     start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
     selector.expected += trim.bytes
-    hint = [writer.evict_first()] if _read_once(selector, operand) else []
+    once = _read_once(selector, operand)
+    hint = [writer.evict_first(once)] if once.hi else []
     for box in _own_boxes(selector, operand, trim):
         multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
         destination = writer.address(start + box.offset)

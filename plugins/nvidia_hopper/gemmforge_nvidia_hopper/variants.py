@@ -20,7 +20,8 @@ TURNED = ((128, 128), (128, 160), (128, 176), (128, 192))  # likewise
 def candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
     offered = _candidates(problem, facts, wishes)
     if problem.batching.groups and problem.a.bits == problem.b.bits == 16:
-        return [*map(_for_groups, offered)]
+        unwanted = "overlap" not in wishes  # turns that skip atoms: one wave's short tile leaves the other waiting
+        return [_for_groups(each) for each in offered if not (unwanted and each.turns > 1 and not each.swap)]
     return offered
 
 
