@@ -58,7 +58,7 @@ class Inputs(timing.Inputs):
     def of(cls, task, seconds):
         sets = [task.draw()]
         read = sum((x.data if isinstance(x, gemmforge.Quantized) else x).nbytes for x in sets[0][:2])
-        sets += [task.draw() for _ in range(min(max(2 * timing.cache_bytes("cuda") // read, 1), 127))]
+        sets += [task.draw() for _ in range(min(timing.set_count(read, sets[0][2].nbytes, "cuda"), 128) - 1)]
         calls = len(sets) * min(math.ceil(1e-3 / seconds / len(sets)), 128 // len(sets))
         whole = not sets[0][2].is_floating_point()
         sets = [(a, b, out.view(torch.float32) if whole else out) for a, b, out in sets]

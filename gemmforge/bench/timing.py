@@ -3,8 +3,8 @@
     inputs = Inputs.draw((4096, 4096, 4096), "rcr")
     timings = measure({"cublas": lambda a, b, out: torch.mm(a, b, out=out), "mine": mine}, inputs)
 
-Each contender becomes a graph that rotates over input sets larger together than the L2 cache. The graphs are replayed
-in turn, in shuffled order, so that all meet the same clocks on a chip that throttles. The median counts.
+Each contender becomes a graph that rotates over input sets many times as large as the L2 cache. The graphs are
+replayed in turn, in shuffled order, so that all meet the same clocks on a chip that throttles. The median counts.
 """
 
 import functools
@@ -51,7 +51,7 @@ class Inputs:
     ) -> Self:
         m, n, k = shape
         read = (m + n) * k * dtype.itemsize
-        count = min(max(2, math.ceil(2 * cache_bytes(device) / read)), _MOST_CALLS)
+        count = set_count(read, m * n * dtype.itemsize, device)
         sets = [draw(shape, layout, dtype, device) for _ in range(count)]
         least = max(2 * m * n * k / _FLOPS, (read + m * n * dtype.itemsize) / _BYTES)
         return cls(sets, count * min(math.ceil(_REPLAY_SECONDS / least / count), _MOST_CALLS // count))
@@ -96,6 +96,12 @@ class Timing:
 
 def cache_bytes(device: Any) -> int:
     return int(torch.cuda.get_device_properties(device).L2_cache_size)
+
+
+def set_count(read: int, written: int, device: Any) -> int:
+    """So many that what a kernel's eviction hints keep in the cache, from one round to the next, hardly counts."""
+    size = cache_bytes(device)
+    return min(max(2, math.ceil(2 * size / read), math.ceil(16 * size / (read + written))), _MOST_CALLS)
 
 
 def settle() -> None:
