@@ -20,6 +20,7 @@ MOVING = (
     *("offsets", "gather", "scatter", "row_scale", "amax", "seed"),
     *(f"x{number}" for number in range(MAX_INPUTS)),
     *(f"{operand}_{part}" for part in ("order", "sums", "total") for operand in "ba"),
+    "b_words",
 )
 PERIOD = 256  # addresses move by multiples of this
 Prepared = Callable[[tuple[Any, ...], int], None]  # takes MOVING's values, up to the call's last, and a stream

@@ -95,12 +95,13 @@ class Formula:
     def __truediv__(self, other: Number) -> Formula:
         if isinstance(other, Formula):
             return self * apply("rcp", other.real)
-        if not (other := _python(other)):
-            return self * math.copysign(math.inf, other)
-        if 2.0**-126 <= abs(other) <= 2.0**126:
-            return self * (1 / other)
-        step = 2.0**64 if abs(other) < 1 else 2.0**-64  # in two, since the reciprocal may be no normal number
-        return self * step * (1 / (other * step))
+        divisor: float = _python(other)
+        if not divisor:
+            return self * math.copysign(math.inf, divisor)
+        if 2.0**-126 <= abs(divisor) <= 2.0**126:
+            return self * (1 / divisor)
+        step = 2.0**64 if abs(divisor) < 1 else 2.0**-64  # in two, since the reciprocal may be no normal number
+        return self * step * (1 / (divisor * step))
 
     def __rtruediv__(self, other: float) -> Formula:
         return apply("rcp", self.real) if other == 1 else apply("rcp", self.real) * other

@@ -3,7 +3,8 @@
 A call has the addresses `a_scale`, `a_zero`, `b_scale` and `b_zero`, and their leading dimensions `lda_scale` and so
 on, in elements. Each is a matrix of ⌈rows / block[0]⌉ × ⌈k / block[1]⌉ that is aligned only to its element, is not
 padded, and may have any leading dimension, 0 too. `a_order` and `b_order` are k contiguous i32, and `a_sums`
-and `b_sums` are row-major.
+and `b_sums` are row-major. `b_words`, with `ldb_words`, is a row-major matrix of ⌈k / 128⌉ × n i32: each has four of a
+row's MX scales, the first lowest, and a row's last scale fills what is left.
 
 The planner tries several ways to apply the scales, and shows a plugin each as a problem of its own, in which the
 operands have the types that the GEMM reads. Of its `scaling` a plugin needs only `carried` and `promotion`.
@@ -34,6 +35,7 @@ class Scaling:
     layout: Literal["r", "c"] = "r"  # of the scales and the zero points; r: a row's blocks are neighbours
     ordered: bool = False  # column j of the codes, scales and zero points belongs at column order[j] of the operand
     summed: bool = False  # the call brings the i32 sums of the codes, `a_sums` or `b_sums`, over each `sum_block`
+    worded: bool = False  # the call brings B's MX scales a second time, as `b_words`, for a plugin that would copy them
     # Set by the planner: what the scales multiply. The operand, the sums of each block of k, or the finished sums.
     applied: Literal["operand", "promotion", "epilogue"] = "operand"
     gain: int = 1  # set by it too: a further factor on the finished sums

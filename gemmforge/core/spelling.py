@@ -77,6 +77,7 @@ _DEFINITIONS: dict[str, Callable[..., Formula]] = {
     "tail.f32": _tail,
     "erf.f32": _erf,
 }
+_SHOWN = {"tail": "gelu", "rcp": "a division"}  # as a function has them
 
 
 def spell(formula: Formula, operations: frozenset[str], target: str) -> Formula:
@@ -89,6 +90,7 @@ def spell(formula: Formula, operations: frozenset[str], target: str) -> Formula:
             return (codes.widened if node.op == "widen" else codes.narrowed)(node.args[0], node.detail).rewrite(change)
         if definition := _DEFINITIONS.get(node.name) or _DEFINITIONS.get(node.op):
             return definition(*node.args).rewrite(change)
-        raise Refusal(f"{target} cannot compute {node.op} in {node.dtype}: its operations lack {node.name!r}")
+        shown = _SHOWN.get(node.op, node.op)
+        raise Refusal(f"{target} cannot compute {shown} in {node.dtype}: its operations lack {node.name!r}")
 
     return formula.rewrite(change)

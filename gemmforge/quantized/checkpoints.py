@@ -104,6 +104,7 @@ def _arguments(
     like: Any, bits: int, codes: np.ndarray, scale: np.ndarray, zero: np.ndarray, group: int | None
 ) -> dict[str, Any]:
     kind = U8 if bits == 8 else U4
-    arrays = {"data": pack(codes, kind), "scale": scale.swapaxes(-1, -2), "zero_point": zero}
-    placed = {name: beside(np.ascontiguousarray(each), like) for name, each in arrays.items()}
+    arrays = {"data": pack(codes, kind), "scale": scale, "zero_point": zero.swapaxes(-1, -2)}
+    placed = {name: beside(np.array(each, order="C"), like) for name, each in arrays.items()}
+    placed |= {name: placed[name].swapaxes(-1, -2) for name in ("scale", "zero_point")}  # kernels read them best so
     return placed | {"dtype": kind, "shape": codes.shape, "block": (1, group)}

@@ -18,7 +18,7 @@ from gemmforge.quantized.arrays import beside, broadcast, checked, is_tensor, on
 
 Block = Sequence[int | None]
 _GROUPS = (1, 16, 32, 64, 128)  # sides of a block that stay what they are, even where one covers the matrix
-_ARRAYS = ("data", "scale", "zero_point", "order", "sums")
+_ARRAYS = ("data", "scale", "zero_point", "order", "sums", "words")
 
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False)
@@ -44,6 +44,7 @@ class Quantized:
     zero_point: Any
     order: Any
     sums: Any
+    words: Any  # `prepack`'s copy of MX scales, as `core.scaling` describes `b_words`; or None
     block: tuple[int, int]
     k: int
     transposed: bool  # none of the other fields changes with this
@@ -82,7 +83,7 @@ class Quantized:
         order = _indices("order", order, data, (*stack, k))
         if order is not None and (np.sort(on_host(order)) != np.arange(k)).any():
             raise RequestError(f"order has each of the {k} columns once")
-        self.__attrs_init__(kind, data, scale, zero_point, order, sums, sides, k, False)
+        self.__attrs_init__(kind, data, scale, zero_point, order, sums, None, sides, k, False)
         _ = self.scaling  # checks the types
 
     @classmethod
@@ -140,6 +141,8 @@ class Quantized:
     def replace(self, **fields: Any) -> Self:
         """With other values for some fields, unchecked."""
         new = object.__new__(type(self))
+        if "scale" in fields and "words" not in fields:
+            fields["words"] = None
         for name in (*_ARRAYS, "dtype", "block", "k", "transposed"):
             object.__setattr__(new, name, fields[name] if name in fields else getattr(self, name))
         return new

@@ -25,10 +25,10 @@ def computed(
     kind, sides = code_type(dtype), block_sides(block, *size)
     if kind.integer and scale == E8M0:
         raise RequestError(f"E8M0 scales are computed for float codes, and not for {kind}")
-    return Scaling(sides, scale, U8 if kind.name[0] == "u" else None, "c" if upright(kind, sides, scale) else "r")
+    return Scaling(sides, scale, U8 if kind.name[0] == "u" else None, "c" if _upright(kind, sides, scale) else "r")
 
 
-def upright(codes: DType, block: tuple[int, int], scale: DType) -> bool:
+def _upright(codes: DType, block: tuple[int, int], scale: DType) -> bool:
     """Whether such scales are best column-major: where sums are promoted, a step along k reads one of every row."""
     return codes.bits == 8 and block == (1, 128) and scale == F32
 

@@ -120,8 +120,8 @@ def _output(problem: Problem, geometry: Geometry, views: Views) -> Output:
     scale, zero = (views[name].dtype if name in views else None for name in ("d_scale", "d_zero"))
     if "d" in views and not codes and (d.packing > 1 or outputs.computed(d, options)):
         raise RequestError(f"a result of {d} with these options is a Quantized, and so out has to be")
-    if codes and (codes.transposed or views.keys() & {"d_order", "d_sums"}):
-        raise RequestError("a Quantized out is not transposed, and has no order or sums")
+    if codes and (codes.transposed or views.keys() & {"d_order", "d_sums", "d_words"}):
+        raise RequestError("a Quantized out is not transposed, and has no order or sums, and is not prepacked as a b")
     scaling = outputs.computed(d, options) or (own.scaling if own and own.computed else None)
     if scaling and geometry.output_block:
         raise RequestError("out_block and the MX types compute the scales, so there is no out_scale or out_zero_point")
@@ -152,7 +152,7 @@ def _scaling(name: str, geometry: Geometry, held: Mapping[str, DType]) -> Scalin
     scale, zero = held.get(f"{name}_scale"), held.get(f"{name}_zero")
     if not (scale or zero or ordered or summed):
         return None
-    return Scaling(geometry.block(name), scale, zero, ordered=ordered, summed=summed)
+    return Scaling(geometry.block(name), scale, zero, ordered=ordered, summed=summed, worded=f"{name}_words" in held)
 
 
 def _read_type(name: str, given: DType, problem: Problem) -> DType:

@@ -12,6 +12,8 @@ def extents(problem: Problem, name: str) -> tuple[int, int]:
         assert scaling
         rows, columns = scaling.extents(*{"a": (m, k), "b": (n, k), "d": (m, n)}[operand])
         return (rows, columns) if scaling.layout == "r" else (columns, rows)
+    if name == "b_words":
+        return -(-k // 128), n
     along = problem.epilogue.inputs[int(name[1:])].along if operand == "x" else {"bias": "n"}.get(name, "")
     if along == "mn":
         return (m, n) if problem.layout[2] == "r" else (n, m)

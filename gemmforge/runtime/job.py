@@ -60,7 +60,7 @@ def _describe(
 ) -> tuple[Problem, dict[str, int], dict[str, int]]:
     """The problem with the views' layouts and shape; one product's call without addresses; and stand-ins for those."""
     letters = {name: views[name].best_layout(reading.letters(name, views)) for name in "abd"}
-    letters |= {name: reading.letters(name, views)[0] for name in ("a_scale", "b_scale", "d_scale")}
+    letters |= {name: reading.letters(name, views)[0] for name in ("a_scale", "b_scale", "d_scale", "b_words")}
     for name, each, rows_first in zip(("a_scale", "b_scale"), problem.scaling, "cr", strict=True):
         if each and each.block[1] == WHOLE and rows_first in reading.letters(name, views):  # a plain vector
             letters[name] = rows_first

@@ -45,6 +45,8 @@ def parts(problem: Problem) -> dict[str, Part]:
             found[f"{name}_order"] = Part(I32, "for each of k codes, its column")
         if scaling.summed:
             found[f"{name}_sums"] = Part(I32, f"{rows} rows of sums of codes, over {sum_block(problem) or 'all'} of k")
+        if scaling.worded:
+            found[f"{name}_words"] = Part(I32, f"for each 128 of k, {rows} words of four scales", True)
     output = problem.output
     if output.scaling:
         found |= _scales("d", "m by n", output.scaling, output.computed)

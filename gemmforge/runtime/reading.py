@@ -10,7 +10,7 @@ from gemmforge.runtime.views import View
 
 Views = Mapping[str, View]
 # The usual layout first. B's scales are seen as k × n here, as B is.
-ANY_LAYOUT = {"a": "rc", "b": "cr", "d": "rc", "a_scale": "rc", "b_scale": "cr", "d_scale": "rc"}
+ANY_LAYOUT = {"a": "rc", "b": "cr", "d": "rc", "a_scale": "rc", "b_scale": "cr", "d_scale": "rc", "b_words": "r"}
 _LEADERS = {"c": "d", "a_zero": "a_scale", "b_zero": "b_scale", "d_zero": "d_scale"}
 
 

@@ -4,13 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gemmforge.core import types
 from gemmforge.core.scaling import WHOLE, Scaling
 from gemmforge.core.types import F32
 from gemmforge.errors import RequestError
+from gemmforge.quantized.prepacking import takes_words
 from gemmforge.runtime import asking, outputs, request
 from gemmforge.runtime import options as readers
 from gemmforge.runtime.geometry import Geometry, given_block, oriented
 from gemmforge.runtime.job import Job, Order
+from gemmforge.runtime.parts import parts
 from gemmforge.runtime.placing import Arrays, Filling, Placer
 from gemmforge.runtime.reading import Views, fold
 from gemmforge.runtime.request import Codes, Options
@@ -48,6 +51,8 @@ def arrange(
     for name in "ab":
         if f"{name}_sums" in operands and _other_sums(name, arrays, operands, options):
             del operands[f"{name}_sums"]
+    if "b_words" in operands and not _reads_words(arrays, options):
+        del operands["b_words"]
     if options.packed and "d" in operands:
         raise RequestError("packed=True lays out a new result, and out has its own strides: prepack it, or drop one")
     for name in outputs.written(operands, options):
@@ -91,6 +96,16 @@ def _other_sums(name: str, arrays: Arrays, operands: Mapping[str, Any], options:
     depth = math.gcd(*(given_block(each, options)[1] for each in scaled))
     own, needed = (Scaling((1, each)).extents(1, codes.k)[1] for each in (codes.block[1], depth))
     return bool(arrays.view(operands[f"{name}_sums"]).shape[-1] == own != needed)
+
+
+def _reads_words(arrays: Arrays, options: Options) -> bool:
+    """Whether B's prepacked scales can serve this call. The plain ones always do."""
+    codes = options.codes[1]
+    if not (codes and codes.transposed) or options.gate == "interleaved":
+        return False
+    if options.kernel:
+        return "b_words" in parts(options.kernel.problem)
+    return takes_words(arrays.device.arch, types.dtype(codes.dtype))
 
 
 def _unwritten(arrays: Arrays, operands: dict[str, Any], views: Views, fresh: Views) -> dict[str, Filling]:

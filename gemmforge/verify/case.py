@@ -109,7 +109,8 @@ class Case:
     @property
     def _interleavable(self) -> bool:
         scaling = self.problem.scaling[1]
-        return self.problem.layout[1] == "c" and not (scaling and (scaling.block[0], scaling.layout) == (1, "c"))
+        upright = scaling and ((scaling.block[0], scaling.layout) == (1, "c") or scaling.worded)
+        return self.problem.layout[1] == "c" and not upright
 
     @property
     def _side(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from gemmforge.core.scaling import sum_block
 from gemmforge.core.types import E8M0, F16, F32, I32, TF32, DType
+from gemmforge.quantized.prepacking import in_words
 from gemmforge.verify.case import Case, Values
 from gemmforge.verify.guarded import Guarded, Placement
 from gemmforge.verify.ranges import limits, numbers, widened
@@ -114,6 +115,9 @@ class _Drawing:
         if scaling is None:
             return
         self._scales(name, (*stack, *scaling.extents(rows, k)))
+        if scaling.worded:
+            words = in_words(self.arrays[f"{name}_scale"].read())
+            self._place(f"{name}_words", I32, words.shape, False, Placement.LAST).write(words)
         if scaling.ordered:
             order = random.permuted(np.broadcast_to(np.arange(k), (*stack, 1, k)), axis=-1)
             self._place(f"{name}_order", I32, order.shape, False, Placement.LAST).write(order)

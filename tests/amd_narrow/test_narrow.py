@@ -168,6 +168,32 @@ def test_gated_experts_take_their_own_scales(random, arch, edge):
     np.testing.assert_array_equal(found, np.maximum(gate, 0) * up)
 
 
+@pytest.mark.parametrize(
+    ("arch", "codes", "tile"),
+    [("gfx950", "e2m1", "64x64x256"), full("gfx950", "e4m3", "32x64x512"), full("gfx1250", "e2m1", "64x64x256")],
+)
+@pytest.mark.parametrize("gate", [None, "halves"])
+def test_prepacked_scales_are_read_where_they_are(random, arch, codes, tile, gate):
+    (a, rows), (experts, values) = quantized(random, codes, (20, 330)), quantized(random, codes, (2, 74, 330))
+    packed = gemmforge.prepack(experts, arch=arch)
+    packed.scale[...] = 1
+    options = {"gate": gate, "out_dtype": "f32", "strategy": BOTH + f"tile={tile},edges=auto/regroup/bounds"}
+    found = gemmforge.grouped_matmul(a, packed.T, np.array([13, 20], np.int32), device=f"emulator:{arch}", **options)
+    wanted = np.concatenate([rows[:13] @ values[0].T, rows[13:] @ values[1].T])
+    np.testing.assert_array_equal(found, np.prod(np.split(wanted, 2, 1), 0).astype(np.float32) if gate else wanted)
+
+
+def test_prepacked_scales_serve_calls_that_cannot_read_the_copy(random):
+    (a, rows), (w, values) = quantized(random, "e2m1", (6, 70)), quantized(random, "e2m1", (6, 70))
+    packed, wanted = gemmforge.prepack(w, arch="gfx950"), rows @ values.T
+    multiply = functools.partial(gemmforge.matmul, out_dtype="f32", device="emulator:gfx950")
+    np.testing.assert_array_equal(multiply(packed, a.T), wanted.T)
+    np.testing.assert_array_equal(multiply(a, packed.T, device="emulator:gfx1100"), wanted)
+    np.testing.assert_array_equal(multiply(a, packed.T, gate="interleaved"), wanted[:, ::2] * wanted[:, 1::2])
+    with pytest.raises(gemmforge.RequestError, match="prepacked"):
+        multiply(a, w.T, out_dtype=None, out=gemmforge.prepack(quantized(random, "e2m1", (6, 6))[0], arch="gfx950"))
+
+
 @pytest.mark.parametrize(("codes", "scaling"), [(E2M1, MX_SCALING), (E4M3, None), full(E4M3, MX_SCALING)])
 def test_gfx950_loops_keep_the_matrix_unit_busy(codes, scaling):
     backend = registry.backend("gfx950")

@@ -1,9 +1,15 @@
 """Epilogues, triangles, lists, groups and scales on tensors: cached, differentiated and compiled."""
 
+import attrs
 import pytest
 
 import gemmforge
 from gemmforge import Quantized, math
+from gemmforge.core.problem import Problem
+from gemmforge.core.scaling import Output, Scaling
+from gemmforge.core.types import F32
+from gemmforge.device import MOVING
+from gemmforge.runtime.parts import parts
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -156,6 +162,12 @@ def test_a_compiled_call_follows_its_function(monkeypatch):
     assert [compiled(each) for each in (lambda x: x + 1, lambda x: x + 2, math.relu, sloped)] == [2, 3, 1, 1]
     monkeypatch.setitem(globals(), "SLOPE", 5.0)
     assert compiled(sloped) == 5
+
+
+def test_every_array_of_a_call_may_move():
+    scaling = Scaling((1, 32), zero=F32, ordered=True, summed=True)
+    problem = Problem(scaling=(scaling, attrs.evolve(scaling, worded=True)), output=Output(scaling, totals="ab"))
+    assert parts(problem).keys() <= {*MOVING}
 
 
 def test_a_closure_is_never_stale():

@@ -34,6 +34,7 @@ def test_narrow_codes_lie_low_bits_first():
 def test_awq():
     codes, zeros, scales = layer(4)
     w = Quantized.from_awq(*(words(each, 4, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (codes, zeros)), scales)
+    assert w.scale.T.flags.c_contiguous and w.zero_point.T.flags.c_contiguous
     assert (w.shape, w.block, w.T.shape) == ((16, 96), (1, 32), (96, 16))
     np.testing.assert_array_equal(w.T.dequantize(), (codes - zeros.repeat(32, 0)) * scales.repeat(32, 0))
 
@@ -157,3 +158,10 @@ def test_prepack_keeps_the_values_and_aligns_the_rows():
         Quantized("u4", np.full((1, 20), 0x21, np.uint8), None, 3, shape=(1, 39), block=(1, 32)), sums=True
     )
     assert summed.sums.tolist() == [[48, 10]]
+
+
+def test_prepack_turns_scales_of_groups_upright_unless_pairs_are_interleaved():
+    w = quantize(RANDOM.standard_normal((6, 96)).astype(np.float16), "u4", (1, 32))
+    packed, paired = prepack(w), prepack(prepack(w), gate="interleaved")
+    assert (packed.scale.strides, packed.zero_point.strides, paired.scale.strides) == ((2, 12), (1, 6), (6, 2))
+    np.testing.assert_array_equal(packed.dequantize(), w.dequantize())

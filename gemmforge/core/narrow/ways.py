@@ -88,7 +88,7 @@ class Way:
         codes, other = (self.step(x).copy or self.problem.dtype(x) for x in (name, "ba"["ab".index(name)]))
         gain = self.gain(codes, other, scaling.scale if applied == "operand" else None) if self.gain else 1
         gain *= 1 + self.halved(name)
-        left = Scaling(scaling.block, scaling.scale, zero, scaling.layout, applied=applied, gain=gain)
+        left = attrs.evolve(scaling, zero=zero, ordered=False, summed=False, applied=applied, gain=gain)
         return left if left.parts or left.gain > 1 else None
 
     def facts(self, facts: Facts) -> Facts:

@@ -15,7 +15,7 @@ from gemmforge_amd_common import copies, epilogue, expansion, scales, tiling
 from gemmforge_amd_common.context import Context, direct_load, transposing_read
 from gemmforge_amd_common.isa import Kind
 from gemmforge_amd_common.reach import Offsets, Pointers
-from gemmforge_amd_common.regroup import scale_traffic
+from gemmforge_amd_common.regroup import scale_stalls, scale_traffic
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
 _DEALT = 32  # rows among which an atom's may be renumbered
@@ -64,7 +64,7 @@ def with_expansion(access: Access, overhead: Overhead) -> Overhead:
         return overhead
     traffic = overhead.traffic + scale_traffic(access)
     if access.atom.scale_block:
-        return overhead._replace(traffic=traffic)
+        return overhead._replace(traffic=traffic, step=overhead.step + scale_stalls(access))
     features, simds, lanes = access.target.details, access.target.costs.matrix_units, access.atom.lanes
     values = math.prod(access.shape) * access.strategy.waves[access.name == "a"] / lanes / simds
     cycles = values * expansion.cost(features, access.dtype, access.scaling, access.fed)

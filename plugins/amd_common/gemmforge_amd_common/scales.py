@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, minimum, opaque, select, wrap
+from gemmforge.core.expr import Expr, ceil_div, minimum, select, wrap
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.matrices import HALF, placed
-from gemmforge.core.types import I8, U8, DType
+from gemmforge.core.types import I8, I32, U8, DType
 from gemmforge.machine.program import Register
 from gemmforge_amd_common.tiling import Spread
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from gemmforge_amd_common.context import Context
 
 WORD = 4
-MAX_REGROUPED = (1 << 31) - 1  # bytes, of scales that `regroup` has laid out
 
 
 def parts(matrix: ir.Matrix) -> dict[str, ir.Matrix]:
@@ -81,6 +80,11 @@ class Patch:
         return max(self.spread.rows // self.matrix.block[0], 1), max(self.tile[1] // self.matrix.block[1], 1)
 
     @property
+    def regrouped(self) -> bool:
+        """Whether the matrix is column-major in whole words, as `regroup` leaves it: `spacing` of them to a column."""
+        return self.matrix.spacing.constant != 1
+
+    @property
     def atoms_in_block(self) -> int:
         """So many of a wave's atoms in a row share their scales."""
         grains, left = divmod(self.spread.rows // self.shape[ROW], self.spread.grain)
@@ -88,25 +92,22 @@ class Patch:
 
     def window(self, codes: ir.Window, half: int | None = None) -> ir.Window:
         """The bytes that go with a window of the codes, or with the same one of a gated operand's other half."""
-        matrix, size = parts(codes.matrix)[self.part], self.matrix.dtype.size
+        matrix, shape = parts(codes.matrix)[self.part], self.shape
         if half is not None and self.spread.rows < self.tile[0]:
             matrix = placed(matrix, {layer.name: layer.at for layer in matrix.stack} | {HALF: wrap(half)})
+        if self.regrouped:
+            count = matrix.dtype.elements(WORD)
+            block, shape = (1, matrix.block[1] * count), (shape[0], shape[1] // count)
+            matrix = attrs.evolve(matrix, dtype=I32, contiguous=ROW, pitch=matrix.spacing, block=block)
+        size, (rows, depth) = matrix.dtype.size, codes.valid
         down, across = (size if axis == matrix.contiguous else 1 for axis in (ROW, COLUMN))
-        (rows, depth), regrouped = codes.valid, matrix.spacing.constant != 1
-        column = codes.origin[1] // matrix.block[1] * across
-        if regrouped:
-            steps = opaque(codes.origin[1] // self.tile[1])  # so that no multiple of the spacing waits in an SGPR
-            column = bounded(steps * argument(matrix.spacing * self.shape[1] * size), 0, MAX_REGROUPED)
-        together = self.shape[1] if regrouped else 1  # blocks that can be read if the first can
         return ir.Window(
             ir.Matrix(matrix.name, U8, matrix.address, codes.matrix.extents, matrix.contiguous, matrix.pitch * size, 1),
-            (codes.origin[0] // matrix.block[0] * down, column),
-            (self.shape[0] * down, self.shape[1] * across),
+            (codes.origin[0] // matrix.block[0] * down, codes.origin[1] // matrix.block[1] * across),
+            (shape[0] * down, shape[1] * across),
             (
-                None if rows is None else ceil_div(rows, self.spread.rows // self.shape[0]) * down,
-                None
-                if depth is None
-                else ceil_div(depth, self.tile[1] // self.shape[1] * together) * together * across,
+                None if rows is None else ceil_div(rows, self.spread.rows // shape[0]) * down,
+                None if depth is None else ceil_div(depth, self.tile[1] // shape[1]) * across,
             ),
         )
 
@@ -202,6 +203,9 @@ class Words(Patch):
         for load in range(self.loads):
             index = self.word(thread, load)
             line = wrap(self.lines.coordinates(offset=index // self.words)[1 - inner])
+            if self.regrouped:
+                yield line * WORD, index % self.words
+                continue
             shift = self.shift(window, line)
             byte = minimum(index % self.words * WORD, (shift + self.line_bytes - 1) // WORD * WORD) - shift
             if valid is not None and valid.divisor % self.line_bytes:  # a start before the line would pass for valid

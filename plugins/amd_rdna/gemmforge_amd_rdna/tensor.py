@@ -94,6 +94,9 @@ class Shares(Patch):
     def offset(self, row: Any, block: Any) -> Any:
         (rows, blocks), waves = self.shape, self.threads // self.lanes if self.shared == ROW else 1
         along = [(blocks, COLUMN, 1), (rows // waves, ROW, 1)][:: 1 if self.matrix.contiguous else -1]
+        if self.regrouped:
+            count = self.matrix.dtype.elements(WORD)
+            along = [(count, COLUMN, 1), along[1], (blocks // count, COLUMN, count)]
         return self.matrix.dtype.bytes(Layout.of(offset=[*along, (waves, ROW, rows // waves)]).offset(row, block))
 
 
