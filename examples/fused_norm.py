@@ -3,8 +3,8 @@
 python examples/fused_norm.py emulator:gfx950
 """
 
+import argparse
 import math
-import sys
 from collections import defaultdict
 
 import ml_dtypes
@@ -75,4 +75,6 @@ def main(device):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if sys.argv[1:] else "emulator:gfx950")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("device", nargs="?", default="emulator:gfx950")
+    main(parser.parse_args().device)

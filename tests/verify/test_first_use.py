@@ -47,7 +47,7 @@ class Chip(DriverDevice):
 @pytest.mark.parametrize(
     ("arch", "fields", "strategy"),
     [
-        ("sm90", {"work": "batch", "operands": "e4m3.rows", "epilogue": "relu"}, "tile=64x32x128,split=1"),
+        ("gfx950", {"work": "batch", "operands": "e4m3.rows", "epilogue": "relu"}, "tile=64x64x128,split=1"),
         ("xe2", {"work": "lower", "epilogue": "inputs"}, "split=1"),
         ("gfx1201", {"work": "pointers", "epilogue": "addends"}, "split=3"),
     ],

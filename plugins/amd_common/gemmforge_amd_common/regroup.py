@@ -14,8 +14,9 @@ from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, mini
 from gemmforge.core.formula import Formula
 from gemmforge.core.problem import LINE, MAX_ADDRESS, MAX_PITCH
 from gemmforge.core.state import State
+from gemmforge.core.strategy import MAX_STEPS
 from gemmforge.core.types import I32
-from gemmforge_amd_common.scales import WORD, parts
+from gemmforge_amd_common.scales import MAX_REGROUPED, WORD, parts
 
 _WORDS = 8  # that a workgroup copies, of as many rows as its threads allow
 _ROWS = lanes.PASS_THREADS // _WORDS
@@ -71,7 +72,9 @@ class Regroup(Realign):
 
 def _in_words(state: State, scales: ir.Matrix, words: ir.Matrix, pitch: Expr) -> ir.Matrix:
     """The scales as they lie in those words. Its `spacing` counts the words from one column of them to the next."""
-    state.require(pitch <= _MOST_ROWS)
+    reach = words.extents[1] + MAX_STEPS * state.strategy.tile[2]  # copies run past the end
+    columns = ceil_div(reach, scales.block[1] * scales.dtype.elements(WORD))
+    state.require((pitch <= _MOST_ROWS) & (minimum(pitch, _MOST_ROWS) * columns * WORD <= MAX_REGROUPED))
     fields = {"contiguous": 1, "pitch": wrap(scales.dtype.elements(WORD)), "spacing": bounded(pitch, 0, _MOST_ROWS)}
     return attrs.evolve(words, dtype=scales.dtype, block=scales.block, **fields)  # type: ignore[arg-type]
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, ceil_div, minimum, select, wrap
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, minimum, opaque, select, wrap
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.matrices import HALF, placed
 from gemmforge.core.types import I8, I32, U8, DType
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gemmforge_amd_common.context import Context
 
 WORD = 4
+MAX_REGROUPED = (1 << 31) - 1  # bytes, of scales that `regroup` has laid out
 
 
 def parts(matrix: ir.Matrix) -> dict[str, ir.Matrix]:
@@ -186,6 +187,15 @@ class Words(Patch):
     def offset(self, row: Any, block: Any) -> Any:
         within = (row, block)[self.matrix.contiguous] * self.matrix.dtype.size
         return self.lines.offset(row, block) * self.words * WORD + within
+
+    def window(self, codes: ir.Window, half: int | None = None) -> ir.Window:
+        """Regrouped scales are within 32 bits of their start, which saves the loop a wide multiplication."""
+        window = super().window(codes, half)
+        if not self.regrouped:
+            return window
+        steps = opaque(codes.origin[1] // self.tile[1])  # so that no multiple of the pitch waits in an SGPR
+        skipped = bounded(steps * argument(window.matrix.pitch * window.shape[COLUMN]), 0, MAX_REGROUPED)
+        return attrs.evolve(window, origin=(window.origin[ROW] + skipped, wrap(0)))
 
     def shift(self, window: ir.Window, line: Expr) -> Expr:
         matrix, (outer, inner) = window.matrix, window.origin[:: 1 if window.matrix.contiguous else -1]
