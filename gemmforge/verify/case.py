@@ -195,6 +195,7 @@ class Case:
                 call[stride] *= math.prod(self.batch[axis + 1 :])
             if paired:
                 call["b_gap"], pitch = (call["n"] * pitch, pitch) if self.gate == "halves" else (pitch, 2 * pitch)
+                call["b_gap"] += pitch * (call["n"] == 1)  # as above
             call[f"ld{name}"] = dtype.elements(pitch)
         return bool(evaluate(entry.condition, call))
 

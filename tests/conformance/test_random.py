@@ -79,3 +79,20 @@ def test_a_stack_is_piled_for_an_entry_that_takes_it_as_one_matrix():
     )
     case = Case(problem, (5, 6, 7)).fitted(entry)
     assert case.piled and case.served(entry) and not attrs.evolve(case, piled=False).served(entry)
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "sm90"])
+def test_an_empty_sum_is_zero_under_any_scale(arch):
+    scales = np.array([[np.nan], [np.inf], [2]], np.float32)
+    b = gemmforge.Quantized("i8", np.zeros((3, 0), np.int8), scales, block=(1, None))
+    found = gemmforge.matmul(np.zeros((2, 0), np.float16), b.T, device=f"emulator:{arch}")
+    assert found.tolist() == [[0, 0, 0]] * 2
+
+
+def test_a_gate_of_one_column_is_widened_for_an_entry_that_takes_its_halves_as_one_matrix():
+    problem, backend = options.problem("bf16", layout="ccc", epilogue="gated,silu"), registry.backend("sm90")
+    wishes = options.wishes("tile=64x64x64,swap=yes,split=0,edges=realign/shift32/shift")
+    entry, _ = planner.write(
+        backend, problem, UNALIGNED, planner.rank(backend, problem, UNALIGNED, wishes).candidates[0][0]
+    )
+    assert Case(problem, (10, 1, 29)).fitted(entry).shape.n > 1

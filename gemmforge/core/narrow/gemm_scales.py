@@ -8,7 +8,7 @@ import attrs
 
 from gemmforge.core import batching, codes, ir, matrices
 from gemmforge.core.expr import Expr, Integer, bounded, equal, minimum, opaque, wrap
-from gemmforge.core.formula import Formula, apply, integer, widen
+from gemmforge.core.formula import Formula, apply, integer, where, widen
 from gemmforge.core.lanes import number_type
 from gemmforge.core.narrow import rounding, stacks
 from gemmforge.core.problem import K, M, N
@@ -74,7 +74,7 @@ class Factors:
     def __init__(self, state: State) -> None:
         problem = self.problem = state.problem
         self.parts = [_parts(state, name, False) for name in "ab"]
-        self.block = sum_block(problem)
+        self.block, self.maybe_empty = sum_block(problem), not state.facts.ordinary
         for name, own, other in zip("ab", self.parts, self.parts[::-1], strict=True):
             if "zero" in other:
                 own["sums"] = _matrix(
@@ -118,7 +118,10 @@ class Factors:
             sums -= excess
         value = (sums.bits if self.disguised else sums).to(self.problem.scale)
         gain = math.prod(each.gain for each in self.problem.scaling if each)
-        value = functools.reduce(codes.times, self._scales(place, "epilogue", 0), value)
+        scales = self._scales(place, "epilogue", 0)
+        if self.maybe_empty:  # an empty sum is 0 even under a scale that is not finite
+            scales = [where(integer(K) > 0, each, 1) for each in scales]
+        value = functools.reduce(codes.times, scales, value)
         return codes.times(value, gain) if gain > 1 else value
 
     def encoded(self, place: Placer, value: Formula) -> Formula:
