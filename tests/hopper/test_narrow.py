@@ -229,3 +229,10 @@ def test_random_strategies_are_right_or_refused(draw, seed):
         except Refusal:
             continue
     pytest.fail("every strategy was refused")
+
+
+def test_a_pass_that_ptxas_would_spill_gets_more_registers():
+    codes = np.arange(5 * 259, dtype=np.uint8).reshape(5, 259) % 3
+    weights = gemmforge.Quantized("u8", codes, np.full((5, 37), 2, np.float32), block=(1, 7))
+    found = gemmforge.matmul(np.ones((3, 259), np.float16), weights.T, device="emulator:sm90")
+    np.testing.assert_array_equal(found, np.tile(2 * codes.sum(1, float), (3, 1)))

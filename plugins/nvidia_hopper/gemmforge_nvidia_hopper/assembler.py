@@ -12,7 +12,7 @@ from gemmforge.core import ir
 from gemmforge.core.kernel import Function, Module
 from gemmforge.errors import Error, Refusal, Unavailable
 from gemmforge.machine import toolchain
-from gemmforge_nvidia_hopper.budget import SPARE_REGISTERS, Threads
+from gemmforge_nvidia_hopper.budget import REGISTER_FILE, SPARE_REGISTERS, Threads
 from gemmforge_nvidia_hopper.ptx import PREFIXES, Kind
 
 _TYPES = {"i32": "u32", "i64": "u64", "pointer": "u64", "f32": "f32", "f64": "f64"}
@@ -37,6 +37,11 @@ def allocate(function: Function) -> Function:
     if code.fragment_registers + SPARE_REGISTERS > available:
         raise Refusal(f"its fragments take {code.fragment_registers} of a lane's {available} registers")
     return attrs.evolve(function, code=attrs.evolve(code, register_limit=Threads.of(strategy).launch))
+
+
+def _roomy(function: Function) -> Function:
+    limit = min(REGISTER_FILE // function.launch.threads // 8 * 8, 128)
+    return attrs.evolve(function, code=attrs.evolve(function.code, register_limit=limit))
 
 
 def _text(function: Function) -> str:
@@ -89,6 +94,10 @@ class Assembler:
             raise Refusal("ptxas: one wgmma needs more registers than a lane has")
         if binary is None:
             raise Error(f"ptxas rejected the kernel: {log.strip()}")
+        # Left to itself, ptxas may spill a few words of a pass to fit one more workgroup on an SM.
+        spilling = re.findall(r"properties for (\w+)\n.* [1-9]\d* bytes spill stores", log)
+        if free := {x.launch.function for x in functions if not x.code.register_limit} & {*spilling}:
+            return self.assemble([_roomy(x) if x.launch.function in free else x for x in functions])
         # ptxas goes on when it has to undo what makes a kernel fast, and only says so.
         if complaint := re.search(r"Potential Performance Loss: (.*)|([1-9]\d* bytes spill stores)", log):
             raise Refusal(f"ptxas: {complaint[1] or complaint[2]}")
