@@ -13,11 +13,20 @@ from gemmforge.core.layout import Layout
 from gemmforge.core.matrices import HALF
 from gemmforge.core.narrow import result_passes
 from gemmforge.core.narrow.gemm_scales import Factors
-from gemmforge.core.problem import MAX_PITCH, READS_C, VECTOR, N
+from gemmforge.core.problem import MAX_PITCH, READS_C, VECTOR, N, Problem
+from gemmforge.core.spelling import spell
 from gemmforge.core.state import State
+from gemmforge.core.target import Target
 from gemmforge.core.walk import Tile
 
 _KEPT = 24  # loads that a lane holds for later results to use
+
+
+def function_operations(target: Target, problem: Problem) -> list[str]:
+    """What the target computes for one result of the epilogue's function, by which to estimate its time or length."""
+    epilogue = problem.epilogue
+    values = [Formula("scalar", (), each, problem.scale) for each in range(1 + epilogue.gated + len(epilogue.inputs))]
+    return [node.op for node in spell(epilogue(*values), target.operations, target.name).nodes() if node.args]
 
 
 class Run(NamedTuple):

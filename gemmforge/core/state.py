@@ -121,13 +121,13 @@ class State:
         self.ledger.workspace += round_up(size, 256)
         return address
 
-    def declare(self, name: str, value: Integer, hi: int | None = None, lo: int | None = None) -> Expr:
-        """A new variable that starts as `value`. Give its bounds if it will be assigned again."""
+    def declare(self, name: str, value: Integer, hi: int | None = None) -> Expr:
+        """A new variable that starts as `value`. If it will be assigned again, it has to stay from 0 to `hi`."""
         value = wrap(value)
         if hi is None and value.op == "const":
             return value
         divisor = value.divisor if hi is None else 1
-        lo, hi = (value.lo, value.hi) if hi is None else (lo or 0, hi)
+        lo, hi = (value.lo, value.hi) if hi is None else (0, hi)
         declared = variable(name, lo=lo, hi=hi, divisor=divisor, level=Level.WAVE)
         self.assign(declared, value)
         return declared

@@ -3,19 +3,13 @@
 import attrs
 
 from gemmforge.machine.program import Instruction, Program
-from gemmforge_amd_common.isa import M0, OPCODES, SPECIAL, VGPR, Kind, holds, on_matrix_unit
+from gemmforge_amd_common.isa import M0, SPECIAL, VGPR, Kind, holds, kind_of, on_matrix_unit
 
 _VALU = (Kind.VECTOR, Kind.TRANSCENDENTAL)
 _VECTOR_MEMORY = (Kind.LOAD, Kind.STORE)
 _CYCLES_PER_PASS = 4
 _DOUBLE_RESULT, _DOUBLE_OVERLAP = 18, 9  # the least wait states after an f64 MFMA
 _DOT_RESULT = 3
-
-
-def _kind(instruction: Instruction) -> Kind | None:
-    """None for a matrix instruction."""
-    opcode = OPCODES.get(instruction.name)
-    return opcode.kind if opcode else None
 
 
 @attrs.frozen
@@ -28,7 +22,7 @@ class Hazards:
     window: int = 20
 
     def after_write(self, first: Instruction, second: Instruction, unit: int) -> int:
-        producer, consumer = _kind(first), _kind(second)
+        producer, consumer = kind_of(first), kind_of(second)
         if on_matrix_unit(first):
             passes, double = first.pipe.interval // _CYCLES_PER_PASS, first.name.endswith("f64")
             if not on_matrix_unit(second) or any(holds(factor, unit) for factor in second.operands[1:3]):
@@ -55,8 +49,8 @@ class Hazards:
         if on_matrix_unit(first):
             overwrites_accumulator = not on_matrix_unit(second) and holds(first.operands[3], unit)
             return first.pipe.interval // _CYCLES_PER_PASS - 1 if overwrites_accumulator else 0
-        wide_store = _kind(first) is Kind.STORE and first.name.endswith("x4")
-        if wide_store and unit >= VGPR.first_unit and (on_matrix_unit(second) or _kind(second) in _VALU):
+        wide_store = kind_of(first) is Kind.STORE and first.name.endswith("x4")
+        if wide_store and unit >= VGPR.first_unit and (on_matrix_unit(second) or kind_of(second) in _VALU):
             return 1 + self.forwarding
         return 0
 
@@ -67,7 +61,7 @@ def break_clauses(program: Program, nop: Instruction) -> None:
         result: list[Instruction] = []
         sources: set[int] = set()
         for instruction in block.instructions:
-            if _kind(instruction) not in (*_VECTOR_MEMORY, Kind.SCALAR_LOAD):
+            if kind_of(instruction) not in (*_VECTOR_MEMORY, Kind.SCALAR_LOAD):
                 sources = set()
             elif sources.isdisjoint(instruction.writes):
                 sources.update(instruction.reads)

@@ -1,11 +1,9 @@
 """CDNA's candidate strategies: a list of tiles, and rules that derive every other choice from the tile."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
-from gemmforge.core.remainders import usual_modes
 from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
@@ -13,6 +11,7 @@ from gemmforge_amd_cdna.atoms import SIMDS
 from gemmforge_amd_cdna.chips import REGISTERS
 from gemmforge_amd_common import narrow, small, vector
 from gemmforge_amd_common.context import direct_load, transposing_read
+from gemmforge_amd_common.draft import LOOKAHEAD, Draft
 from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
 
@@ -38,7 +37,6 @@ _COMPACT_DEPTH = 32
 _MOST_SUMS = 256 * 256 * 32  # bits of a tile that is not large
 _PROMOTED_SUMS = 128 * 128  # that four waves can promote
 _MOST_STAGES = 4
-_LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
 
 
 def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strategy]:
@@ -84,29 +82,15 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     # Promotion computes on the sums, so they stay in VGPRs; and one wave multiplies while another promotes.
     promotes = accumulators > 1 or atom.float_scales
     usual = (2, 2) if not promotes or m * n <= _PROMOTED_SUMS else (4, 2) if m >= n else (2, 4)
-    threads = atom.lanes * math.prod(fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], usual)))
-    threads *= fields.get("teams", 1)
-    sizes = narrow.operand_bytes(problem, fields["tile"], threads)
-    wanted = _MOST_STAGES if Route.STAGED not in routes else 2 if facts.ordinary else 1
-    stages = fields.setdefault(
-        "stages",
-        max(1, fields.get("prefetch", 0), min(wanted, small.ring_bytes(target, problem, fields) // sum(sizes))),
-    )
-    fields.setdefault("prefetch", stages if facts.ordinary else 0)
+    draft = Draft(problem, facts, atom, fields, usual)
+    stages = draft.ring(target, _MOST_STAGES)
 
-    # The loop carries one step's fragments of B, and as many of A's as the registers allow.
-    staging = sum(size for size, route in zip(sizes, routes, strict=True) if route == Route.STAGED) // threads // 4
-    budget = wave_registers(threads // atom.lanes, fields.get("resident", 1))
+    budget = wave_registers(draft.waves, fields.get("resident", 1))
     budget = min(budget, VGPR.count) if promotes else budget
-    sums, words = accumulators * m * n * atom.types[2].size // 4, narrow.fragment_words(atom, fields["swap"])
-    room = min(VGPR.count, budget - sums // threads) - staging - sum(sizes) // threads // VECTOR - _LOOKAHEAD
-    down, across = (rows // waves // atom.shape[0] for rows, waves in zip((m, n), fields["waves"], strict=True))
-    fitting = (p for p in range(1, down) if down % p == 0 and down // p * words[0] + across * words[1] <= room)
-    parts = next(fitting, max(down, 1))
+    sums = accumulators * m * n * atom.types[2].size // 4 // draft.threads
+    room = min(VGPR.count, budget - sums) - draft.staging - draft.slot_bytes // draft.threads // VECTOR - LOOKAHEAD
     # A step that is one fragment deep is multiplied in halves, or all its reads would bunch at the loop's end.
-    halved = depth == atom.shape[2] * atom.burst * fields.get("teams", 1) and across % 2 == 0 and facts.ordinary
-    halved = halved and down * words[0] + across // 2 * words[1] <= room
-    fields.setdefault("subtile", (0, n // 2) if halved else (m // parts * (parts > 1), 0))
+    shallow = depth == atom.shape[2] * atom.burst * fields.get("teams", 1)
 
     def edge(name: str, route: Route | None) -> str:
         if route != Route.DIRECT or not facts.ordinary:
@@ -114,15 +98,13 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         load = direct_load(target, facts.alignment(problem, name))
         return "realign" if load is not direct_load(target, VECTOR) else "bounds"
 
-    defaults: dict[str, Any] = {
-        "atom": atom.name,
-        "resident": 1 if facts.ordinary else vector.COMPACT_RESIDENT,
-        "unroll": stages * (facts.ordinary and (Route.DIRECT not in routes or atom.float_scales)),
-        "group": 4,
-        "remainders": usual_modes(facts),
-        "edges": tuple(map(edge, "abd", (*routes, None))),
-    }
-    return Strategy(**(defaults | fields))
+    return draft.strategy(
+        draft.parts(room),
+        halved=shallow and facts.ordinary and draft.carries(room, b_parts=2),
+        resident=1 if facts.ordinary else vector.COMPACT_RESIDENT,
+        unroll=stages * (facts.ordinary and (Route.DIRECT not in routes or atom.float_scales)),
+        edges=tuple(map(edge, "abd", (*routes, None))),
+    )
 
 
 def wave_registers(waves: int, resident: int) -> int:

@@ -14,7 +14,7 @@ from gemmforge.core.edges import Access
 from gemmforge.core.expr import Expr, ceil_div, select, wrap
 from gemmforge.core.formula import Formula
 from gemmforge.core.problem import VECTOR, Problem
-from gemmforge.core.spelling import spell
+from gemmforge.core.results import function_operations
 from gemmforge.core.strategy import Mode
 from gemmforge.core.target import Target
 from gemmforge.core.types import I32, DType
@@ -49,10 +49,7 @@ def refusal(access: Access) -> str | None:
 @functools.lru_cache(maxsize=64)
 def _length(target: Target, problem: Problem) -> int:
     """Roughly the bytes of the epilogue's function, for each sum."""
-    epilogue = problem.epilogue
-    values = [Formula("scalar", (), each, problem.scale) for each in range(1 + epilogue.gated + len(epilogue.inputs))]
-    nodes = spell(epilogue(*values), target.operations, target.name).nodes()
-    return 8 * sum(bool(node.args) and node.op != "bits" for node in nodes) // (1 + epilogue.gated)
+    return 8 * sum(op != "bits" for op in function_operations(target, problem)) // (1 + problem.epilogue.gated)
 
 
 def store(context: Context, op: ir.Store, reach_of: Reacher, widest: int) -> None:

@@ -141,6 +141,12 @@ def is_inline(constant: int) -> bool:
     return -16 <= signed(constant) <= 64 or constant % (1 << 32) in _INLINE_FLOATS
 
 
+def kind_of(instruction: Instruction) -> Kind | None:
+    """None for a matrix instruction."""
+    opcode = OPCODES.get(instruction.name)
+    return opcode.kind if opcode else None
+
+
 def on_matrix_unit(instruction: Instruction) -> bool:
     """A vector atom's instructions set the scheduler's clock too, but are plain VALU ones to the hardware."""
     return instruction.pipe.matrix and instruction.name not in OPCODES

@@ -7,20 +7,15 @@ import attrs
 
 from gemmforge.machine.hazards import pad_hazards
 from gemmforge.machine.program import Block, Instruction, Program
-from gemmforge_amd_common.isa import EXEC, OPCODES, SPECIAL, Kind, holds, on_matrix_unit
+from gemmforge_amd_common.isa import EXEC, SPECIAL, Kind, holds, kind_of, on_matrix_unit
 from gemmforge_amd_rdna.dialects import CONTROL
 
 _VECTOR_MEMORY = (Kind.LOAD, Kind.STORE, Kind.PREFETCH)
 _MEMORY = (*_VECTOR_MEMORY, Kind.SCALAR_LOAD)
 
 
-def _kind(instruction: Instruction) -> Kind | None:
-    opcode = OPCODES.get(instruction.name)
-    return opcode.kind if opcode else None
-
-
 def is_valu(instruction: Instruction) -> bool:
-    return instruction.name.startswith("v_") or _kind(instruction) is Kind.VECTOR
+    return instruction.name.startswith("v_") or kind_of(instruction) is Kind.VECTOR
 
 
 @attrs.frozen
@@ -61,7 +56,7 @@ def _transcendental_results(program: Program) -> Iterator[Drain]:
     """An erratum of gfx1100 to gfx1103, which LLVM covers the same way."""
     yield Drain(
         "s_waitcnt_depctr 0xfff",
-        lambda each: each.writes if _kind(each) is Kind.TRANSCENDENTAL else (),
+        lambda each: each.writes if kind_of(each) is Kind.TRANSCENDENTAL else (),
         lambda each: each.reads if is_valu(each) else (),
     )
 
@@ -77,10 +72,10 @@ def _scalar_forwarding(program: Program) -> Iterator[Drain]:
             lambda each: [
                 unit
                 for unit in each.writes
-                if unit // 2 in pairs and is_valu(each) == by_valu and _kind(each) not in _MEMORY
+                if unit // 2 in pairs and is_valu(each) == by_valu and kind_of(each) not in _MEMORY
             ],
             lambda each: each.reads,
-            lambda each: _kind(each) in (Kind.LOAD, Kind.STORE, Kind.SCALAR_LOAD),
+            lambda each: kind_of(each) in (Kind.LOAD, Kind.STORE, Kind.SCALAR_LOAD),
         )
 
     yield drain("s_wait_alu 0xfffe", by_valu=False)
@@ -94,8 +89,8 @@ def _replayed_sources(program: Program) -> Iterator[Drain]:
     """
     yield Drain(
         "s_wait_xcnt 0",
-        lambda each: (*each.reads, SPECIAL.first_unit + EXEC) if _kind(each) in _MEMORY else (),
-        lambda each: () if _kind(each) in _MEMORY else each.writes,
+        lambda each: (*each.reads, SPECIAL.first_unit + EXEC) if kind_of(each) in _MEMORY else (),
+        lambda each: () if kind_of(each) in _MEMORY else each.writes,
     )
 
 
@@ -124,14 +119,14 @@ class Hazards:
 
     def after_write(self, first: Instruction, second: Instruction, unit: int) -> int:
         if not on_matrix_unit(first):
-            return int(self.overlap > 0 and _kind(first) is Kind.TRANSCENDENTAL)
+            return int(self.overlap > 0 and kind_of(first) is Kind.TRANSCENDENTAL)
         if not on_matrix_unit(second):
             return self._overlap(first)
         return (self._overlap(first) + 1) * _is_factor(second, unit)
 
     def after_read(self, first: Instruction, second: Instruction, unit: int) -> int:
         if not on_matrix_unit(first):
-            return int(self.overlap > 0 and _kind(first) is Kind.TRANSCENDENTAL)
+            return int(self.overlap > 0 and kind_of(first) is Kind.TRANSCENDENTAL)
         return self._overlap(first) * (not on_matrix_unit(second) and _is_factor(first, unit))
 
     def _overlap(self, wmma: Instruction) -> int:
@@ -160,7 +155,7 @@ def split_waits(program: Program) -> None:
     for block in program.blocks:
         parts = block.instructions = [part for instruction in block.instructions for part in split(instruction)]
         for at in range(len(parts) - 1):
-            if parts[at].name == "s_barrier_wait" and (is_valu(parts[at + 1]) or _kind(parts[at + 1]) is Kind.SCALAR):
+            if parts[at].name == "s_barrier_wait" and (is_valu(parts[at + 1]) or kind_of(parts[at + 1]) is Kind.SCALAR):
                 parts[at : at + 2] = parts[at + 1], parts[at]
 
 

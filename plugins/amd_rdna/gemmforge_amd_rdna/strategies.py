@@ -1,15 +1,14 @@
 """The wave32 chips' candidate strategies: tiles with their waves, and rules that derive every other choice."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 from gemmforge.core.problem import VECTOR, Facts, Problem
-from gemmforge.core.remainders import usual_modes
 from gemmforge.core.scaling import carried, promotion
 from gemmforge.core.strategy import Route, Strategy, Wishes
 from gemmforge.core.target import Atom, Target
 from gemmforge_amd_common import narrow, small, vector
+from gemmforge_amd_common.draft import LOOKAHEAD, Draft
 from gemmforge_amd_common.edges import by_elements, staged_edge
 from gemmforge_amd_common.isa import VGPR
 from gemmforge_amd_rdna.banks import FIRST_BANK_SUMS
@@ -48,7 +47,6 @@ _WAVE_SIDE, _MOST_WAVES = 64, 16
 _PROMOTED_SUMS = 256 * 128  # of a tile whose sums are promoted
 _RING, _STAGES = 160 << 10, (3, 6)  # bytes of small tiles that cover memory's latency, in so few and so many stages
 _GAP = 2 * VECTOR  # bytes, at most, after each row of a tensor load
-_LOOKAHEAD = 32  # VGPRs that addresses and the next fragments need beside the carried ones
 _PREFETCH_LEAD = 3  # steps by which prefetches into L2 run ahead of the tensor loads
 
 
@@ -86,31 +84,21 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
     promotes = accumulators > 1 or (atom.float_scales and not banked)
     while promotes and m * n >= down * across * _WAVE_SIDE**2 and down * across < _MOST_WAVES:  # for half the sums
         down, across = (2 * down, across) if down <= across else (down, 2 * across)
-    waves = fields.setdefault("waves", narrow.waves(problem, atom, fields["tile"], (down, across)))
-    threads = atom.lanes * math.prod(waves) * fields.get("teams", 1)
-    sizes = narrow.operand_bytes(problem, fields["tile"], threads)
-    deep = min(max(_RING // sum(sizes), _STAGES[0]), _STAGES[1])
-    wanted = deep if not staged else 2 if facts.ordinary else 1
-    fitting = small.ring_bytes(target, problem, fields) // (sum(sizes) + (m + n) * _GAP // 2 * (not staged))
-    stages = fields.setdefault("stages", max(1, fields.get("prefetch", 0), min(wanted, fitting)))
-    fields.setdefault("prefetch", stages if facts.ordinary else 0)
+    draft = Draft(problem, facts, atom, fields, (down, across))
+    deep = min(max(_RING // draft.slot_bytes, _STAGES[0]), _STAGES[1])
+    stages = draft.ring(target, deep, gaps=(m + n) * _GAP // 2 * (not staged))
     # A chip with one bank of registers has room for several workgroups, and so hides one's epilogue behind another.
     resident = fields.setdefault("resident", int(not staged) if facts.ordinary else vector.COMPACT_RESIDENT)
 
-    # The loop carries one step's fragments of B, and as many of A's as the registers allow.
-    words = narrow.fragment_words(atom, fields["swap"])
-    staging = sum(size for size, route in zip(sizes, routes, strict=True) if route == Route.STAGED)
-    registers = wave_registers(target, threads // atom.lanes, resident)
-    sums = accumulators * m * n // threads * target.details.sum_bits(atom) // 32
+    registers = wave_registers(target, draft.waves, resident)
+    sums = accumulators * m * n // draft.threads * target.details.sum_bits(atom) // 32
     free = (registers if sums > FIRST_BANK_SUMS else min(registers, VGPR.count)) - sums
-    room = min(VGPR.count, free) - staging // threads // 4 - _LOOKAHEAD * (1 + atom.float_scales)
+    room = min(VGPR.count, free) - draft.staging - LOOKAHEAD * (1 + atom.float_scales)
     if sums > registers - 2 * VGPR.count > 0:  # only the first bank is left, and more would leave no room to read ahead
         room = min(room, VGPR.count // 2)
-    down, across = (side // count // atom.shape[0] for side, count in zip((m, n), waves, strict=True))
-    room -= across * words[1]
-    parts = next((p for p in range(1, down) if down % p == 0 and down // p * words[0] <= room), max(down, 1))
+    parts = draft.parts(room)
     # With banks to spare, all of A's stay and B's take turns, so that reads are spread over the whole step.
-    halved = banked and parts > 1 and across % 2 == 0 and down * words[0] + across // 2 * words[1] <= free - _LOOKAHEAD
+    halved = banked and parts > 1 and draft.carries(free - LOOKAHEAD, b_parts=2)
 
     def edge(name: str, route: Route) -> str:
         expanding = narrow.expanding(problem, atom, name)
@@ -119,13 +107,10 @@ def _complete(target: Target, problem: Problem, facts: Facts, atom: Atom, fields
         return (TensorOfCodes if expanding or problem.dtype(name).packing > 1 else Tensor).name
 
     crowded = any(each and each.zero for each in carried(problem))  # a prefetch's addresses would not fit the SGPRs
-    defaults: dict[str, Any] = {
-        "atom": atom.name,
-        "subtile": (0, n // 2) if halved else (m // parts if parts > 1 else 0, 0),
-        "lookahead": (0, 0 if staged or crowded or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
-        "unroll": stages * facts.ordinary,
-        "group": 4,
-        "remainders": usual_modes(facts),
-        "edges": tuple(map(edge, "abd", (*routes, Route.STAGED))),
-    }
-    return Strategy(**(defaults | fields))
+    return draft.strategy(
+        parts,
+        halved,
+        lookahead=(0, 0 if staged or crowded or not facts.ordinary else stages - 1 + _PREFETCH_LEAD),
+        unroll=stages * facts.ordinary,
+        edges=tuple(map(edge, "abd", (*routes, Route.STAGED))),
+    )
