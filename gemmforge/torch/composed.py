@@ -138,12 +138,12 @@ class _Grouped(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:3])
-        ctx.alpha, ctx.device = inputs[3], inputs[4].device
+        ctx.alpha, ctx.options = inputs[3], op.gradient_options(inputs[4])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (a, experts, offsets), alpha = ctx.saved_tensors, ctx.alpha.conjugate() if gradient.is_complex() else ctx.alpha
-        options, along_a, along_experts = Options(device=ctx.device), None, None
+        options, along_a, along_experts = ctx.options, None, None
         gradient = gradient if gradient.is_complex() else gradient.to(op.gradient_type(a.dtype, experts.dtype))
         if ctx.needs_input_grad[0]:
             along_a = _Grouped.apply(gradient, experts.mT.conj(), offsets, alpha, options)  # type: ignore[no-untyped-call]

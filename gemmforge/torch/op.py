@@ -134,15 +134,23 @@ def gradient_type(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return wider if wider.itemsize > 1 else torch.bfloat16
 
 
+def gradient_options(options: Options) -> Options:
+    """What a product's gradients keep of its options. Of named types that is tf32, which f32 tensors cannot say."""
+    named = () if options.dtype is None else types.operand_types(options.dtype)
+    kept = Options(
+        device=options.device,
+        dtype="tf32" if types.TF32 in named and all(map(types.TF32.holds, named)) else None,
+        deterministic=options.deterministic,
+        batch_invariant=options.batch_invariant,
+    )
+    return DEFAULTS if kept == DEFAULTS else kept
+
+
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Each call into torch takes a microsecond or more, so those that would change nothing are skipped."""
     (a, b), (alpha, beta, options), (c_like, bias_type) = ctx.saved_tensors, ctx.settings, ctx.addends
     (a_shape, a_type, b_shape, b_type, b_strides), needed = ctx.operands, ctx.needs_input_grad
-    if options is not DEFAULTS:
-        kept = Options(
-            device=options.device, deterministic=options.deterministic, batch_invariant=options.batch_invariant
-        )
-        options = DEFAULTS if kept == DEFAULTS else kept
+    options = options if options is DEFAULTS else gradient_options(options)
     found: list[Tensor | None] = [None] * len(needed)
     rounded = gradient_type(a_type, b_type)
     if is_complex := gradient.is_complex():

@@ -211,3 +211,25 @@ def test_a_gradient_is_not_rounded_to_the_other_operands_narrower_type(chip, int
     result = gemmforge.grouped_matmul(a, b[None], torch.tensor([4])) if grouped else gemmforge.matmul(a, b)
     result.backward(torch.full_like(result, 2.0**-30))
     assert (learned.grad == 2.0**-28).all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("named", [{}, {"dtype": "tf32"}, {"batch_invariant": True}], ids=str)
+def test_gradients_are_multiplied_as_the_product_was(chip, monkeypatch, named, grouped, compiled):
+    def record(a, b, c, bias, alpha, beta, options, *rest, **more):
+        seen.append((options.dtype, options.batch_invariant))
+        result = a @ b
+        return result[0].clone() if "offsets" in more.get("further", ()) else result
+
+    def model(a, b):
+        if grouped:
+            return gemmforge.grouped_matmul(a, b[None], torch.tensor([3]), **named)
+        return gemmforge.matmul(a, b, **named)
+
+    seen = []
+    monkeypatch.setattr(gemmforge.torch.eager, "multiply", record)
+    torch.compiler.reset()
+    model = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    model(*leaves((3, 2), (2, 4), dtype=torch.float32)).sum().backward()
+    assert seen == [(named.get("dtype"), named.get("batch_invariant", False))] * 3
