@@ -51,7 +51,8 @@ def numbered_lines(path: Path) -> Iterator[Iterator[tuple[int, str]]]:
     piped = str(path) == "-"
     with storage.doing(f"read {path}"), open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped) as file:
         start = file.peek(4)[:4]  # zeros, in a log that was truncated while it was being written
-        yield numbered(io.TextIOWrapper(file, json.detect_encoding(start if any(start) else b""), "replace"))
+        with io.TextIOWrapper(file, json.detect_encoding(start if any(start) else b""), "replace") as text:
+            yield numbered(text)
 
 
 def _read(path: Path, workload: Workload, benchdnn: onednn.Benchdnn, including: tuple[str, ...]) -> None:

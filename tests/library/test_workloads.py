@@ -33,6 +33,7 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.filterwarnings("error")  # such as that of a file left open
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
 def test_samples(sample, saved, read):
