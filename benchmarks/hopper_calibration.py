@@ -26,7 +26,7 @@ from gemmforge_nvidia_hopper.target import COSTS, FITTED
 
 app = typer.Typer()
 BACKEND = registry.backend("sm90")
-FREE = [field.name for field in attrs.fields(type(COSTS)) if field.name not in ("clock", "matrix_units", "cache_bytes")]
+FREE = [field.name for field in attrs.fields(type(COSTS)) if field.name not in ("clock", "matrix_units")]
 
 
 def describe(shape, layout):

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from gemmforge.core.edges import Choice
-from gemmforge.core.formula import Formula
 from gemmforge.core.lanes import PASS_THREADS
 from gemmforge.core.orders import folded
 from gemmforge.core.problem import LINE, SECTOR, VECTOR, Problem, Shape
-from gemmforge.core.spelling import spell
+from gemmforge.core.results import function_operations
 from gemmforge.core.splitting import filling, pairs, reduces, streamed
 from gemmforge.core.strategy import Lowering, Route, Strategy
 from gemmforge.core.target import Target
@@ -133,9 +132,7 @@ def _overlapped(*times: np.ndarray | float) -> np.ndarray:
 @functools.lru_cache(maxsize=64)
 def _function(target: Target, problem: Problem) -> float:
     """The cycles that the epilogue's function takes for one result."""
-    epilogue = problem.epilogue
-    values = [Formula("scalar", (), each, problem.scale) for each in range(1 + epilogue.gated + len(epilogue.inputs))]
-    ops = [node.op for node in spell(epilogue(*values), target.operations, target.name).nodes() if node.args]
+    ops = function_operations(target, problem)
     return max(len(ops) / LANES, sum(op in ("rcp", "exp2", "log2", "sqrt", "tanh") for op in ops) / SPECIAL_LANES)
 
 

@@ -88,7 +88,6 @@ class Costs:
     memory: float  # whole chip, from device memory
     cache: float  # one compute unit, from the last-level cache, with the whole chip busy
     shared: float  # one compute unit
-    cache_bytes: int
     launch: float = 3000  # from the launch to the first multiply
     step: float = 0  # lost in every step along K
     store: float = 32  # one compute unit

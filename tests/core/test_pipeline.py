@@ -23,7 +23,7 @@ from gemmforge.errors import CheckFailed, Refusal
 SQUARE = Layout.of(lane=[(4, ROW, 1)], register=[(4, COLUMN, 1)])
 PLAIN = Atom("plain", (4, 4, 4), (BF16, BF16, F32), SQUARE, SQUARE, SQUARE, 1, "made up")
 BACKGROUND = attrs.evolve(PLAIN, name="background", reads_shared=True, asynchronous=True)
-TARGET = Target("toy", "toy", 3, 1 << 16, 64, (PLAIN, BACKGROUND), Costs(1e9, 1, 100, 10, 100, 1 << 20), dies=2)
+TARGET = Target("toy", "toy", 3, 1 << 16, 64, (PLAIN, BACKGROUND), Costs(1e9, 1, 100, 10, 100), dies=2)
 TARGET = attrs.evolve(TARGET, operations=frozenset(["reduce"]))
 BASE = Strategy((16, 8, 16), (2, 1), "plain", group=2, edges=("garbage", "garbage", "garbage"))
 ROLES = "lowering=roles,atom=background,routes=shared,stages=3,edges=zeros"

@@ -27,7 +27,7 @@ SQUARE = Layout.of(lane=[(4, ROW, 1)], register=[(4, COLUMN, 1)])
 PLAIN = Atom("plain", (4, 4, 4), (BF16, BF16, F32), SQUARE, SQUARE, SQUARE, 100, "made up")
 BACKGROUND = attrs.evolve(PLAIN, name="background", reads_shared=True, asynchronous=True)
 ATOMS = (PLAIN, BACKGROUND, *(attrs.evolve(each, name=f"rough_{each.name}", promote=8) for each in (PLAIN, BACKGROUND)))
-COSTS = Costs(1e9, 1, 100, 10, 100, 1 << 20)
+COSTS = Costs(1e9, 1, 100, 10, 100)
 TARGET = Target("toy", "toy", 3, 1 << 16, 64, ATOMS, COSTS, dies=2, operations=BASIC | {"lanes", "stacks", "teams"})
 BASE = Strategy((16, 8, 16), (2, 1), "plain", group=2, edges=("garbage",) * 3)
 ROLES = "lowering=roles,atom=background,routes=shared,stages=3,edges=zeros"

@@ -117,7 +117,7 @@ class Chip(Device):
 
 class Plugin:
     def __init__(self):
-        self.target = Target("toy", "toy", 2, 0, 0, (), Costs(1, 1, 1, 1, 1, 1), aliases=("Toy9000",))
+        self.target = Target("toy", "toy", 2, 0, 0, (), Costs(1, 1, 1, 1, 1), aliases=("Toy9000",))
         self.chip, self.planner = Chip(), Planner()
         self.assembler = SimpleNamespace(version="1", check=lambda module: [])
 

@@ -36,7 +36,7 @@ TARGET = Target(
         for dtype in TYPES
     ),
     # Rough figures: they only rank the tiles below.
-    costs=Costs(clock=3e9, matrix_units=1, memory=8, cache=2, shared=32, cache_bytes=8 << 20, store=2),
+    costs=Costs(clock=3e9, matrix_units=1, memory=8, cache=2, shared=32, store=2),
     # What an epilogue may use beside add, mul and fma. The core spells ReLU and clamps in these, and refuses the rest.
     operations=frozenset(("constant.f32", "select.f32")),
     evidence="run",  # with any lower level, each kernel is checked on the device before its first use

@@ -74,10 +74,10 @@ def _small(chip: Chip) -> Chip:
 
 
 def _radeon(
-    name: str, chip: Chip, forms: Iterable[Atom], units: int, gigahertz: float, gigabytes: int, cache: int, *names: str
+    name: str, chip: Chip, forms: Iterable[Atom], units: int, gigahertz: float, gigabytes: int, *names: str
 ) -> Target:
-    """With its flagship product's boost clock, memory bandwidth a second and last-level cache in MiB."""
-    costs = Costs(gigahertz * 1e9, SIMDS, gigabytes / gigahertz, cache=24, shared=256, cache_bytes=cache << 20, step=64)
+    """With its flagship product's boost clock, and memory bandwidth a second."""
+    costs = Costs(gigahertz * 1e9, SIMDS, gigabytes / gigahertz, cache=24, shared=256, step=64)
     sibling = name not in ("gfx1100", "gfx1151", "gfx1201")
     return Target(
         name,
@@ -97,14 +97,14 @@ def _radeon(
 _WMMA3, _WMMA4 = tuple(atoms.rdna3()), tuple(atoms.rdna4())
 
 TARGETS = (
-    _radeon("gfx1100", _RDNA3_PADDED, _WMMA3, 48, 2.5, 960, 96, "rx7900xtx", "rx7900xt", "w7900"),
-    _radeon("gfx1101", _RDNA3, _WMMA3, 30, 2.4, 624, 64, "rx7800xt", "rx7700xt"),
-    _radeon("gfx1102", _small(_RDNA3_PADDED), _WMMA3, 16, 2.7, 288, 32, "rx7600"),
-    _radeon("gfx1103", _small(_RDNA3), _WMMA3, 6, 2.7, 90, 2, "780m"),
-    _radeon("gfx1150", _small(_RDNA35), _WMMA3, 8, 2.9, 120, 2, "890m"),
-    _radeon("gfx1151", _RDNA35, _WMMA3, 20, 2.9, 256, 32, "8060s"),
-    _radeon("gfx1200", _RDNA4, _WMMA4, 16, 3.1, 320, 32, "rx9060xt"),
-    _radeon("gfx1201", _RDNA4, _WMMA4, 32, 3.0, 640, 64, "rx9070xt", "rx9070", "r9700"),
+    _radeon("gfx1100", _RDNA3_PADDED, _WMMA3, 48, 2.5, 960, "rx7900xtx", "rx7900xt", "w7900"),
+    _radeon("gfx1101", _RDNA3, _WMMA3, 30, 2.4, 624, "rx7800xt", "rx7700xt"),
+    _radeon("gfx1102", _small(_RDNA3_PADDED), _WMMA3, 16, 2.7, 288, "rx7600"),
+    _radeon("gfx1103", _small(_RDNA3), _WMMA3, 6, 2.7, 90, "780m"),
+    _radeon("gfx1150", _small(_RDNA35), _WMMA3, 8, 2.9, 120, "890m"),
+    _radeon("gfx1151", _RDNA35, _WMMA3, 20, 2.9, 256, "8060s"),
+    _radeon("gfx1200", _RDNA4, _WMMA4, 16, 3.1, 320, "rx9060xt"),
+    _radeon("gfx1201", _RDNA4, _WMMA4, 32, 3.0, 640, "rx9070xt", "rx9070", "r9700"),
     Target(
         "gfx1250",
         FAMILY,
@@ -112,7 +112,7 @@ TARGETS = (
         shared_bytes=320 << 10,
         registers=1024,
         atoms=tuple(atoms.gfx1250()),
-        costs=Costs(2.4e9, SIMDS, memory=8000, cache=96, shared=256, cache_bytes=192 << 20, step=32, store=64),
+        costs=Costs(2.4e9, SIMDS, memory=8000, cache=96, shared=256, step=32, store=64),
         copies=(
             _transposing_read("ds_load_tr16_b128", 16, [(8, COLUMN, 1)]),
             _transposing_read("ds_load_tr8_b64", 8, [(4, COLUMN, 1), (2, ROW, 8), (2, COLUMN, 4)]),

@@ -107,22 +107,22 @@ def _target(chip: Chip, units: int, shared: int, systolic: int, costs: Costs, *a
     return attrs.evolve(target, operations=operations)
 
 
-# The products are the Arc A770, one stack of the Max 1550 and the Arc B580. Clocks, memory bandwidths and cache sizes
+# The products are the Arc A770, one stack of the Max 1550 and the Arc B580. Clocks and memory bandwidths
 # are Intel's; the bandwidths within the chip are estimates.
 TARGETS = (
     _target(
         Chip("xe-hpg", (12, 55, 8), 32, 16, (16, 16), 1, 16),
-        *(32, 64, 16, Costs(2.1e9, 16, 267, 32, 256, 16 << 20, launch=8000, step=60, store=16)),
+        *(32, 64, 16, Costs(2.1e9, 16, 267, 32, 256, launch=8000, step=60, store=16)),
         *("dg2", "a770", "a750"),
     ),
     _target(
         Chip("xe-hpc", (12, 60, 7), 64, 8, (32, 32), 0, 16, late_reads=True),
-        *(64, 128, 8, Costs(1.6e9, 8, 1024, 32, 512, 192 << 20, launch=8000, step=30)),
+        *(64, 128, 8, Costs(1.6e9, 8, 1024, 32, 512, launch=8000, step=30)),
         *("pvc", "max1100", "max1550"),
     ),
     _target(
         Chip("xe2", (20, 1, 0), 64, 8, (16, 32), 0, 8, immediate_offsets=True, denormals=0x400004C0),
-        *(20, 128, 16, Costs(2.85e9, 8, 160, 32, 256, 18 << 20, launch=8000, step=30)),
+        *(20, 128, 16, Costs(2.85e9, 8, 160, 32, 256, launch=8000, step=30)),
         *("bmg", "b580", "b570"),
     ),
 )

@@ -117,7 +117,6 @@ COSTS = Costs(
     memory=1630,
     cache=62.7,
     shared=111,
-    cache_bytes=50 << 20,
     launch=2550,
     step=28,
     store=26.9,
