@@ -25,7 +25,7 @@ from gemmforge_nvidia_hopper.budget import (
 from gemmforge_nvidia_hopper.expansion import FORMS
 from gemmforge_nvidia_hopper.lane_loads import LaneCopies, LaneLoads
 from gemmforge_nvidia_hopper.loads import Expand, Shift, Tma
-from gemmforge_nvidia_hopper.target import ATOM_ROWS, PAIRS, SM90, WARPGROUP, atom_name
+from gemmforge_nvidia_hopper.target import ATOM_ROWS, PAIRS, SM90, WARPGROUP, atom_name, widths
 from gemmforge_nvidia_hopper.wide_edges import Predicate, Rows
 
 # The copy engine is slower on rows that start inside a sector, so both ways round misalignment come in that grain too.
@@ -41,7 +41,7 @@ TILES = {
     (256, 2): (128, 144, 160, 176, 192),
 }
 # Promotion takes registers for partial sums, and the expansion of weights is worth more waves at any width.
-PROMOTING_TILES = TILES | {(192, 3): (64, 96, 112, 128), (256, 2): (64, 96, 112, 128)}
+PROMOTING_TILES = TILES | {(128, 2): TILES[128, 2][:-2], (192, 3): (64, 96, 112, 128), (256, 2): (64, 96, 112, 128)}
 EXPANDING_TILES = {
     (64, 1): (8, 16, 32, 64, 128),
     (128, 2): (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
@@ -105,6 +105,8 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
             continue
         expanding = fed[0] != (problem.a, problem.b)[swap]
         tiles = _tiles(problem, facts, wishes, order, expanding)
+        if "swap" not in wishes and tiles[0][0][0] <= widths(fed[0])[-1] < tiles[0][0][1]:
+            continue  # a wished tile that has an atom only the other way round
         choices = itertools.product(tiles, _ways(problem, facts, wishes, order, expanding), clusters)
         for ((rows, width, depth), waves), (route, edges), cluster in choices:
             if expanding and width < SHARING_WIDTH and cluster != clusters[0]:
@@ -165,7 +167,7 @@ def _tiles(
     tiles = EXPANDING_TILES if expanding else PROMOTING_TILES if promotes else TILES
     if facts == NOTHING:  # one will do, unless a long epilogue makes it spill
         tiles = {(128, 2): (128,) if problem.plain else (128, 64)}
-    found = [((rows, width, depth(width)), waves) for (rows, waves), widths in tiles.items() for width in widths]
+    found = [((rows, width, depth(width)), waves) for (rows, waves), own in tiles.items() for width in own]
     if tiles is not TILES or problem.a.bits != 16:
         return found
     return [*found, *(((*tile[:2], DEEP), waves) for tile, waves in found if sum(tile[:2]) <= DEEP_ROWS)]

@@ -42,7 +42,9 @@ def atom_name(first: DType, second: DType, width: int) -> str:
 
 
 def widths(operands: DType) -> list[int]:
-    return [each for each in range(8, 257, 8) if not (operands.integer and each > 32 and each % 16)]
+    """Wider fp8 atoms exist, but their sums and those that they are promoted to would not fit a lane's registers."""
+    most = 224 if operands in (E4M3, E5M2) else 256
+    return [each for each in range(8, most + 1, 8) if not (operands.integer and each > 32 and each % 16)]
 
 
 def _wgmma(first: DType, second: DType, width: int) -> Atom:
