@@ -6,6 +6,7 @@ timed. Both take ragged sizes in their aligned loops. For odd strides both read 
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Loop(NamedTuple):
     others: int
     moves: int  # of more than a scalar
     conflicts: int
+    opcodes: Counter
 
 
 def steps(strategy: Strategy) -> int:
@@ -55,7 +57,7 @@ def main_loop(kernel: Kernel) -> Loop:
     dpas = sum(each.is_dpas for each in body)
     moves = sum(each.opcode == "mov" and each.lanes > 1 for each in body)
     clashes = sum(conflicts(each, kernel.chip) for each in body)
-    return Loop(dpas, len(body) - dpas, moves, clashes)
+    return Loop(dpas, len(body) - dpas, moves, clashes, Counter(each.opcode for each in body))
 
 
 def built(arch: str, problem: Problem, facts: Facts, wishes: Wishes) -> tuple[Strategy, Loop]:

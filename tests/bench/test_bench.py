@@ -38,7 +38,7 @@ def test_times_are_per_call_and_wrong_results_are_caught(spent):
     from gemmforge.bench.timing import Inputs, measure
 
     inputs = Inputs.draw((9, 11, 70), "crc", device="cpu")
-    assert len(inputs.sets) == 4 and [each.stride() for each in inputs.sets[0]] == [(1, 9), (11, 1), (1, 9)]
+    assert len(inputs.sets) == 8 and [each.stride() for each in inputs.sets[0]] == [(1, 9), (11, 1), (1, 9)]
     contenders = {
         "fills": lambda a, b, out: spent.append(7e-6) or torch.mm(a, b, out=out),
         "returns": lambda a, b, out: spent.append(2e-5) or a @ b,
