@@ -33,7 +33,8 @@ def lower(state: State, gemm: Gemm) -> None:
 
 def _produce(state: State, gemm: Gemm) -> None:
     if state.strategy.lookahead[1]:
-        _look_ahead(state, gemm)
+        with state.when(streams(0) | streams(1)) as streaming:
+            _look_ahead(streaming, gemm)
     slot = _first_slot(state)
     with gemm.walk.loop(state) as (each_tile, index):
         tile = gemm.walk.tile(each_tile, index)
@@ -45,12 +46,11 @@ def _produce(state: State, gemm: Gemm) -> None:
 
 
 def _look_ahead(state: State, gemm: Gemm) -> None:
-    """If memory sets the pace, asks the cache for the first steps. That may run beside the launch before."""
+    """Asks the cache for the first steps. That reads no value, so it may run beside the launch before."""
     if state.problem.batching.groups or state.problem.batching.pointers:
         raise Refusal("a producer looks ahead only to tiles whose place it need not read")
     tile = gemm.walk.tile(state, gemm.walk.first, "early")
-    steps = select(streams(0) | streams(1), state.strategy.lookahead[1], 0)
-    with state.loop("early_step", 0, minimum(tile.steps, steps)) as (each_step, step):
+    with state.loop("early_step", 0, minimum(tile.steps, state.strategy.lookahead[1])) as (each_step, step):
         depth = guarded(state, gemm.depth(state, tile, step))
         for operand in gemm.operands:
             each_step.emit(*(ir.Prefetch(operand, x, False) for x in gemm.windows(state, operand, tile, step, depth)))

@@ -165,5 +165,8 @@ def test_a_gate_whose_halves_meet_in_the_workspace_leaves_no_undefined_sum_there
 def test_few_rows_look_ahead_and_stream_the_other_operand_as_the_call_decides(m, n):
     a, b = draw(m, 600), draw(600, n, order="c")
     assert run(a, b, product(a, b), "tile=64x16x128,split=1").strategy.lookahead == (0, 4)
+    assembly = gemmforge.kernel_for(a, b, device="emulator:sm90", strategy="tile=64x16x128,split=1").assembly
+    loads = [line for line in assembly.splitlines() if "shared::cluster.global" in line]
+    assert 3 * sum("cache_hint" in line for line in loads) == len(loads) > 0 and "evict_normal" not in assembly
     sizes = {"m": m, "n": n}
     assert [evaluate(roles.streams(axis), sizes) for axis in (0, 1)] == [m == 200, n == 200]

@@ -122,17 +122,8 @@ class Writer:
     def constant(self, bits: int, kind: Kind = "b32") -> Register:
         return self._shared((bits, kind), lambda: self.make(f"mov.{kind}", hex(bits), kind=kind))
 
-    def evict_first(self, condition: Expr) -> Register:
-        """A cache policy, which is the usual one unless the host finds that the condition holds."""
-
-        def policy() -> Register:
-            first, usual = (f"createpolicy.fractional.L2::evict_{each}.b64" for each in ("first", "normal"))
-            if condition.lo:
-                return self.make(first, kind="b64")
-            both = (self.make(each, kind="b64") for each in (first, usual))
-            return self.make("selp.b64", *both, self.predicate(condition), kind="b64")
-
-        return self._shared(("policy", condition), policy)
+    def evict_first(self) -> Register:
+        return self._shared("policy", lambda: self.make("createpolicy.fractional.L2::evict_first.b64", kind="b64"))
 
     def _shared(self, key: Any, make: Callable[[], Register]) -> Register:
         found = self.values.share(key, frozenset(), make)

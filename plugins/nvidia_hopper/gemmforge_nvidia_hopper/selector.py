@@ -51,6 +51,7 @@ class Selector(Control):
         self.consumer_threads = self.waves * self.strategy.teams * WARPGROUP  # that work on one tile
         self.members = self.strategy.cluster[0] * self.strategy.cluster[1]
         self.stores_in_flight = False
+        self.streamed: int | None = None  # see `tma.streaming`
         self.landing: list[tuple[Expr, list[Callable[[], None]]]] = []  # stores that the producer may owe the slot
         self.products = Products(self)
         self.lane = self.thread % WARPGROUP
@@ -190,7 +191,12 @@ class Selector(Control):
         match op:
             case ir.Roles():
                 self._roles(op)
-            case ir.Loop() if any(isinstance(each, ir.Acquire | ir.Wait) for each in op.body):
+            case ir.Loop() if any(isinstance(each, ir.Acquire) for each in op.body):
+                for condition, axis in tma.streaming(self.program):
+                    self.streamed = axis
+                    with self.when(condition, ir.assigned((op,)), hoist=True):
+                        self._steps(op)
+            case ir.Loop() if any(isinstance(each, ir.Wait) for each in op.body):
                 self._steps(op)
             case ir.Acquire():
                 self._wait(self.empty_barrier(op.slot), op.slot.lap ^ 1)

@@ -25,6 +25,7 @@ from gemmforge.core.expr import (
     equal,
     maximum,
     minimum,
+    negate,
     round_up,
     select,
     wrap,
@@ -282,11 +283,18 @@ def _own_boxes(selector: Selector, operand: ir.Operand, trim: Trim) -> Iterator[
             yield box
 
 
-def _read_once(selector: Selector, operand: ir.Operand) -> Expr:
-    """Weights against a few rows: they are not to push their scales and the rows out of L2."""
-    if operand.matrix.dtype.bits < selector.atom.types[0].bits and selector.atom.shape[1] <= STREAMING_WIDTH:
-        return wrap(1)
-    return streams(operand.axis) if selector.strategy.lookahead[1] else wrap(0)
+def streaming(program: ir.Program) -> list[tuple[Expr, int | None]]:
+    """The axis of the operand that is to leave L2 first, if any, in the calls for which each condition holds.
+
+    Weights against a few rows are not to push their scales and the rows out. Each case gets a loop of its own: one load
+    for all, with `evict_normal` as its other policy, took up to 1.5 times as long on an H100 where tiles are shared.
+    """
+    first = program.operands[program.strategy.swap]
+    if first.matrix.dtype.bits < program.atom.types[0].bits and program.atom.shape[1] <= STREAMING_WIDTH:
+        return [(wrap(1), first.axis)]
+    if not program.strategy.lookahead[1]:
+        return [(wrap(1), None)]
+    return [(negate(streams(0) | streams(1)), None), (streams(0), 0), (streams(1), 1)]
 
 
 def prefetch(selector: Selector, op: ir.Prefetch, grain: int) -> None:
@@ -305,8 +313,7 @@ def load(selector: Selector, op: ir.Copy, grain: int) -> None:
     row, column = in_memory_order(operand.matrix, view.origin)
     start = selector.tile_address(operand, view.slot) + (arrangement.offset(row, column) if row or column else 0)
     selector.expected += trim.bytes
-    once = _read_once(selector, operand)
-    hint = [writer.evict_first(once)] if once.hi else []
+    hint = [writer.evict_first()] if selector.streamed == operand.axis else []
     for box in _own_boxes(selector, operand, trim):
         multicast = [writer.make("cvt.u16.u32", writer.register(mask), kind="b16")] if arrangement.share > 1 else []
         destination = writer.address(start + box.offset)
