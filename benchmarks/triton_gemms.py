@@ -106,7 +106,7 @@ def block_gemm(a, b, d, sa, sb, m, n, k, lda, ldb, lds, TILE: tl.constexpr):
 
 def compiled(arch, tile=TILE, waves=4, function=gemm, stages=2, side=16, odd=False, types=(), **constants):
     """With every hint that a call on tensors below 2 GiB gives: with `odd` sizes, none of the numbers."""
-    constants = {"TILE": tile, "MASK_K": False, "LAYOUT": "rcr"} | constants
+    constants = {"TILE": tuple(map(tl.constexpr, tile)), "MASK_K": False, "LAYOUT": "rcr"} | constants
     constants = {name: constants[name] for name in function.arg_names if name.isupper()}
     pointers = dict.fromkeys("abd", "*bf16") | dict(types)
     signature = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in function.arg_names}
