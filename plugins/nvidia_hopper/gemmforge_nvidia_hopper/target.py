@@ -134,7 +134,7 @@ COSTS = Costs(
     intake=70.3,
     unfilled=3.36,
     first_step=0.559,
-    turn_store=0.586,
+    turn_store=0.68,
     serial=0.211,
 )
 FITTED = {
