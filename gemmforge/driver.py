@@ -19,17 +19,19 @@ def _span(array: np.ndarray) -> int:
     return high - low if array.size else 0
 
 
-def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Parts of a view that are each worth one copy, gaps included."""
+def _pieces(array: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    """Parts of a view that are each worth one copy: with its gaps and 0, or short rows far apart and their pitch."""
     if not array.size:
         return
     view = array.squeeze()
     rows = np.moveaxis(view, int(np.argmax(view.strides)), 0) if view.ndim else view
-    if rows.ndim and rows.strides[0] - _span(rows[:1]) > _LONGEST_GAP:
+    if not rows.ndim or rows.strides[0] - _span(rows[:1]) <= _LONGEST_GAP:
+        yield array, 0
+    elif rows[:1].flags.c_contiguous and rows[:1].nbytes <= _LONGEST_GAP:
+        yield rows, rows.strides[0]
+    else:
         for index in range(len(rows)):
             yield from _pieces(rows[index : index + 1])
-    else:
-        yield array
 
 
 def graph_seconds(call: Callable[..., Any], flagged: str, relaxed: Any, queue: Callable[[int], None]) -> float:
@@ -76,22 +78,39 @@ class DriverDevice(Device):
     def copy_out(self, host: int, address: int, size: int) -> None:
         """Waits for what was launched, and copies bytes to the host."""
 
+    def copy_rows_in(self, address: int, pitch: int, rows: np.ndarray) -> None:
+        """`copy_in` of a contiguous array's rows, to `pitch` bytes apart. Override it if the driver has one call."""
+        for index in range(len(rows)):
+            self.copy_in(address + index * pitch, rows[index:].ctypes.data, rows[:1].nbytes)
+
+    def copy_rows_out(self, rows: np.ndarray, address: int, pitch: int) -> None:
+        """Likewise, of `copy_out`."""
+        for index in range(len(rows)):
+            self.copy_out(rows[index:].ctypes.data, address + index * pitch, rows[:1].nbytes)
+
     def upload(self, array: np.ndarray, writable: bool = False) -> int:
         lead = array.ctypes.data % ALIGNMENT
         # Whole blocks, since a kernel may read on to the end of the aligned block that holds an operand's last element.
         base = self.allocate(((lead + _span(array)) // ALIGNMENT + 1) * ALIGNMENT)
         try:
-            for piece in _pieces(array):
-                self.copy_in(base + lead + piece.ctypes.data - array.ctypes.data, piece.ctypes.data, _span(piece))
+            for piece, pitch in _pieces(array):
+                target = base + lead + piece.ctypes.data - array.ctypes.data
+                if pitch:
+                    self.copy_rows_in(target, pitch, np.ascontiguousarray(piece))
+                else:
+                    self.copy_in(target, piece.ctypes.data, _span(piece))
         except BaseException:
             self.release(base)
             raise
         return base + lead
 
     def download(self, address: int, array: np.ndarray) -> None:
-        for piece in _pieces(array):
+        for piece, pitch in _pieces(array):
             source = address + piece.ctypes.data - array.ctypes.data
-            if piece.flags.forc:
+            if pitch:
+                self.copy_rows_out(rows := np.empty(piece.shape, piece.dtype), source, pitch)
+                piece[...] = rows
+            elif piece.flags.forc:
                 self.copy_out(piece.ctypes.data, source, piece.nbytes)
             else:  # the gaps are someone else's memory
                 landed = np.empty(_span(piece), np.uint8)

@@ -119,6 +119,9 @@ class Guarded:
             pieces, gap = stack[axis], strides[axis]
         count = (2 * start + span) // size
         self._memory = memory = mmap.mmap(-1, (pieces - 1) * gap + count * size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        if pieces > 1:
+            with contextlib.suppress(OSError):  # from a kernel that has no huge pages
+                memory.madvise(mmap.MADV_NOHUGEPAGE)  # or each row would have 2 MiB cleared for it
         self.frame = bits(np.ndarray((pieces, count), stored.numpy, memory, 0, (gap or count * size, size)))
         # A payload tells padding from a NaN that a kernel has computed.
         filler = np.full(1, 0xFF if stored != dtype else 113 if dtype.integer else np.nan, stored.numpy)

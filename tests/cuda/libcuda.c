@@ -11,7 +11,7 @@ typedef struct { intptr_t context; int shared, cluster; } Function;
 
 static __thread intptr_t stack[16];
 static __thread int depth, mode;
-int capturing, encodes, shifting, driver_version = 13000, live;
+int capturing, copies, encodes, shifting, driver_version = 13000, live;
 static intptr_t recorded, now; /* launches: in the graph being captured, and replayed */
 int (*on_launch)(intptr_t context, uint64_t *settings, void **parameters);
 #define CONTEXT if (!depth) return INVALID_CONTEXT
@@ -25,6 +25,7 @@ int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { strcpy(name, device < 2 ? "H100" : "A100"); return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
   switch (which) {
+    case 11: *value = INT32_MAX; return 0;
     case 16: *value = 132; return 0;
     case 75: *value = device < 2 ? 9 : 8; return 0;
     case 76: *value = 0; return 0;
@@ -41,8 +42,19 @@ int cuStreamSynchronize(void *stream) { UNSAFE; return 0; }
 int cuThreadExchangeStreamCaptureMode(int *other) { int old = mode; mode = *other; *other = old; return 0; }
 int cuMemAlloc(void **address, size_t size) { UNSAFE; return !size || posix_memalign(address, 256, size); }
 int cuMemFree(void *address) { UNSAFE; free(address); return 0; }
-int cuMemcpyHtoD(void *to, void *from, size_t size) { UNSAFE; memcpy(to, from, size); return 0; }
-int cuMemcpyDtoH(void *to, void *from, size_t size) { UNSAFE; memcpy(to, from, size); return 0; }
+int cuMemcpyHtoD(void *to, void *from, size_t size) { UNSAFE; copies++; memcpy(to, from, size); return 0; }
+int cuMemcpyDtoH(void *to, void *from, size_t size) { UNSAFE; copies++; memcpy(to, from, size); return 0; }
+typedef struct { size_t x, y; int kind; char *host, *device; void *array; size_t pitch; } End;
+typedef struct { End from, to; size_t width, height; } Rows;
+static char *row(End *end, size_t y) { return (end->kind == 1 ? end->host : end->device) + (end->y + y) * end->pitch + end->x; }
+int cuMemcpy2D(Rows *rows) {
+  UNSAFE;
+  for (End *end = &rows->from; end <= &rows->to; end++)
+    if (end->kind < 1 || end->kind > 2 || end->pitch > INT32_MAX || end->pitch < end->x + rows->width) return INVALID_VALUE;
+  copies++;
+  for (size_t y = 0; y < rows->height; y++) memcpy(row(&rows->to, y), row(&rows->from, y), rows->width);
+  return 0;
+}
 int cuModuleLoadData(intptr_t *module, void *image) {
   UNSAFE;
   *module = stack[depth];
@@ -124,7 +136,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, uint64_t fl
   OFFER(cuTensorMapReplaceAddress) OFFER(cuTensorMapEncodeTiled) OFFER(cuLaunchKernelEx)
   OFFER(cuStreamCreate) OFFER(cuStreamDestroy) OFFER(cuStreamBeginCapture) OFFER(cuStreamEndCapture)
   OFFER(cuGraphInstantiateWithFlags) OFFER(cuGraphUpload) OFFER(cuGraphLaunch) OFFER(cuEventCreate)
-  OFFER(cuEventRecord) OFFER(cuEventSynchronize) OFFER(cuEventElapsedTime)
+  OFFER(cuMemcpy2D) OFFER(cuEventRecord) OFFER(cuEventSynchronize) OFFER(cuEventElapsedTime)
   if (!strcmp(name, "cuGraphDestroy") || !strcmp(name, "cuGraphExecDestroy") || !strcmp(name, "cuEventDestroy"))
     *found = destroy;
   if (!strcmp(name, "cuGetProcAddress")) *found = cuGetProcAddress_v2;

@@ -1,6 +1,7 @@
 """Run by test_cuda_device.py, with the stand-in driver on the library path."""
 
 import ctypes
+import mmap
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,19 @@ def test_a_view_goes_there_and_back():
     device.free(address)
     device.free(device.allocate(0))
     assert np.array_equal(copy, view)
+
+
+@pytest.mark.parametrize(("rows", "pitch", "calls"), [(300, (1 << 21) - 2, 2), (2, 1 << 31, 4)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_rows_far_apart_take_one_call_each_way_up_to_the_drivers_pitch(rows, pitch, calls, turned):
+    device, copies = FAMILY.open("cuda:0"), ctypes.c_int.in_dll(LIBRARY, "copies")
+    view, copy = (np.ndarray((rows, 7), np.int16, mmap.mmap(-1, (rows - 1) * pitch + 16), 2, (pitch, 2)) for _ in "ab")
+    view[...], copies.value = np.arange(rows * 7).reshape(rows, 7), 0
+    address = device.upload(view.T if turned else view)
+    last = ctypes.string_at(address + (rows - 1) * pitch, 14)
+    device.download(address, copy.T if turned else copy)
+    device.free(address)
+    assert (last, copy.tolist(), copies.value) == (view[-1].tobytes(), view.tolist(), calls)
 
 
 def test_a_launch_during_capture_leaves_the_callers_context_and_mode():

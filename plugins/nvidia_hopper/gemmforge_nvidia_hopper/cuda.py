@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import attrs
+import numpy as np
 
 from gemmforge.core.kernel import Module
 from gemmforge.core.launch import BoundLaunch, Launch
@@ -136,6 +137,30 @@ class CudaDevice(DriverDevice):
         with self._current():
             call("cuCtxSynchronize")
             call("cuMemcpyDtoH", host, address, size)
+
+    def copy_rows_in(self, address: int, pitch: int, rows: np.ndarray) -> None:
+        if pitch > _attribute(self.ordinal, "MAX_PITCH"):
+            return super().copy_rows_in(address, pitch, rows)
+        with self._current():
+            call("cuMemcpy2D", _rows_copy(rows, "src", address, pitch, "dst"))
+            call("cuStreamSynchronize", 0)
+
+    def copy_rows_out(self, rows: np.ndarray, address: int, pitch: int) -> None:
+        if pitch > _attribute(self.ordinal, "MAX_PITCH"):
+            return super().copy_rows_out(rows, address, pitch)
+        with self._current():
+            call("cuCtxSynchronize")
+            call("cuMemcpy2D", _rows_copy(rows, "dst", address, pitch, "src"))
+
+
+def _rows_copy(rows: np.ndarray, host: str, address: int, pitch: int, chip: str) -> Any:
+    """`host` and `chip` say which end of the copy each is."""
+    copy, kinds, width = binding().CUDA_MEMCPY2D(), binding().CUmemorytype, rows[:1].nbytes
+    fields = {f"{host}MemoryType": kinds.CU_MEMORYTYPE_HOST, f"{host}Host": rows.ctypes.data, f"{host}Pitch": width}
+    fields |= {f"{chip}MemoryType": kinds.CU_MEMORYTYPE_DEVICE, f"{chip}Device": address, f"{chip}Pitch": pitch}
+    for name, value in (fields | {"WidthInBytes": width, "Height": len(rows)}).items():
+        setattr(copy, name, value)
+    return copy
 
 
 def _names() -> list[str]:
