@@ -140,14 +140,16 @@ class CudaDevice(DriverDevice):
 
     def copy_rows_in(self, address: int, pitch: int, rows: np.ndarray) -> None:
         if pitch > _attribute(self.ordinal, "MAX_PITCH"):
-            return super().copy_rows_in(address, pitch, rows)
+            super().copy_rows_in(address, pitch, rows)
+            return
         with self._current():
             call("cuMemcpy2D", _rows_copy(rows, "src", address, pitch, "dst"))
             call("cuStreamSynchronize", 0)
 
     def copy_rows_out(self, rows: np.ndarray, address: int, pitch: int) -> None:
         if pitch > _attribute(self.ordinal, "MAX_PITCH"):
-            return super().copy_rows_out(rows, address, pitch)
+            super().copy_rows_out(rows, address, pitch)
+            return
         with self._current():
             call("cuCtxSynchronize")
             call("cuMemcpy2D", _rows_copy(rows, "dst", address, pitch, "src"))
