@@ -35,7 +35,8 @@ def _for_groups(strategy: Strategy) -> Strategy:
 
 def _candidates(problem: Problem, facts: Facts, wishes: Wishes) -> list[Strategy]:
     if wishes.get("overlap") == Overlap.TURNS:
-        return list(_in_turns(problem, facts, wishes))
+        turned = list(_in_turns(problem, facts, wishes))  # promoted sums leave room for the least tile alone
+        return [each for each in turned if strategies.spare_registers(problem, each) >= 0] or turned
     offered = strategies.candidates(problem, facts, wishes)
     if small := list(_small(problem, facts, wishes)):
         offered = small + [each for each in offered if each.split != 1 or not _is_small(each)]
