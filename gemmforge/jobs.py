@@ -14,6 +14,7 @@ from concurrent import futures
 from typing import Any, Self
 
 from gemmforge import isolation, registry
+from gemmforge.core.pooling import cores
 from gemmforge.errors import Error, RequestError, Unavailable
 from gemmforge.runtime import cache
 
@@ -24,10 +25,6 @@ _one_at_a_time = threading.Lock()  # a Dask worker may have several threads, and
 
 class WorkerDied(Error):
     """A job ended its process each time that it was tried."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def _on_cluster(generator: str, function: Callable[[Any], Any], argument: Any) -> Any:

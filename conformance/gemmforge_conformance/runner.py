@@ -12,8 +12,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 from gemmforge import storage
+from gemmforge.core.pooling import cores
 from gemmforge.errors import Error, RequestError, Unavailable
-from gemmforge.jobs import Runner, cores
+from gemmforge.jobs import Runner
 from gemmforge_conformance import gaps, suite, supervisor
 from gemmforge_conformance.plugin import Selection
 from gemmforge_conformance.reports import describe, writable

@@ -57,7 +57,8 @@ class SharedRead:
 
 class Assembler(Protocol):
     """It may also have `cautious()`, which gives one that adds full waits and nops, for `gemmforge doctor`; and
-    `loop_cycles(module, bound_launch)`, the main loop in a cycle model, which `gemmforge explain` shows.
+    `loop_cycles(module, bound_launch)`, the main loop in a cycle model, which `gemmforge explain` shows. With
+    `allocates = True` it says that another process allocates the registers: threads then assemble side by side.
     """
 
     @property

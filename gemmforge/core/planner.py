@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import numpy as np
 
-from gemmforge.core import collector, ir, lanes, roles, skew, splitting, tiling
+from gemmforge.core import collector, ir, lanes, pooling, roles, skew, splitting, tiling
 from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
@@ -273,6 +273,12 @@ def build_entries(backend: Backend, problem: Problem, parts: Sequence[tuple[Fact
     return _assemble(backend, problem, [_lower(backend, problem, *part) for part in parts])
 
 
+@collector.paused()
+def lowered_entry(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> Callable[[], Kernel]:
+    """`build_entry` up to the assembler. What it returns does the rest, in any thread."""
+    return functools.partial(_assemble, backend, problem, [_lower(backend, problem, facts, strategy)])
+
+
 def attempts(strategies: Iterable[Strategy]) -> Iterator[Strategy]:
     """Those worth building in turn. A way whose best few are all refused gives way to the others."""
     tried: Counter[tuple[str, ...]] = Counter()
@@ -285,11 +291,16 @@ def attempts(strategies: Iterable[Strategy]) -> Iterator[Strategy]:
 
 
 def first_built(
-    backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, build: Callable[[Strategy], Built]
+    backend: Backend,
+    problem: Problem,
+    facts: Facts,
+    wishes: Wishes,
+    build: Callable[[Strategy], Built],
+    ahead: Callable[[list[Strategy]], object] = lambda _: None,
 ) -> Built:
-    """What `build` makes of the best candidate that it does not refuse."""
+    """What `build` makes of the best candidate that it does not refuse. `ahead` is as in `pooling.foreseen`."""
     ranking, reasons = rank(backend, problem, facts, wishes), []
-    for strategy in attempts(each.strategy for each in ranking):
+    for strategy in pooling.foreseen(backend, attempts(each.strategy for each in ranking), ahead):
         try:
             return build(strategy)
         except Refusal as refusal:
@@ -312,16 +323,25 @@ def build_kernel(backend: Backend, problem: Problem, wishes: Wishes | None = Non
     """
     own = ALIGNED if Facts.of(problem, problem.dense_call()) == ALIGNED else UNALIGNED
 
-    def build(verify: bool) -> Kernel:
-        def part(facts: Facts, strategy: Strategy) -> tuple[Entry, list[Function]]:
-            lowered = _lower(backend, problem, facts, strategy)
-            if verify:
-                _assemble(backend, problem, [lowered])
-            return lowered
+    lower = functools.cache(functools.partial(_lower, backend, problem))
 
+    def build(verify: bool) -> Kernel:
         def plan(facts: Facts, wishes: Wishes) -> tuple[Entry, list[Function]]:
+            alone: dict[Strategy, Kernel | Refusal] = {}
+
+            def assembling(strategy: Strategy) -> Callable[[], Kernel]:
+                return functools.partial(_assemble, backend, problem, [lower(facts, strategy)])
+
+            def ahead(batch: list[Strategy]) -> None:
+                alone.update(pooling.outcomes(assembling, batch) if verify else {})
+
+            def part(strategy: Strategy) -> tuple[Entry, list[Function]]:
+                if verify and isinstance(outcome := alone.get(strategy) or assembling(strategy)(), Refusal):
+                    raise outcome
+                return lower(facts, strategy)
+
             try:
-                return first_built(backend, problem, facts, wishes, functools.partial(part, facts))
+                return first_built(backend, problem, facts, wishes, part, ahead)
             except Refusal:
                 if facts == own or not wishes:
                     raise

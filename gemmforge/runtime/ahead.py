@@ -84,9 +84,11 @@ def prepare(arrays: Arrays, a: Any, b: Any, max_m: int, keywords: Mapping[str, A
         ]
     calls = [(0, min(1 << power, max_m)) for power in range(max_m.bit_length() + 1)]
     calls += [(own.size, 1), (own.size, min(max_m | 1, MAX_SIZE - 1))]
-    for bias, (address, m) in itertools.product(biases, calls):
-        for order in orders(address, m, bias):
-            dispatch.prepare(arrays.device, *order.described(arrays.device, [])[::2])
+    wanted = (order for bias, (address, m) in itertools.product(biases, calls) for order in orders(address, m, bias))
+    described = [order.described(arrays.device, [])[::2] for order in wanted]
+    dispatch.build_ahead(arrays.device, described)
+    for problem, call in described:
+        dispatch.prepare(arrays.device, problem, call)
 
 
 def _has_rows(name: str) -> bool:

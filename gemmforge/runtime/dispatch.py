@@ -1,13 +1,14 @@
 """Finds the entry for a call: among those that are prepared, in memory or on disk, or by building it."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from gemmforge import registry
-from gemmforge.core import planner
+from gemmforge.core import planner, pooling
 from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.launch import Entry
@@ -39,9 +40,12 @@ def remembered(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kerne
     return found
 
 
+def _text(backend: Backend, key: tuple[Any, ...]) -> str:
+    return repr((cache.generator(), backend.assembler.version, backend.target.name, *key))
+
+
 def _stored(backend: Backend, key: tuple[Any, ...], build: Callable[[], Kernel]) -> Kernel | str:
-    text = repr((cache.generator(), backend.assembler.version, backend.target.name, *key))
-    if data := cache.read(text):
+    if data := cache.read(text := _text(backend, key)):
         return data.get("refusal") or manifest.unpack(data)
     try:
         kernel = build()
@@ -67,6 +71,32 @@ def entry_kernel(backend: Backend, problem: Problem, facts: Facts, strategy: Str
     """A kernel of one entry."""
     key = entry_key(problem, facts, strategy)
     return remembered(backend, key, lambda: planner.build_entry(backend, problem, facts, strategy))
+
+
+def _known(backend: Backend, key: tuple[Any, ...]) -> bool:
+    return (backend, *key) in _built or bool(cache.read(_text(backend, key)))
+
+
+def _build_together(backend: Backend, entries: Iterable[tuple[Problem, Facts, Strategy]]) -> None:
+    """For `entry_kernel` to find."""
+    seen: dict[tuple[Any, ...], tuple[Problem, Facts, Strategy]] = {}
+
+    def missing() -> Iterator[tuple[Any, ...]]:
+        for entry in entries:
+            if (key := entry_key(*entry)) not in seen and not _known(backend, key):
+                seen[key] = entry
+                yield key
+
+    def built() -> Kernel:
+        if isinstance(outcome, Refusal):
+            raise outcome
+        return outcome
+
+    with _lock:
+        found = pooling.outcomes(lambda key: planner.lowered_entry(backend, *seen[key]), missing())
+        for key in found:
+            outcome = found[key]
+            _built[backend, *key] = _stored(backend, key, built)
 
 
 def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
@@ -135,7 +165,13 @@ def _build_best(
     facts, ranking = _rank(device, problem, call, wishes)
     reasons = []
     backend = registry.backend(device.arch)
-    for strategy in planner.attempts(filter(wanted, serving(backend, problem, facts, ranking, call))):
+    strategies = planner.attempts(filter(wanted, serving(backend, problem, facts, ranking, call)))
+
+    def ahead(batch: list[Strategy]) -> None:
+        if not _known(backend, entry_key(problem, facts, batch[0])):  # or an earlier build has been this way
+            _build_together(backend, ((problem, facts, each) for each in batch))
+
+    for strategy in pooling.foreseen(backend, strategies, ahead):
         try:
             return entry_kernel(backend, problem, facts, strategy)
         except Refusal as refusal:
@@ -165,9 +201,36 @@ def _weights_key(device: Device, problem: Problem, call: Call) -> tuple[Any, ...
     return device.name, attrs.evolve(problem, shape=problem.shape._replace(m=0)), call["b"], call["ldb"]
 
 
+def _for_fewer_rows(strategy: Strategy) -> bool:
+    return strategy.remainders[0] not in (Mode.IGNORE, Mode.KNOWN)
+
+
+def build_ahead(device: Device, calls: Sequence[tuple[Problem, Call]]) -> None:
+    """What `prepare` would build for these calls, side by side: the first choices, then the next of those refused."""
+    backend = registry.backend(device.arch)
+
+    def tries(problem: Problem, call: Call) -> Iterator[tuple[Problem, Facts, Strategy]]:
+        facts, ranking = _rank(device, problem, call, {})
+        for strategy in planner.attempts(filter(_for_fewer_rows, serving(backend, problem, facts, ranking, call))):
+            yield problem, facts, strategy
+            with contextlib.suppress(Refusal):
+                entry_kernel(backend, problem, facts, strategy)
+                return
+
+    def next_round() -> Iterator[tuple[Problem, Facts, Strategy]]:
+        for _ in range(len(pending)):
+            if entry := next(each := pending.pop(0), None):
+                pending.append(each)
+                yield entry
+
+    pending = [tries(*each) for each in calls if pooling.pays(backend)]
+    while pending:
+        _build_together(backend, next_round())
+
+
 def prepare(device: Device, problem: Problem, call: Call) -> None:
     """Builds and loads this call's entry, for `choose` to pick from in calls with such a B and no more rows."""
-    kernel = _build_best(device, problem, call, {}, lambda each: each.remainders[0] not in (Mode.IGNORE, Mode.KNOWN))
+    kernel = _build_best(device, problem, call, {}, _for_fewer_rows)
     handle(device, kernel)
     for m, n, k in winners.shapes(kernel.arch):
         if m <= call["m"] and (n, k) == problem.shape[1:]:

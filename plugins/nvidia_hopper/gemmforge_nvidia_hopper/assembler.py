@@ -82,6 +82,8 @@ def _ptxas() -> str:
 
 
 class Assembler:
+    allocates = True
+
     @functools.cached_property
     def version(self) -> str:
         return subprocess.run([_ptxas(), "--version"], capture_output=True, text=True, check=True).stdout.strip()
