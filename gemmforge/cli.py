@@ -1,5 +1,7 @@
 """The `gemmforge` command. Each subcommand imports what it needs, so that start-up stays quick."""
 
+import atexit
+import gc
 import sys
 import time
 import warnings
@@ -245,6 +247,9 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # the process is ours, and most of its objects are modules' that last to its end
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

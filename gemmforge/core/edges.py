@@ -161,7 +161,7 @@ class Choice:
 def _refusal(edge: EdgeStrategy, access: Access) -> str | None:
     if access.pulled and not edge.pulls:
         return "it cannot move a vector back"
-    if access.expanding and not edge.expands:
+    if not edge.expands and access.expanding:
         return f"it does not expand {'scaled ' * bool(access.scaling)}{access.dtype} to {access.fed}"
     return edge.refusal(access)
 
@@ -207,6 +207,8 @@ def choices(
         outer, inner = tuple(problem.dimensions("d"))
         steps, moved = {"a": 1, "b": 1, "ab"["mn".index(outer)]: d.step}, inner if d.grain else ""
         for leader in ("", "ab"["mn".index(outer)]):
+            if leader and not any(choice.access.grain for choice in options(leader, steps[leader], moved)):
+                continue
             each = (options(name, steps[name], moved + "k" * (leader not in ("", name))) for name in "ab")
             for a, b in itertools.product(*each):
                 if (bool(a.access.grain), bool(b.access.grain)) == (leader == "a", leader == "b"):

@@ -112,7 +112,8 @@ def _viable(
     for strategy in dict.fromkeys(attrs.evolve(each, **fixed) if fixed else each for each in offered):
         try:
             for a, b, d in _choices(backend, problem, facts, strategy):
-                viable[attrs.evolve(strategy, edges=(a.name, b.name, d.name))] = (a, b, d)
+                edges = a.name, b.name, d.name
+                viable[strategy if edges == strategy.edges else attrs.evolve(strategy, edges=edges)] = (a, b, d)
         except Refusal as refusal:
             refusals[strategy] = str(refusal)
     return viable

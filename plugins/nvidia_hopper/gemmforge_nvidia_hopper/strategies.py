@@ -127,7 +127,7 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 edges=edges,
                 lookahead=(0, -(-AHEAD // depth) * (_looks_ahead(problem, facts, edges) and rows * width <= SMALL)),
             )
-            yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes), wishes)
+            yield from _fitted(problem, facts, attrs.evolve(strategy, **wishes) if wishes else strategy, wishes)
             if streams and cluster == clusters[0] and "interleave" not in edges:
                 yield from _fitted(problem, facts, attrs.evolve(strategy, stream=True, **wishes), wishes)
             if (
@@ -138,8 +138,8 @@ def _offered(problem: Problem, facts: Facts, wishes: Wishes) -> Iterator[Strateg
                 and not wishes.keys() & {"split"}
             ):
                 shifted = (edges[0], edges[1], "shift")
-                split = attrs.evolve(strategy, split=0, remainders=(Mode.GENERAL,) * 3, edges=shifted)
-                yield from _fitted(problem, facts, attrs.evolve(split, **wishes), wishes)
+                split = {"split": 0, "remainders": (Mode.GENERAL,) * 3, "edges": shifted, **wishes}
+                yield from _fitted(problem, facts, attrs.evolve(strategy, **split), wishes)
 
 
 def _looks_ahead(problem: Problem, facts: Facts, edges: tuple[str, str, str]) -> bool:
@@ -199,8 +199,11 @@ def _ways(
     across = [name for name in "ab" if problem.dtype(name).bits != 16 and problem.dimensions(name)[1] != "k"]
     for name in across:
         offered[name] = ["transpose", *offered[name] * (name == first)]
+    boxed = "edges" not in wishes and all(problem.dimensions(name)[1] == "k" for name in "ab")
     for a, b, d in itertools.product(*(offered[name] if wanted[name] == AUTO else [wanted[name]] for name in "abd")):
-        edge = {"a": a, "b": b}[first]
+        edge, (leading, following) = {"a": a, "b": b}[first], (a, b) if outer == "a" else (b, a)
+        if boxed and leading.startswith("interleave") and following in ("tma", "realign"):
+            continue  # its boxes cannot start where k then does, and such pairs would be two fifths of a survey
         direct = expanding or isinstance(EDGES.get(edge), Shift) or (first in across and edge != "transpose")
         yield Route.DIRECT if direct else Route.SHARED, (a, b, d)
 
