@@ -53,7 +53,7 @@ class Options(NamedTuple):
 
 
 DEFAULTS = Options()
-_KEYWORDS = tuple(name for name in Options._fields if name != "codes")
+_KEYWORDS = frozenset(Options._fields) - {"codes"}
 
 
 def read(
@@ -66,7 +66,7 @@ def read(
     if a is None or b is None:
         raise RequestError("a and b are arrays, not None")
     further: dict[str, Any] = {}
-    settings = {}
+    settings: dict[str, Any] = {}
     (a, a_codes), (b, b_codes) = _opened("a", a, further), _opened("b", b, further)
     out, d_codes = _opened("d", out, further)
     for name, value in keywords.items():
@@ -86,8 +86,7 @@ def read(
             if d_codes and name in ("out_scale", "out_zero_point"):
                 raise RequestError(f"a Quantized out has its own scales, which are computed: drop out or {name}")
             further[_ARRAYS[name]] = _array(name, value, constant)
-    fields: dict[str, Any] = {**settings, "codes": (a_codes, b_codes, d_codes)}
-    return a, b, out, further, Options(**fields)
+    return a, b, out, further, Options(codes=(a_codes, b_codes, d_codes), **settings)
 
 
 def require_arrays(given: dict[str, Any]) -> None:

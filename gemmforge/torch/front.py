@@ -13,7 +13,7 @@ from gemmforge.quantized import Quantized
 from gemmforge.runtime import lists, outputs, request
 from gemmforge.runtime.options import conjugated, scales
 from gemmforge.runtime.request import DEFAULTS, Options
-from gemmforge.torch import composed, fused, op
+from gemmforge.torch import composed, eager, fused, op
 from gemmforge.torch.foreign import exported, imported, is_reversed
 from gemmforge.torch.op import cast, product
 from gemmforge.torch.tensors import TorchArrays, constant
@@ -123,6 +123,9 @@ def matmul(
         names = conjugated(options.conjugate)
         left, right = left.conj() if "a" in names else left, right.conj() if "b" in names else right
         options = options._replace(conjugate=None)
+    if op.unseen(left, right, c, target, bias, *further.values()):
+        result = eager.multiply(left, right, c, bias, alpha, beta, options, target, further=further)
+        return result if out is None else out
     given = {name: each for name, each in zip(_PLAIN, (left, right, c, target, bias), strict=True) if each is not None}
     given.update(further)
     tensors = all(isinstance(each, Tensor) for each in given.values())

@@ -267,6 +267,13 @@ def watched(first: Tensor, *others: Tensor | None) -> bool:
     return bool(not plain or C._len_torch_dispatch_stack() or first.is_meta or C._is_tracing())
 
 
+def unseen(*arrays: Any) -> bool:
+    """Whether these are tensors, or None, in whose product torch has no part: not even by autocast or autograd."""
+    if watched(*arrays) or C._is_any_autocast_enabled() or transformed():
+        return False
+    return not (torch.is_grad_enabled() and C._any_requires_grad(*arrays))
+
+
 def product(
     a: Tensor,
     b: Tensor,
