@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gemmforge.emulation import GlobalMemory
+from gemmforge.errors import CheckFailed
 from gemmforge_amd_common.checks import check
 from gemmforge_amd_common.emulator import launch
 
@@ -80,6 +81,28 @@ def test_clang_products_are_exact_with_no_finding(clang, arch):
     for a, b in PAIRS:
         d, product = multiply(assembly, arch, f"{a}_{b}", (a, b), (16, 16, 128), lanes)
         np.testing.assert_array_equal(d, 2 * product)
+
+
+@pytest.mark.parametrize(("kind", "name", "words"), [("e2m1", "fp4", 1), ("e4m3", "fp8", 2), ("e5m2", "bf8", 2)])
+def test_clang_conversions_of_eight_need_one_scale_in_every_place(clang, kind, name, words):
+    head = f"typedef VECTOR(__bf16, 8) Eight; typedef {'VECTOR(uint, 2)' if words > 1 else 'uint'} Codes;"
+    head += "kernel void k(global Codes *a, global uint *sa, global Eight *d)"
+    store = f"d[lane] = __builtin_amdgcn_cvt_scale_pk8_bf16_{name}(x, s, 0);"
+    # LLVM 22 lets the result overlap a source that is dead, which the guide forbids.
+    store = f'Codes x = a[lane]; uint s = sa[lane]; {store} __asm volatile("" :: "v"(x), "v"(s) : "memory");'
+    assembly = clang(f"{head} {{ int lane = __builtin_amdgcn_workitem_id_x(); {store} }}", "gfx1250")
+    values, codes, scales = (np.tile(each, (2, 1)) for each in operand(16, 32, kind, np.random.default_rng(0)))
+
+    def converted(scale_words):
+        memory, d = GlobalMemory(), np.zeros((32, 8), ml_dtypes.bfloat16)
+        inputs = codes[:, : 4 * words].copy(), scale_words
+        pointers = *(memory.map(each, "an operand") for each in inputs), memory.map(d, "D", writable=True)
+        launch(assembly, "gfx1250", "k", (1, 1, 1), (32, 1, 1), struct.pack("3Q", *pointers), memory)
+        return d.astype(float)
+
+    np.testing.assert_array_equal(converted(scales.repeat(4, axis=1)), values[:, :8])
+    with pytest.raises(CheckFailed, match="not established"):
+        converted(scales.astype(np.uint32))
 
 
 @pytest.mark.parametrize(("kind", "name", "pairs"), [("e2m1", "fp4", 4), ("e4m3", "fp8", 2), ("e5m2", "bf8", 2)])

@@ -132,7 +132,39 @@ def test_weights_are_expanded_in_registers(random, arch, fed, codes, options):
     )
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx950", *map(full, ("gfx1100", "gfx1250"))])
+@pytest.mark.parametrize(
+    ("arch", "fed", "codes", "zero", "way"),
+    [
+        ("gfx950", BF16, "u4", np.uint8, "operand"),
+        ("gfx1100", BF16, "u4", np.uint8, "promotion"),
+        ("gfx1250", BF16, "u4", np.uint8, "operand"),
+        ("gfx1250", BF16, "i4", None, "operand"),
+        *(
+            full(arch, fed, codes, zero, way)
+            for arch in ARCHS
+            for fed in (BF16, F16)
+            for codes, zero in (("u4", np.uint8), ("u4", None), ("i4", np.int8), ("i4", None), ("u8", np.uint8))
+            for way in ("operand", "promotion")
+        ),
+    ],
+)
+def test_integers_less_any_zero_point_are_rounded_once(random, arch, fed, codes, zero, way):
+    """Each value is picked out by a row of the identity. The scales span their type, from subnormals on."""
+    dtype, info = types.dtype(codes), ml_dtypes.finfo(fed)
+    values = random.integers(0, 1 << dtype.bits, (256, 32)) - (codes[0] == "i") * 8
+    zeros = zero and np.arange(256).astype(zero)[:, None]
+    least = info.minexp - 3 * (arch != "gfx90a")  # whose matrix unit flushes subnormals
+    powers = np.linspace(least, info.maxexp - 10, 256).round()[random.permutation(256), None]
+    scales = (random.uniform(1, 2, (256, 1)) * random.choice((-1, 1), (256, 1)) * 2**powers).astype(fed)
+    stored = pack(values.astype(dtype.numpy).view(np.uint8), dtype) if dtype.packing > 1 else values.astype(np.uint8)
+    weights, strategy = Quantized(dtype, stored, scales, zeros, block=(1, 32)), WHOLE.format("plain", way)
+    options = {"out_dtype": "f32", "device": f"emulator:{arch}", "strategy": strategy + "tile=32x128x128"}
+    exact = ((values - (zeros if zero else 0)) * scales.astype(float)).astype(np.float32)
+    found = gemmforge.matmul(np.eye(32, dtype=fed), weights.T, **options)
+    np.testing.assert_array_equal(found.T, exact.astype(fed).astype(np.float32) if way == "operand" else exact)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1250", full("gfx1100")])
 @pytest.mark.parametrize("name", ["e4m3", "e2m1", full("e5m2"), full("e4m3fnuz")])
 def test_every_code_and_the_extreme_scales_expand_exactly(arch, name):
     dtype, scales = types.dtype(name), np.array([0, 1, 127, 140, 230, 255], np.uint8)[2 * (name != "e2m1") :]

@@ -102,9 +102,7 @@ TARGETS = (
         aliases=("mi355x", "mi350x", "mi355", "mi350"),
         dies=8,
         operations=operations((E4M3, E5M2), keeps_nan=True),
-        details=Chip(
-            DIALECT, _BANKS_64, rounds_to_bf16=True, scales_pairs=True, hazards=Hazards(4, 2, forwarding=True)
-        ),
+        details=Chip(DIALECT, _BANKS_64, rounds_to_bf16=True, converts=2, hazards=Hazards(4, 2, forwarding=True)),
     ),
     Target(
         "gfx942",

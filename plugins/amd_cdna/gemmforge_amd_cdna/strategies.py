@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
+
 from gemmforge.core.problem import VECTOR, Facts, Problem
 from gemmforge.core.scaling import promotion
 from gemmforge.core.strategy import Route, Strategy, Wishes
@@ -50,7 +52,8 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
     most_sums = _MOST_SUMS // atom.types[2].bits // (2 if promotion(problem) else 1)
     offered = _routes(target, problem, facts, atom)
     offered += [(Route.STAGED, Route.STAGED)] * ("edges" in wishes)  # which loads into LDS may not serve
-    thin = [*small.tiles(target, problem, facts, atom, wishes), *narrow.doubled(problem, facts, atom, wishes)]
+    doubled = list(narrow.doubled(problem, facts, atom, wishes))
+    thin = [*small.tiles(target, problem, facts, atom, wishes), *doubled]
     for routes in [wishes["routes"]] if "routes" in wishes else offered:
         listed = [tile for tile in _TILES if tile[0] * tile[1] <= most_sums]
         plain = not (promotion(problem) or atom.scale_block) and {problem.a, problem.b} == {*atom.types[:2]}
@@ -61,6 +64,8 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
         for fields in (*({"tile": tile} for tile in tiles), *thin):
             own = narrow.deepest(target, atom, fields["tile"][2] // fields.get("teams", 1), wishes)
             strategy = _complete(target, problem, facts, own, {"routes": routes, **fields, **wishes})
+            if fields in doubled and "unroll" not in wishes:  # spares the vector unit addresses, if the SGPRs allow
+                yield attrs.evolve(strategy, unroll=strategy.stages)
             yield from narrow.regroupings(problem, own, strategy, wishes)
 
 

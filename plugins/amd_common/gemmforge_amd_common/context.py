@@ -38,7 +38,9 @@ class Features:
     dialect: Dialect
     banks: tiling.Banks
     rounds_to_bf16: bool  # has v_cvt_pk_bf16_f32
-    scales_pairs: bool = attrs.field(default=False, kw_only=True)  # has v_cvt_scalef32_pk_*, from fp4 and fp8
+    converts: int = attrs.field(default=0, kw_only=True)  # fp4 or fp8 codes that one instruction widens and scales
+    lds_halves: int = attrs.field(default=1, kw_only=True)  # of a unit, each as large as a workgroup's limit
+    packs_bf16: bool = attrs.field(default=False, kw_only=True)  # has v_pk_mul_bf16 and v_pk_fma_bf16
 
     def modifiers(self, atom: Atom) -> str:
         """What follows the operands of an atom's instruction."""

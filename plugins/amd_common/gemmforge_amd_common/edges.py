@@ -19,6 +19,7 @@ from gemmforge_amd_common.regroup import scale_stalls, scale_traffic
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
 _DEALT = 32  # rows among which an atom's may be renumbered
+_WRITING = 5  # what a write to LDS costs there, in reads: modelled
 _EXPOSED = (0.6, 0.3)  # of an expansion's cycles that add to a step's, with one wave to a SIMD and with more: modelled
 
 
@@ -67,11 +68,16 @@ def with_expansion(access: Access, overhead: Overhead) -> Overhead:
         return overhead._replace(traffic=traffic, step=overhead.step + scale_stalls(access))
     features, simds, lanes = access.target.details, access.target.costs.matrix_units, access.atom.lanes
     values = math.prod(access.shape) * access.strategy.waves[access.name == "a"] / lanes / simds
-    cycles = values * expansion.cost(features, access.dtype, access.scaling, access.fed)
+    cycles = values * expansion.cost(features, access.atom, access.dtype, access.fed, access.scaling)
     cycles *= features.dialect.pipes[Kind.VECTOR].issue
-    exposed = _EXPOSED[_threads(access) > simds * lanes]
+    strategy, axis = access.strategy, "ab".index(access.name)
+    crowd = max(strategy.resident, 1)
+    exposed = _EXPOSED[_threads(access) * crowd > simds * lanes]
     traffic += max(LINE / access.dtype.bytes(access.shape[1]), 1) - 1  # a short row still takes a whole line
-    latency = max(cycles, overhead.latency)
+    # Waves in step all read the other operand at once, and with one stage they all wait for its writes too.
+    other = access.fed.bytes(strategy.tile[1 - axis] * strategy.tile[2]) / access.target.costs.shared
+    lockstep = other * (strategy.waves[axis] / 2 + _WRITING * (strategy.stages == 1)) * (crowd == 1)
+    latency = max(cycles * crowd + lockstep, overhead.latency)  # a crowd hides latency, but not this work
     return overhead._replace(traffic=traffic, latency=latency, step=overhead.step + exposed * cycles)
 
 

@@ -11,10 +11,11 @@ from typing import Any
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, ceil_div, opaque, select, wrap
 from gemmforge.core.layout import COLUMN, Layout
+from gemmforge.core.scaling import carried
 from gemmforge.core.types import DType
 from gemmforge.machine.program import File, Instruction, Pipe, Register
 from gemmforge_amd_common.context import Context
-from gemmforge_amd_common.expansion import Expansion
+from gemmforge_amd_common.expansion import Expansion, cost
 from gemmforge_amd_common.isa import VGPR, Kind
 from gemmforge_amd_common.products import Factor
 from gemmforge_amd_common.promoting import Term, add_scaled
@@ -87,7 +88,7 @@ class Fragments:
             expansion = self._expansion(view, atom)
             words = context.code.vgpr(dtype.bytes(storage.fragments.size("register")) // 4)
             self._read_codes(view, atom, words)
-            expansion.expand(result, list(words))
+            expansion.expand(result, words)
             return
         for patch in storage.patches:
             if (view, self._scales[result]) not in self._read:
@@ -170,6 +171,17 @@ class Fragments:
         """An operand that has none is scaled by one."""
         return self._scales.get(factor) or self.context.integers.vector(_UNSCALED)
 
+    @functools.cached_property
+    def _expanding(self) -> int:
+        """The instructions that expand codes, for each matrix instruction."""
+        context, atom, total = self.context, self.context.program.atom, 0.0
+        for operand, scaling in zip(context.program.operands, carried(context.program.problem), strict=True):
+            if (fed := self._fed(operand)) != operand.matrix.dtype:
+                spread = context.storage[operand.name].spread
+                values = len(spread.atoms(0, spread.rows)) * atom.shape[0] * atom.shape[2] / atom.lanes
+                total += values * cost(context.features, atom, operand.matrix.dtype, fed, scaling)
+        return round(total / len(context.accumulators))
+
     def multiply(self, op: ir.Mma) -> None:
         assert isinstance(op.a, ir.Fragment) and isinstance(op.b, ir.Fragment)
         context, atom, product = self.context, self.context.program.atom, self.context.product
@@ -179,6 +191,8 @@ class Fragments:
             lambda: [product.steps(atom, context.sum_bits, part, (first, second)) for part in range(atom.burst)],
         )
         issue, cycles = context.code.dialect.pipes[Kind.VECTOR].issue, int(atom.cycles / len(steps[0]))
+        if 4 * (expanding := issue * self._expanding) > 3 * cycles:  # reads must then be spread over that time too
+            cycles += expanding
         # A vector instruction has no shadow of its own, but another wave's turns at the unit give it one.
         pipe = _matrix_pipe(2 * max(cycles, issue) if atom.vector else cycles, issue)
         names_addend, zigzag = "fmac" not in product.mnemonic, context.code.dialect.zigzag and not atom.vector

@@ -83,12 +83,14 @@ OPCODES: Mapping[str, Opcode] = {
     **_rows(_each("v_cvt_{}", "f32_i32 f32_f64 f64_f32 f64_i32 i32_f32 i32_f64"), Opcode(Kind.VECTOR, short=True)),
     **_rows("v_cvt_f32_fp8 v_cvt_f32_bf8 v_rndne_f32 v_rndne_f64", Opcode(Kind.VECTOR, short=True)),
     **_rows(
-        "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32 v_med3_f32 v_minimum3_f32 v_maximum3_f32 v_and_or_b32 "
-        + _each("v_pk_{}", "add_f32 mul_f32 add_f16 mul_f16 ashrrev_i16 min_u16 sub_u16")
+        "v_cvt_pk_fp8_f32 v_cvt_pk_bf8_f32 v_med3_f32 v_minimum3_f32 v_maximum3_f32 v_and_or_b32 v_bfi_b32 "
+        + _each("v_pk_{}", "add_f32 mul_f32 add_f16 mul_f16 mul_bf16 fma_bf16 ashrrev_i16 min_u16 sub_u16")
         + " "
         + _each("v_cvt_scalef32_pk_bf16_{0} v_cvt_scalef32_pk_f16_{0}", "fp4 fp8 bf8"),
         Opcode(Kind.VECTOR),
     ),
+    **_rows(_each("v_cvt_scale_pk8_bf16_{0} v_cvt_scale_pk8_f16_{0}", "fp4 fp8 bf8"), Opcode(Kind.VECTOR)),
+    "v_permlanex16_b32": Opcode(Kind.VECTOR),
     **_rows(_each("v_cmp_{0}_f32 v_cmp_{0}_f64 v_cmp_{0}_i32", "lt le eq"), Opcode(Kind.VECTOR)),
     **_rows("v_add_f64 v_mul_f64 v_fma_f64", Opcode(Kind.VECTOR)),
     # These and v_fma_f64 are atoms, which `fragments` writes as they are.

@@ -28,7 +28,8 @@ _WEIGHT_TILES = (
     (16, 128, 512),
     (16, 64, 512),
 )
-_DOUBLED = ((64, 512, 4, 2), (128, 256, 8, 1))  # rows of the weights, depth, waves along the rows, and teams
+# Rows of the weights, depth, waves along the rows, teams, and workgroups on a unit.
+_DOUBLED = ((32, 512, 1, 4, 2), (64, 512, 4, 2, 1), (64, 512, 2, 4, 1), (128, 256, 4, 2, 1), (128, 256, 4, 1, 2))
 
 
 def choose_atom(target: Target, problem: Problem, wishes: Wishes) -> tuple[Atom, bool] | None:
@@ -73,14 +74,11 @@ def tiles(problem: Problem, atom: Atom, listed: Sequence[Tile]) -> list[Tile]:
 def doubled(problem: Problem, facts: Facts, atom: Atom, wishes: Wishes) -> Iterator[dict[str, Any]]:
     """For weights and very few rows: tiles with two waves to a SIMD, so that one expands while the other reads."""
     axis = weights(problem, atom)
-    if (
-        axis is not None
-        and not {"tile", "waves"} & {*wishes}
-        and not (promotion(problem) or by_elements(facts, wishes))
-    ):
+    if axis is not None and not {"tile", "waves"} & {*wishes} and not by_elements(facts, wishes):
         order = 1 if axis else -1
-        for rows, depth, along, teams in _DOUBLED:
-            yield {"tile": (*(16, rows)[::order], depth), "waves": (1, along)[::order], "teams": teams, "resident": 1}
+        for rows, depth, along, teams, resident in _DOUBLED:
+            tile, waves = (*(16, rows)[::order], depth), (1, along)[::order]
+            yield {"tile": tile, "waves": waves, "teams": teams, "resident": resident}
 
 
 def waves(problem: Problem, atom: Atom, tile: Tile, usual: tuple[int, int]) -> tuple[int, int]:

@@ -61,6 +61,7 @@ def _batched(target: Target, problem: Problem, bits: int) -> Iterator[dict[str, 
 
 
 def ring_bytes(target: Target, problem: Problem, fields: Mapping[str, Any]) -> int:
-    """The LDS that is left beside the room in which teams add up their sums."""
+    """A workgroup's share of LDS that is left beside the room in which teams add up their sums."""
     sums: int = problem.accumulate.bytes(math.prod(fields["tile"][:2]) * (fields.get("teams", 1) - 1))
-    return target.shared_bytes - sums
+    sharing: int = -(-max(fields.get("resident", 1), 1) // target.details.lds_halves)
+    return target.shared_bytes // sharing - sums

@@ -53,12 +53,14 @@ _BANKS_RDNA3 = Banks(32, {16: ((0, 20), (4, 16), (8, 28), (12, 24), *_consecutiv
 _BANKS_RDNA4 = Banks(32, {16: _consecutive(8), 8: _consecutive(16)})
 _BANKS_GFX1250 = Banks(64, {16: _consecutive(16)})
 
-_RDNA35 = Chip(GFX11, _BANKS_RDNA3, rounds_to_bf16=False, hazards=RDNA35, packs_sums=False)
+_RDNA35 = Chip(GFX11, _BANKS_RDNA3, rounds_to_bf16=False, hazards=RDNA35, packs_sums=False, lds_halves=2)
 _RDNA3 = attrs.evolve(_RDNA35, hazards=RDNA3)
 # An erratum of these two needs 16 SGPRs enabled, so user SGPRs are padded out and the workgroup's id comes last.
 _RDNA3_PADDED = attrs.evolve(_RDNA3, dialect=attrs.evolve(GFX11, workgroup_id=15))
-_RDNA4 = Chip(GFX12, _BANKS_RDNA4, rounds_to_bf16=False, hazards=RDNA4)
-_GFX1250 = Chip(GFX1250, _BANKS_GFX1250, True, REPLAYING, file=1024, granule=16, moves_tensors=True)
+_RDNA4 = Chip(GFX12, _BANKS_RDNA4, rounds_to_bf16=False, hazards=RDNA4, lds_halves=2)
+_GFX1250 = Chip(
+    GFX1250, _BANKS_GFX1250, True, REPLAYING, file=1024, granule=16, moves_tensors=True, converts=8, packs_bf16=True
+)
 _GFX12_OPERATIONS = operations((E4M3, E5M2), keeps_nan=True)
 
 

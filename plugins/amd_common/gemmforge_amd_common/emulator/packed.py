@@ -110,16 +110,36 @@ def _from_float8(instruction: Instruction, chip: Chip, pair: str | None, kind: s
 def _scaled_pair(instruction: Instruction, chip: Chip, result: str, kind: str) -> Built:
     """gfx950: two codes, picked by `op_sel`, times the power of two in an f32's exponent, as E8M0 (CDNA4 6.7.1)."""
     allow(instruction, "op_sel")
-    width, dtype = (4, ml_dtypes.float4_e2m1fn) if kind == "fp4" else (8, float8(kind, chip))
     word, scale = (reader(source, "u32", chip) for source in instruction.inputs)
-    shift = 2 * width * (instruction.flags("op_sel")[0] + 2 * instruction.flags("op_sel")[1] * (kind == "fp4"))
+    pair = instruction.flags("op_sel")[0] + 2 * instruction.flags("op_sel")[1] * (kind == "fp4")
+    write = writer(instruction.outputs[0], "u32", chip)
+    return lambda waves: _scaled(word(waves), pair, scale(waves) >> 23, result, kind, chip), [write]
 
-    def compute(waves: Waves) -> Any:
-        power = (scale(waves) >> 23).astype(u8).view(ml_dtypes.float8_e8m0fnu).astype(f64)
-        codes = ((word(waves) >> (shift + n * width) & (1 << width) - 1).astype(u8).view(dtype) for n in (0, 1))
-        return pack(*((each.astype(f64) * power).astype(TYPES[result]) for each in codes))
 
-    return compute, [writer(instruction.outputs[0], "u32", chip)]
+def _scaled_eight(instruction: Instruction, chip: Chip, result: str, kind: str) -> Built:
+    """gfx1250: eight codes times an E8M0, whose lane and byte CDNA5 7.6.3 and the opcode's page give differently."""
+    allow(instruction)
+    (codes, scales), (target,) = instruction.inputs, instruction.outputs
+    if target.bits & instruction.reads:
+        raise CheckFailed("a scaled conversion's result may not overlap its sources")
+    words = [reader(codes._replace(first=codes.first + n, size=1), "u32", chip) for n in range(codes.size)]
+    read = reader(scales, "u32", chip)
+
+    def compute(waves: Waves) -> list[Any]:
+        scale = np.broadcast_to(read(waves), (waves.count, chip.lanes))
+        if (scale != np.tile(scale[:, :16] & 255, 2) * u32(0x01010101)).any():
+            raise CheckFailed("which byte of which half-wave scales a conversion is not established")
+        pairs = range(4 // codes.size)
+        return [_scaled(word(waves), pair, scale, result, kind, chip) for word in words for pair in pairs]
+
+    return compute, [writer(target._replace(first=target.first + n, size=1), "u32", chip) for n in range(4)]
+
+
+def _scaled(word: Any, pair: int, scale: Any, result: str, kind: str, chip: Chip) -> Any:
+    width, dtype = (4, ml_dtypes.float4_e2m1fn) if kind == "fp4" else (8, float8(kind, chip))
+    power = scale.astype(u8).view(ml_dtypes.float8_e8m0fnu).astype(f64)
+    codes = ((word >> (2 * pair + n) * width & (1 << width) - 1).astype(u8).view(dtype) for n in (0, 1))
+    return pack(*((each.astype(f64) * power).astype(TYPES[result]) for each in codes))
 
 
 def _to_float8(instruction: Instruction, chip: Chip, kind: str) -> Built:
@@ -139,5 +159,6 @@ _BUILDERS: list[tuple[re.Pattern[str], Callable[..., Built]]] = [
     (re.compile(r"v_dot(\d)c?_([a-z]+\d+)_([a-z]+\d+)"), _dot),
     (re.compile(r"v_cvt_(pk_)?f32_(fp8|bf8)"), _from_float8),
     (re.compile(r"v_cvt_scalef32_pk_(b?f16)_(fp4|fp8|bf8)"), _scaled_pair),
+    (re.compile(r"v_cvt_scale_pk8_(b?f16)_(fp4|fp8|bf8)"), _scaled_eight),
     (re.compile(r"v_cvt_pk_(fp8|bf8)_f32"), _to_float8),
 ]
