@@ -235,6 +235,8 @@ def _place(
 ) -> tuple[list[Op], Waits]:
     """The step with its waits, behind syncs for those that its first instruction cannot hold; and the distance used."""
     head, *rest = ops
+    if not (distances or landed or read or rest) and token is None:
+        return [head._replace(waits=Waits())], Waits()
     wait = (
         Waits(next(iter(distances)) if len(distances) == 1 else "A", min(distances.values())) if distances else Waits()
     )

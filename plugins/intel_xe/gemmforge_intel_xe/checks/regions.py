@@ -65,7 +65,12 @@ def _bfloat(instruction: Instruction, chip: Chip) -> Iterator[str]:
         yield "bf is never an immediate or a broadcast"
 
 
-def _region(operand: Operand, chip: Chip) -> Iterator[str]:
+@lru_cache(maxsize=1 << 14)
+def _region(operand: Operand, chip: Chip) -> tuple[str, ...]:
+    return tuple(_region_faults(operand, chip))
+
+
+def _region_faults(operand: Operand, chip: Chip) -> Iterator[str]:
     (_, width, _), offsets = operand.region, operand.offsets
     if operand.start % operand.size:
         yield "an operand is not aligned to its type"
