@@ -29,6 +29,7 @@ from gemmforge import registry
 from gemmforge.core import planner
 from gemmforge.core.problem import ALIGNED, Facts, Problem, Shape
 from gemmforge.core.types import BF16
+from gemmforge.runtime import first_use
 
 RUNS = 3
 FAMILIES = ("sm90", "gfx950", "gfx1201", "gfx1250", "xe2")
@@ -98,7 +99,7 @@ def generating(arch: str) -> Iterator[Row]:
     entry = functools.partial(planner.first_built, backend, PROBLEM, ALIGNED, {}, build)
 
     def whole() -> None:
-        assert not backend.assembler.check(planner.build_kernel(backend, PROBLEM).module)
+        first_use.require_no_finding(planner.build_kernel(backend, PROBLEM))
 
     peer = compiling(arch, entry().entries[0].strategy)
     yield Row(f"{arch}: the aligned entry, to a binary", seconds(entry, True), *peer, "s", wanted=2 * promised)
