@@ -52,7 +52,7 @@ class Loop(NamedTuple):
 
 def copies(strategy: Strategy) -> bool:
     """Whether a launch before the loop copies operands or scales."""
-    return any("realign" in edge or "regroup" in edge for edge in strategy.edges)
+    return any(edge.startswith(("realign", "regroup", "reline")) for edge in strategy.edges)
 
 
 def built(arch, problem, wishes="", in_place=False):

@@ -18,7 +18,7 @@ from gemmforge.verify import Case, Placement, Values, check
 from gemmforge_amd_common.emulator import AmdEmulator
 
 LAYOUTS = ["rcr", "rrr", "crc", "ccr", "rrc", "rcc", "crr", "ccc"]
-SMALL = "tile=64x64x64"
+SMALL, RELINED = "tile=64x64x64", "edges=reline/reline/bounds"
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +91,7 @@ def test_rows_gigabytes_apart_and_rounding(arch):
         ("gfx950", "remainders=known,waves=1x2,swap=no", Placement.PADDED),
         ("gfx950", "atom=v_mfma_f32_32x32x16_bf16", Placement.PADDED),
         ("gfx950", "routes=direct,edges=realign/realign/bounds", Placement.ODD),
+        ("gfx950", RELINED, Placement.PADDED),
         ("gfx942", "edges=realign/realign/predicate,routes=staged", Placement.FAR),
         ("gfx942", "routes=direct", Placement.BY_4),
         ("gfx90a", "routes=direct,atom=v_mfma_f32_32x32x8bf16_1k", Placement.PADDED),
@@ -98,6 +99,21 @@ def test_rows_gigabytes_apart_and_rounding(arch):
 )
 def test_strategies(arch, wishes, placement):
     run(arch, f"{SMALL},{wishes}", Problem(), (70, 72, 293), placement)
+
+
+@pytest.mark.parametrize(("k", "launches"), [(192, 1), (200, 2)])
+def test_only_rows_off_the_cache_lines_are_copied(k, launches):
+    device, case = AmdEmulator("gfx950", profile=True), Case(Problem(), (70, 72, k)).placed(Placement.DENSE)
+    check(case, device, functools.partial(gemmforge.matmul, strategy=f"{SMALL},{RELINED},split=1,stream=no"))
+    assert len(device.statistics) == launches
+
+
+@pytest.mark.parametrize(
+    ("shape", "edge"), [((8192, 8192, 8176), "reline"), ((8192,) * 3, "bounds"), ((512, 512, 8176), "bounds")]
+)
+def test_the_planner_copies_such_rows_for_large_products(shape, edge):
+    ranking = planner.rank(registry.backend("gfx950"), Problem(shape=Shape(*shape)), ALIGNED)
+    assert ranking.strategies[ranking.seconds.argmin()].edges[:2] == (edge, edge)
 
 
 @pytest.mark.parametrize(("tile", "layout"), [("320x320x64", "rcr"), ("320x288x64", "crr")])

@@ -133,6 +133,22 @@ def test_weights_are_expanded_in_registers(random, arch, fed, codes, options):
 
 
 @pytest.mark.parametrize(
+    ("arch", "strategy", "group"),
+    [
+        ("gfx950", "tile=16x64x512,waves=1x2,teams=4,unroll=4", 128),
+        ("gfx1100", "tile=16x128x256,waves=1x4,teams=2,resident=2", 64),
+        ("gfx1250", "tile=16x32x512,waves=1x1,teams=4,stages=2", 256),
+        full("gfx942", "tile=16x32x512,waves=1x1,teams=4,resident=2,remainders=halving", 32),
+        full("gfx1201", "tile=16x64x384,waves=1x1,teams=2,remainders=general,unroll=0", 128),
+        full("gfx1201", "tile=16x64x384,waves=1x1,teams=2", 128),
+    ],
+)
+def test_teams_meet_their_own_scales_in_whole_steps_and_in_the_tail(random, arch, strategy, group):
+    weights = quantized(random, "u4", (37, 4011), BF16, np.uint8, (1, group))
+    check(arch, WEIGHTS + strategy, plain(random, BF16, (9, 4011)), weights)
+
+
+@pytest.mark.parametrize(
     ("arch", "fed", "codes", "zero", "way"),
     [
         ("gfx950", BF16, "u4", np.uint8, "operand"),

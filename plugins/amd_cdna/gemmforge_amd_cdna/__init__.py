@@ -56,10 +56,12 @@ def gemmforge_register_allocator(target: Target) -> Allocator | None:
 def gemmforge_edge_strategies(target: Target) -> Iterable[EdgeStrategy] | None:
     if target.family != FAMILY:
         return None
+    from gemmforge_amd_cdna.reline import Reline
     from gemmforge_amd_common.edges import Bounds, Predicate
     from gemmforge_amd_common.regroup import Regroup
 
-    return [Bounds(), Predicate(), Realign(), ShiftPointer(), Regroup(realigns=False), Regroup(realigns=True)]
+    adapters = (Realign(), Reline(), ShiftPointer(), Regroup(realigns=False), Regroup(realigns=True))
+    return [Bounds(), Predicate(), *adapters]
 
 
 @hookimpl

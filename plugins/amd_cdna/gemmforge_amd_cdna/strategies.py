@@ -1,5 +1,6 @@
 """CDNA's candidate strategies: a list of tiles, and rules that derive every other choice from the tile."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ _TILES = (
 _COMPACT_DEPTH = 32
 _MOST_SUMS = 256 * 256 * 32  # bits of a tile that is not large
 _PROMOTED_SUMS = 128 * 128  # that four waves can promote
+_RELINED_SUMS = 256 * 256  # smaller tiles go with products that are too small to repay a copy
 _MOST_STAGES = 4
 
 
@@ -67,6 +69,17 @@ def strategies(target: Target, problem: Problem, facts: Facts, wishes: Wishes) -
             if fields in doubled and "unroll" not in wishes:  # spares the vector unit addresses, if the SGPRs allow
                 yield attrs.evolve(strategy, unroll=strategy.stages)
             yield from narrow.regroupings(problem, own, strategy, wishes)
+            if plain and "edges" not in wishes and math.prod(fields["tile"][:2]) >= _RELINED_SUMS:
+                yield _relined(problem, strategy)
+
+
+def _relined(problem: Problem, strategy: Strategy) -> Strategy:
+    """The same with the operands whose rows are short, since they run along k, first copied to rows on cache lines."""
+    a, b = (
+        "reline" if (edge, route, problem.dimensions(name)[1]) == ("bounds", Route.DIRECT, "k") else edge
+        for name, edge, route in zip("ab", strategy.edges, strategy.routes, strict=False)
+    )
+    return attrs.evolve(strategy, edges=(a, b, strategy.edges[2]))
 
 
 def _routes(target: Target, problem: Problem, facts: Facts, atom: Atom) -> list[tuple[Route, ...]]:

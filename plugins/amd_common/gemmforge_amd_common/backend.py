@@ -19,7 +19,8 @@ from gemmforge_amd_common.codeobject import Listing, code_object
 from gemmforge_amd_common.isa import VGPR, Kind, on_matrix_unit
 from gemmforge_amd_common.selector import Selector
 
-_HEADROOMS = (4, 12, 24, 40, VGPR.count)  # VGPRs that the scheduler leaves to fragmentation, in successive attempts
+# VGPRs that the scheduler leaves to fragmentation, in successive attempts.
+_HEADROOMS = (4, 12, 24, 40, 56, 80, VGPR.count)
 
 
 @attrs.frozen

@@ -106,8 +106,16 @@ class Staging(NamedTuple):
         if elements == 1 or layout.run("offset", inner) > 1:
             return cls(layout, elements, loads)
         together, (rows, depth) = math.gcd(loads, elements), shape
-        digits = [(elements, ROW, 1), (together, COLUMN, 1), (depth // together, COLUMN, together)]
-        return cls(Layout.of(offset=[*digits, (rows // elements, ROW, elements)]), elements, loads, together, True)
+        # Two neighbouring lanes share a cache line. More would cost more in LDS's banks than the cache gains.
+        pair = math.gcd(rows // elements, 2)
+        digits = [
+            (elements, ROW, 1),
+            (together, COLUMN, 1),
+            (pair, ROW, elements),
+            (depth // together, COLUMN, together),
+        ]
+        source = Layout.of(offset=[*digits, (rows // elements // pair, ROW, elements * pair)])
+        return cls(source, elements, loads, together, True)
 
     def position(self, context: Context, thread: Any, load: int) -> Any:
         block = load // self.together * context.threads + thread

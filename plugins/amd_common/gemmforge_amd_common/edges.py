@@ -19,6 +19,7 @@ from gemmforge_amd_common.regroup import scale_stalls, scale_traffic
 
 _MOST_ELEMENTS = 64  # of one operand, for a step and for K's tail
 _DEALT = 32  # rows among which an atom's may be renumbered
+_OFF_LINE = 1.2  # what a row's further cache line costs a load into LDS, whose wave it stalls: modelled
 _WRITING = 5  # what a write to LDS costs there, in reads: modelled
 _EXPOSED = (0.6, 0.3)  # of an expansion's cycles that add to a step's, with one wave to a SIMD and with more: modelled
 
@@ -153,16 +154,19 @@ class Bounds(AmdEdge):
         return super().refusal(access)
 
     def overhead(self, access: Access) -> Overhead:
-        """An unaligned line of a tile touches one more cache line; a staged or narrow copy takes more instructions."""
+        """A row of a tile that is off the cache's lines touches one more; a staged or narrow copy takes more time."""
         rows, width = access.shape
-        traffic = 1 if access.alignment == VECTOR else 1 + 128 / access.dtype.bytes(width)
+        more = LINE / access.dtype.bytes(width)
+        traffic = 1 if access.alignment == VECTOR else 1 + more
         if access.name == "d":
             return Overhead(traffic=traffic)
         load, staging = direct_load(access.target, access.alignment), 3 if access.atom.lanes == 64 else 1
         factor = VECTOR // load.width - 1 if load and access.route == Route.DIRECT else staging
         reads = access.atom.lanes**0.5 if access.atom.vector else 1  # a row or column of lanes reads the same elements
         step = factor * rows * access.dtype.bytes(width) / 1024
-        return with_expansion(access, Overhead(step=step, traffic=traffic, reads=reads, latency=load_latency(access)))
+        given = access.route == Route.DIRECT and access.alignment == VECTOR and not access.scratch
+        overhead = Overhead(step=step, traffic=traffic, reads=reads, latency=load_latency(access))
+        return with_expansion(access, overhead._replace(off_line=given * min(more, 1) * _OFF_LINE))
 
 
 class Predicate(AmdEdge):

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from gemmforge.core import ir
 from gemmforge.core.expr import Expr, ceil_div, opaque, select, wrap
 from gemmforge.core.layout import COLUMN, Layout
@@ -76,11 +78,21 @@ class Fragments:
             self._read.clear()
 
     def read(self, op: ir.Read) -> None:
-        view, storage = op.source, self.context.storage[op.source.operand.name]
+        view, storage = self._in_one_piece(op.source), self.context.storage[op.source.operand.name]
         self.define(op.destination)
         atoms = storage.spread.atoms(view.origin[0], view.shape[0])
         for atom, register in zip(atoms, self._atoms[op.destination], strict=True):
             self._postponed[register] = [functools.partial(self._read_values, view, atom, register)]
+
+    def _in_one_piece(self, view: ir.View) -> ir.View:
+        """Teams take turns along k. In a whole step each takes one stretch instead, so it needs fewer of the scales."""
+        strategy = self.context.program.strategy
+        stretch, (row, column) = strategy.tile[2] // strategy.teams, view.origin
+        blocks = [patch.matrix.block[1] for each in self.context.storage.values() for patch in each.patches]
+        whole = view.source and view.source.valid[1] is None
+        if not (whole and blocks) or any(max(block, stretch) % min(block, stretch) for block in blocks):
+            return view
+        return attrs.evolve(view, origin=(row, column // strategy.teams), skip=ir.team(strategy) * stretch)
 
     def _read_values(self, view: ir.View, atom: int, result: Register) -> None:
         context, storage, dtype = self.context, self.context.storage[view.operand.name], view.operand.matrix.dtype
@@ -114,7 +126,7 @@ class Fragments:
             indices = list(itertools.product(range(steps), atoms, parts))
             return dict(zip(indices, context.families(source, indices), strict=True))
 
-        sources = context.remembered(view.operand.name, everything)
+        sources = context.remembered((view.operand.name, view.skip), everything)
         for word in range(0, result.size, words):
             (offset,), (more,) = sources[view.origin[1] * steps // view.operand.shape[1], atom, word]
             context.read_slot(name, result[word : word + words], *context.lds_address(view, offset, more))

@@ -179,7 +179,7 @@ class Dialect:
     workgroup_id: int | str = 2  # the SGPR that it arrives in, or the name of a special register
     device_scope: str = ""  # the modifier without which an atomic is one only within a compute unit
     zigzag: bool = False  # whether a matrix instruction gains by sharing a factor with the one before
-    packs_beside: bool = False  # whether packed f32 instructions can issue in a matrix instruction's shadow
+    two_fmas: str = ""  # an instruction that does two f32 FMAs, and is as free as one to issue beside a matrix one
 
     @property
     def mask_size(self) -> int:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import attrs
@@ -14,6 +15,7 @@ import attrs
 from gemmforge.machine.program import Instruction, Pipe, Register
 from gemmforge_amd_common.code import Source
 from gemmforge_amd_common.context import Context
+from gemmforge_amd_common.isa import DUAL_FMA
 from gemmforge_amd_common.products import Step
 
 _ONE = 0x3F800000
@@ -32,12 +34,19 @@ def add_scaled(context: Context, terms: Iterable[Term], burst: Sequence[Step], p
     code, scales = context.code, dict[tuple[Register, ...], Source]()
     waiting: deque[tuple[Register, Register, Source]] = deque()
     size, pipe = len(burst[0].total), attrs.evolve(pipe, early_write=True)  # a new sum may not lie on a spent factor
-    width = 1 + code.dialect.packs_beside
+    width = 1 + bool(code.dialect.two_fmas)
     passing = context.remembered("passing sums", lambda: deque(code.vgpr(size) for _ in range(_LAG + 2)))
 
     def add(total: Register, partial: Register, scale: Source) -> None:
         for words in (slice(first, first + width) for first in range(0, size, width)):
-            code.emit("v_pk_fma_f32" if width > 1 else "v_fma_f32", total[words], partial[words], scale, total[words])
+            sums, terms = total[words], partial[words]
+            if code.dialect.two_fmas == DUAL_FMA:  # the halves of aligned pairs lie in different banks, as it needs
+                assert isinstance(scale, Register)
+                code.emit(
+                    DUAL_FMA, *chain(*zip(sums, terms, scale, strict=True)), reads=sums.units, writes=sums[1].units
+                )
+            else:
+                code.emit(code.dialect.two_fmas or "v_fma_f32", sums, terms, scale, sums)
 
     for total, factors, own in terms:
         passing.rotate()

@@ -132,7 +132,7 @@ class Patch:
 
         indices = [(each, first) for each in range(layout.size("atom")) for first in range(0, count, together)]
         sources = context.remembered(
-            (self, column), lambda: dict(zip(indices, context.families(source, indices), strict=True))
+            (self, column, view.skip), lambda: dict(zip(indices, context.families(source, indices), strict=True))
         )
         bits, code = together * dtype.bits, context.code
         name = f"ds_read_{'b' if bits == 32 else 'i' if dtype == I8 else 'u'}{bits}"

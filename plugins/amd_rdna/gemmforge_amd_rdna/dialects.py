@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from gemmforge.machine.program import Counter, Instruction, Pipe
-from gemmforge_amd_common.isa import OPCODES, Dialect, Kind
+from gemmforge_amd_common.isa import DUAL_FMA, OPCODES, Dialect, Kind
 
 CONTROL = Pipe("control", issue=1)
 
@@ -71,6 +71,7 @@ GFX11 = Dialect(
     buffer_format=0x31004000,
     spellings=_spellings(gfx12=False),
     zigzag=True,
+    two_fmas=DUAL_FMA,
 )
 # gfx12 has an instruction for each counter, and two for a barrier: `hazards.split_waits` writes those.
 GFX12 = attrs.evolve(
@@ -92,5 +93,5 @@ GFX1250 = attrs.evolve(
     },
     buffer_format=0,
     buffer_size_shift=7,
-    packs_beside=True,
+    two_fmas="v_pk_fma_f32",
 )
