@@ -1,7 +1,9 @@
 """Runs an assembler that allocates, and so takes most of a build's time, for several entries at once."""
 
+import contextlib
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -27,18 +29,36 @@ def outcomes(lower: Callable[[Key], Callable[[], Kernel]], keys: Iterable[Key]) 
 
     A key that meets another error is left out: it may never be needed, and if it is, its own build raises that again.
     """
-    from concurrent.futures import ThreadPoolExecutor
+    found: dict[Key, Kernel | Refusal] = {}
+    # No executor: it would work off its queue after Ctrl-C, and cannot be imported once the main thread has ended.
+    threads, other_cores = [], threading.Semaphore(cores() - 1)
 
-    found: dict[Key, Kernel | BaseException] = {}
-    with ThreadPoolExecutor(cores()) as pool:
-        started = {}
-        for key in keys:
-            try:
-                started[key] = pool.submit(lower(key))
-            except Exception as error:
+    @contextlib.contextmanager
+    def attempt(key: Key) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Refusal):
                 found[key] = error
-        found |= {key: each.exception() or each.result() for key, each in started.items()}
-    return {key: each for key, each in found.items() if isinstance(each, Kernel | Refusal)}
+
+    def assemble(key: Key, work: Callable[[], Kernel]) -> None:
+        try:
+            with attempt(key):
+                found[key] = work()
+        finally:
+            other_cores.release()
+
+    try:
+        for key in keys:
+            with attempt(key):
+                thread = threading.Thread(target=assemble, args=(key, lower(key)))
+                thread.start()
+                threads.append(thread)
+                other_cores.acquire()
+    finally:
+        for thread in threads:
+            thread.join()
+    return found
 
 
 def foreseen(

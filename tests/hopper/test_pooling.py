@@ -1,6 +1,9 @@
 """Assembling side by side changes no choice, and builds nothing twice."""
 
+import subprocess
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from gemmforge.core.kernel import Module
 from gemmforge.core.problem import ALIGNED, Problem
 from gemmforge.core.strategy import Overlap
 from gemmforge.core.types import E4M3
-from gemmforge.errors import Error, Refusal
+from gemmforge.errors import Error, Refusal, Unavailable
 from gemmforge.runtime import dispatch
 
 DEVICE = "emulator:sm90"
@@ -86,3 +89,62 @@ def test_generate_has_the_same_entries(afresh):
 def test_turns_of_promoted_sums_are_offered_only_where_they_fit():
     ranking = planner.rank(registry.backend("sm90"), Problem(E4M3, E4M3), ALIGNED, {"overlap": Overlap.TURNS})
     assert {each.tile[:2] for each, _ in ranking} == {(128, 128)}
+
+
+def test_an_interrupt_leaves_no_queue_to_work_off(monkeypatch):
+    monkeypatch.setattr(pooling, "cores", lambda: 2)
+    done = []
+
+    def lower(key):
+        if key == 20:
+            done.clear()
+            raise KeyboardInterrupt
+        return lambda: time.sleep(0.01) or done.append(key)
+
+    threads = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        pooling.outcomes(lower, range(21))
+    assert len(done) <= 2 and threading.active_count() == threads
+
+
+def test_a_fault_of_the_machine_is_not_remembered(afresh):
+    def full_disk(_):
+        if faults:
+            raise faults[0]
+
+    faults, weights = [Unavailable("no room")], np.ones((64, 64), np.float16).T
+    afresh(4, full_disk)
+    with pytest.raises(Unavailable, match="no room"):
+        gemmforge.prepare(weights, 1, device=DEVICE)
+    faults.clear()
+    gemmforge.prepare(weights, 1, device=DEVICE)
+    assert dispatch._built and not any(isinstance(each, str) for each in dispatch._built.values())
+
+
+def test_prepare_needs_no_thread(afresh, monkeypatch):
+    def start(_):
+        raise RuntimeError("can't start new thread")
+
+    seen = afresh(2, lambda _: None)
+    monkeypatch.setattr(threading.Thread, "start", start)
+    gemmforge.prepare(np.ones((64, 64), np.float16).T, 1, device=DEVICE)
+    assert len(seen) > 2
+
+
+def test_a_thread_that_outlives_the_main_one_can_build():
+    program = """
+import threading
+from gemmforge.core import pooling
+from gemmforge.errors import Refusal
+
+def refuse():
+    raise Refusal("spills")
+
+def serve():
+    threading.main_thread().join()
+    print(set(pooling.outcomes(lambda _: refuse, "ab")) <= set("ab"))  # Python 3.12 starts no thread now
+
+threading.Thread(target=serve).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("True\n", "")
