@@ -88,7 +88,14 @@ def load_latency(access: Access) -> float:
     if access.name != "b" or not strategy.resident:
         return 0
     ahead = max(min(strategy.prefetch, strategy.stages - 1), 1) if access.route == Route.DIRECT else 1
-    return float(access.target.details.dialect.pipes[Kind.LOAD].latency / ahead / strategy.resident)
+    latency: float = access.target.details.dialect.pipes[Kind.LOAD].latency / ahead
+    if access.route == Route.STAGED and strategy.stages == 1:  # the next loads start only as the last are written
+        size = sum(
+            access.problem.dtype(name).bytes(rows * strategy.tile[2])
+            for name, rows in zip("ab", strategy.tile, strict=False)
+        )
+        latency += 2 * size / access.target.costs.shared
+    return latency / strategy.resident
 
 
 class AmdEdge(EdgeStrategy):
