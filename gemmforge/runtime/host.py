@@ -67,19 +67,22 @@ class HostArrays:
 
             def mirror(operand: Any, written: bool) -> int:
                 """One for each view, so that C may be D."""
-                if isinstance(operand, list):
-                    table = np.array([mirror(each, written) for each in operand], np.uint64)
-                    return hold(device.upload(table))
                 array = operand.codes if isinstance(operand, Packed) else operand
                 if array.size and (view := self.view(array)) not in mirrors:
                     mirrors[view] = hold(device.upload(array, writable=written))
                     results.extend([(mirrors[view], array)] * written)
                 return mirrors[view] if array.size else 0
 
+            def address_of(operand: Any, written: bool) -> int:
+                """Apart from `mirror`: a closure that called itself would keep the results until a collection."""
+                if isinstance(operand, list):
+                    return hold(device.upload(np.array([mirror(each, written) for each in operand], np.uint64)))
+                return mirror(operand, written)
+
             results: list[tuple[int, np.ndarray]] = []
             written = [name for name, part in parts(job.kernel.problem).items() if part.written and name in operands]
             addresses = {
-                name: mirror(operands[name], name in written) for name in (*written, *operands.keys() - written)
+                name: address_of(operands[name], name in written) for name in (*written, *operands.keys() - written)
             }
             if job.workspace:
                 addresses["workspace"] = hold(device.allocate(job.workspace))

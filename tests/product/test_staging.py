@@ -1,6 +1,7 @@
 """Repeated numpy calls on a device with memory of its own."""
 
 import ctypes
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import gemmforge
 from gemmforge import registry
+from gemmforge.core import collector
 from gemmforge.driver import DriverDevice
 from gemmforge.runtime import staging, work
 
@@ -74,3 +76,15 @@ def test_calls_that_only_look_alike(card):
     with pytest.raises(gemmforge.RequestError, match="read-only"):
         gemmforge.matmul(a, b, c=c, alpha=2, out=frozen)
     np.testing.assert_array_equal(gemmforge.matmul(a, b, c=c, alpha=2, out=c), first)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_result_is_freed_with_no_collection(card, listed):
+    a, b = draw(0, (9, 80), (40, 24))
+    operands = ([a[:, :40]] * 2, [b] * 2) if listed else (a[:, :40], b)
+    gemmforge.matmul(*operands)
+    with collector.paused():
+        results = gemmforge.matmul(*operands) if listed else [gemmforge.matmul(*operands)]
+        kept = [weakref.ref(each if each.base is None else each.base) for each in results]
+        del results
+        assert kept and all(each() is None for each in kept)
