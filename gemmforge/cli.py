@@ -248,8 +248,9 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:  # the process is ours, and most of its objects are modules' that last to its end
-        gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+        if sys.argv[1:2] == ["generate"]:  # elsewhere a few objects of garbage can hold large arrays
+            gc.set_threshold(10_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

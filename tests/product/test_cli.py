@@ -86,3 +86,14 @@ def test_start_up_imports_no_array_library():
     script = "import sys, gemmforge.cli; assert not {'numpy', 'torch', 'rich', 'pluggy'} & set(sys.modules)"
     script += "; gemmforge.generate, gemmforge.registry.backend('gfx950'); assert 'ml_dtypes' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("command", ["generate", "run", "conform", "tune", "bench"])
+def test_commands_that_hold_arrays_collect_as_usual(command, monkeypatch):
+    raised = []
+    monkeypatch.setattr("sys.argv", ["gemmforge", command, "--help"])
+    monkeypatch.setattr("gc.set_threshold", raised.append)
+    monkeypatch.setattr("atexit.register", lambda _: None)
+    with pytest.raises(SystemExit):
+        cli.main()
+    assert bool(raised) == (command == "generate")
