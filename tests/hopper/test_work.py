@@ -170,3 +170,10 @@ def test_few_rows_look_ahead_and_stream_the_other_operand_as_the_call_decides(m,
     assert 3 * sum("cache_hint" in line for line in loads) == len(loads) > 0 and "evict_normal" not in assembly
     sizes = {"m": m, "n": n}
     assert [evaluate(roles.streams(axis), sizes) for axis in (0, 1)] == [m == 200, n == 200]
+
+
+@pytest.mark.parametrize(("m", "n"), [(801, 40), (40, 801), (200, 72)])
+@pytest.mark.parametrize(("more", "launches"), [("cluster=2x2,split=1", 1), ("split=3", 2)])
+def test_each_cache_policys_loop_carries_the_ring_from_tile_to_tile(m, n, more, launches):
+    a, b = draw(m, 712), draw(712, n, order="c")
+    assert run(a, b, product(a, b), f"tile=64x32x64,swap=no,stages=5,{more}", launches).strategy.lookahead[1]
