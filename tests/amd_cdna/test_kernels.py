@@ -4,6 +4,7 @@ import functools
 import re
 
 import attrs
+import numpy as np
 import pytest
 
 import gemmforge
@@ -101,15 +102,53 @@ def test_strategies(arch, wishes, placement):
     run(arch, f"{SMALL},{wishes}", Problem(), (70, 72, 293), placement)
 
 
-@pytest.mark.parametrize(("k", "launches"), [(192, 1), (200, 2)])
-def test_only_rows_off_the_cache_lines_are_copied(k, launches):
-    device, case = AmdEmulator("gfx950", profile=True), Case(Problem(), (70, 72, k)).placed(Placement.DENSE)
+@pytest.mark.parametrize(
+    ("shape", "a", "b", "launches"),
+    [
+        ((70, 72, 192), Placement.DENSE, Placement.DENSE, 1),
+        ((70, 72, 200), Placement.DENSE, Placement.DENSE, 2),
+        ((70, 72, 192), Placement.DENSE, Placement.WIDE, 2),
+        ((70, 72, 24), Placement.DENSE, Placement.DENSE, 1),  # the copy's would be off them too
+        ((2065, 8, 24), Placement.WIDE, Placement.DENSE, 1),  # past 4 GiB, in place
+        ((2065, 8, 64), Placement.WIDE, Placement.DENSE, 2),  # and copied
+    ],
+)
+def test_only_rows_off_the_cache_lines_are_copied(shape, a, b, launches):
+    device, case = AmdEmulator("gfx950", profile=True), Case(Problem(), shape, a=a, b=b)
     check(case, device, functools.partial(gemmforge.matmul, strategy=f"{SMALL},{RELINED},split=1,stream=no"))
     assert len(device.statistics) == launches
 
 
+@pytest.mark.parametrize(("pitches", "launches"), [((192, 192), 1), ((200, 192), 2), ((192, 200), 2)])
+def test_each_stack_is_copied_or_left_by_its_own_pitch(pitches, launches):
+    random, device = np.random.default_rng(0), AmdEmulator("gfx950", profile=True)
+    a, b = (random.integers(-2, 3, (3, 40, pitch)).astype(np.float16)[..., :150] for pitch in pitches)
+    multiply = functools.partial(gemmforge.matmul, device=device, strategy=f"{SMALL},{RELINED},split=1,stream=no")
+    np.testing.assert_array_equal(multiply(a[:, None], b.swapaxes(1, 2)), a[:, None] @ b.swapaxes(1, 2))
+    assert len(device.statistics) == launches
+    np.testing.assert_array_equal(multiply(a[0, :1], b[0].T), a[0, :1] @ b[0].T)
+    assert len(device.statistics) == launches + 1 + (pitches[1] == 200), "a single row is never copied"
+
+
+def test_a_generated_kernel_that_copies_stacks_passes_other_calls_on():
+    kernel = gemmforge.generate("gfx950", dtype="f16", batch=2, strategy=f"{SMALL},{RELINED}")
+    assert kernel.entries[0].strategy.edges[:2] == ("reline", "reline")
+    for pitch, gap in ((128, 0), (72, 0), (72, 2), (77, 0), (1 << 20, 0)):
+        room = np.zeros((2, 3 * pitch + gap), np.float16)
+        a = room[:, : 3 * pitch].reshape(2, 3, pitch)[..., :72]
+        a[...] = np.random.default_rng(0).integers(-2, 3, a.shape)
+        b = np.tile(a, (1, 8, 1)).swapaxes(1, 2)
+        np.testing.assert_array_equal(kernel(a, b, device="emulator:gfx950"), a @ b)
+
+
 @pytest.mark.parametrize(
-    ("shape", "edge"), [((8192, 8192, 8176), "reline"), ((8192,) * 3, "bounds"), ((512, 512, 8176), "bounds")]
+    ("shape", "edge"),
+    [
+        ((8192, 8192, 8176), "reline"),
+        ((8192,) * 3, "bounds"),
+        ((512, 512, 8176), "bounds"),
+        ((4096, 4096, 1000), "bounds"),  # where the copy would only break even
+    ],
 )
 def test_the_planner_copies_such_rows_for_large_products(shape, edge):
     ranking = planner.rank(registry.backend("gfx950"), Problem(shape=Shape(*shape)), ALIGNED)
