@@ -70,6 +70,14 @@ def test_a_wmma_hides_vector_instructions_only_on_gfx1250():
     assert extra("gfx1250", "v_wmma_f32_16x16x32_bf16 v[32:39], v[8:15], v[16:23], 0") == 0
 
 
+def test_a_conversion_of_eight_takes_four_turns_at_the_vector_unit():
+    """As LLVM's `SISchedule.td` has it."""
+    multiply = "v_wmma_f32_16x16x32_bf16 v[32:39], v[8:15], v[16:23], 0"
+    conversions = [f"v_cvt_scale_pk8_bf16_fp4 v[{n}:{n + 3}], v2, v3" for n in (24, 28)]
+    few, many = (modelled([multiply, *conversions * n], arch="gfx1250", threads=128).cycles for n in (16, 32))
+    assert many - few == 32 * 4
+
+
 def test_a_loop_on_the_vector_unit_feels_its_latency():
     def loop(chains):
         return modelled([f"v_fmac_f32 v{2 + n % chains}, v20, v21" for n in range(320)], arch="gfx1100", threads=128)

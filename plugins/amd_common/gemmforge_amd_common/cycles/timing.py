@@ -88,7 +88,7 @@ class Cost(NamedTuple):
 _MATRIX = re.compile(r"v_(?:mfma|wmma)\w*?_(\d+)x(\d+)x(\d+)(?:_\d+b)?_?(f8f6f4|[a-z]+\d+)")
 _KINDS = {"bf16": "f16", "iu8": "i8", "iu4": "i4", "bf8": "fp8", "f4": "fp4"}
 _FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")
-_QUARTER_RATE = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
+_QUARTER_RATE = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos|cvt_scale_pk8)_")
 _WIDE_PRODUCT = re.compile(r"v_mul_(lo|hi)_[iu]32|v_mad_[iu]64")
 _MULTIPLY_ADD = re.compile(r"v_(pk_)?(?:fma|mac_|mad_[fiu](?:16|32))|v_dot(\d)")
 
