@@ -13,8 +13,12 @@ from gemmforge.core.packed import pack
 from gemmforge.core.problem import ALIGNED, Problem, Shape
 from gemmforge.core.scaling import MX_SCALING
 from gemmforge.core.types import E2M1, E4M3
+from gemmforge.errors import CheckFailed
 from gemmforge.explain.report import loop_cycles
+from gemmforge.runtime import manifest
 from gemmforge_amd_common.emulator import AmdEmulator
+from gemmforge_amd_common.emulator import packed as conversions
+from gemmforge_conformance.doctor import probes, tasks
 
 BF16, F16, E8M0 = ml_dtypes.bfloat16, np.float16, ml_dtypes.float8_e8m0fnu
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250")
@@ -251,3 +255,20 @@ def test_gfx950_loops_keep_the_matrix_unit_busy(codes, scaling):
     loop = loop_cycles(backend, planner.first_built(backend, problem, ALIGNED, {}, build), call)
     assert loop["multiplying"] >= 0.9
     assert loop["conflict_cycles"] == 0
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
+@pytest.mark.parametrize(
+    ("name", "misread"), [("scaled-conversions", lambda scale: scale | 1), ("nan-scales", lambda scale: scale % 255)]
+)
+def test_the_doctor_finds_a_chip_that_scales_its_conversions_otherwise(arch, name, misread, monkeypatch):
+    backend, scaled = registry.backend(arch), conversions._scaled
+    (probe,) = (each for each in probes.assumptions(backend, 2) if each.name == name)
+    kernel = probe.build(backend)
+    run = functools.partial(tasks.perform, f"emulator:{arch}", 2, manifest.pack(kernel), probe.tasks(kernel)[0], 0)
+    run()
+    monkeypatch.setattr(
+        conversions, "_scaled", lambda word, pair, scale, *more: scaled(word, pair, misread(scale & 255), *more)
+    )
+    with pytest.raises(CheckFailed, match="wrong"):
+        run()
