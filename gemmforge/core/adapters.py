@@ -62,19 +62,27 @@ class ShiftPointer(Adapter):
         width, extent = matrix.dtype.elements(VECTOR), matrix.extents[matrix.contiguous]
         narrow = extent < width
         if narrow.hi:
-            copy = _copied(state, matrix, wrap(width), narrow)
-            address, pitch = (select(narrow, *pair) for pair in ((copy.address, matrix.address), (width, matrix.pitch)))
-            stack = tuple(
-                layer._replace(stride=argument(select(narrow, other.stride, layer.stride)))
-                for layer, other in zip(matrix.stack, copy.stack, strict=True)
-            )
-            matrix = attrs.evolve(matrix, address=argument(address), pitch=argument(pitch), stack=stack)
+            matrix = copied_when(state, matrix, wrap(width), narrow)
         pull = ir.Pull(width, argument(select(narrow, 0, -extent % width)))
         return attrs.evolve(matrix, alignment=matrix.dtype.size, pull=pull if width > 1 else None)
 
 
 def _padded(matrix: ir.Matrix, axis: int) -> Expr:
     return argument(matrices.copy_pitch(matrix.dtype, matrix.extents[axis], VECTOR))
+
+
+def copied_when(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr) -> ir.Matrix:
+    """A copy with this pitch in the calls of which `when` holds, and in the others the matrix itself."""
+    copy = _copied(state, matrix, pitch, when)
+
+    def either(copied: Expr, given: Expr) -> Expr:
+        return argument(select(when, copied, given))
+
+    layers = zip(copy.stack, matrix.stack, strict=True)
+    stack = tuple(own._replace(stride=either(other.stride, own.stride)) for other, own in layers)
+    return attrs.evolve(
+        matrix, address=either(copy.address, matrix.address), pitch=either(pitch, matrix.pitch), stack=stack
+    )
 
 
 def _copied(state: State, matrix: ir.Matrix, pitch: Expr, when: Expr, transposed: bool = False) -> ir.Matrix:

@@ -18,12 +18,12 @@ import attrs
 
 from gemmforge.core import batching, ir, matrices, splitting
 from gemmforge.core.edges import Choice
-from gemmforge.core.expr import Expr, Integer, equal, substitute, variable, wrap
+from gemmforge.core.expr import Expr, Integer, equal, wrap
 from gemmforge.core.finishing import Finisher
 from gemmforge.core.kernel import Finish
 from gemmforge.core.matrices import HALF
 from gemmforge.core.narrow import gemm_scales
-from gemmforge.core.problem import MAX_PITCH, K, M
+from gemmforge.core.problem import K, M
 from gemmforge.core.remainders import Dimension, Extent, guarded
 from gemmforge.core.results import Result
 from gemmforge.core.scaling import promotion
@@ -43,7 +43,7 @@ class Gemm:
         self.operands = (_operand(state, 0, a), _operand(state, 1, b))
         self.result = Result(state)
         for choice, matrix in zip(choices, (*(x.matrix for x in self.operands), self.result.matrix), strict=True):
-            _require(state, choice, matrix)
+            state.require(wrap(choice.edge.requirement(matrix)))
 
         # Sums that need scaling, or more bits, every so much of k are first made apart from the accumulator.
         self.accumulator = ir.Fragment("accumulator", state.atom.types[2], strategy.tile[:2])
@@ -205,9 +205,3 @@ def _operand(state: State, axis: int, choice: Choice) -> ir.Operand:
         matrix = choice.adapter.rewrite(state, matrix)
     shape = (strategy.tile[axis], strategy.tile[2])
     return ir.Operand(name, axis, matrix, shape, strategy.routes[axis], choice.edge, access.step, access.grain)
-
-
-def _require(state: State, choice: Choice, matrix: ir.Matrix) -> None:
-    """What the edge strategy asks of a call. Calls that fail the entry's facts are asked too, whatever their pitch."""
-    pitch = {f"ld{matrix.name}": variable(f"ld{matrix.name}", hi=MAX_PITCH * matrix.dtype.packing)}
-    state.require(substitute(wrap(choice.edge.requirement(matrix)), pitch))

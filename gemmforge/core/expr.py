@@ -240,7 +240,9 @@ def bounded(value: Integer, lo: int, hi: int) -> Expr:
 
 
 def unpromised(value: Expr) -> Expr:
-    """A host's `value`, which `evaluate` holds to none of its promises of range."""
+    """A host's `value`, which `evaluate` holds to none of its promises of range, nor its variables to theirs."""
+    if value.op == "variable":
+        return variable(value.detail, lo=value.lo, hi=(1 << 63) - 1)
     if not value.args:
         return value
     op = "argument" if value.op == "bounded" else value.op

@@ -13,7 +13,7 @@ from gemmforge.core import collector, ir, lanes, pooling, roles, skew, splitting
 from gemmforge.core.body import Gemm
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import Choice, choices
-from gemmforge.core.expr import Expr, all_of, argument, bounded, substitute, wrap
+from gemmforge.core.expr import Expr, all_of, argument, bounded, substitute, unpromised, wrap
 from gemmforge.core.kernel import Backend, Function, Kernel
 from gemmforge.core.launch import Entry
 from gemmforge.core.narrow import operand_passes, result_passes
@@ -161,7 +161,12 @@ def requirement(backend: Backend, problem: Problem, facts: Facts, strategy: Stra
     way = way_of(backend.target, problem, strategy)
     assert way
     _, state, _, bindings = _begin(backend, way, facts, strategy)
-    return substitute(all_of(state.ledger.requirements), bindings)
+    return _required(state, bindings)
+
+
+def _required(state: State, bindings: Mapping[str, Expr]) -> Expr:
+    """Of the call, by a GEMM whose names have these meanings. Calls that fail the entry's facts are asked too."""
+    return unpromised(substitute(all_of(dict.fromkeys(state.ledger.requirements)), bindings))
 
 
 def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) -> tuple[Entry, list[ir.Program]]:
@@ -186,7 +191,7 @@ def write(backend: Backend, problem: Problem, facts: Facts, strategy: Strategy) 
     programs = _between_passes(state, name, programs, bindings=bindings)
     programs = _between_passes(outer, name, programs)
 
-    condition = facts.condition(problem) & substitute(all_of(dict.fromkeys(ledger.requirements)), bindings)
+    condition = facts.condition(problem) & _required(state, bindings)
     workspace = outer.ledger.workspace + substitute(ledger.workspace, bindings)
     return Entry(
         entry, facts, strategy, condition, workspace, (), (*outer.ledger.decisions, *ledger.decisions)
