@@ -195,6 +195,12 @@ def test_what_does_not_fit_is_refused_with_the_reason(wishes, reason):
         aligned_entry("gfx950", wishes)
 
 
+@pytest.mark.parametrize("dtype", ["f64", "c64", "c128"])
+def test_elements_wider_than_a_load_into_lds_are_refused_that_route(dtype):
+    with pytest.raises(Refusal, match=f"less than one {dtype}"):
+        gemmforge.generate("gfx90a", dtype=dtype, strategy="routes=direct/direct")
+
+
 @pytest.mark.parametrize("facts", [ALIGNED, NOTHING])
 def test_the_longest_matrices_fit_one_launch(facts):
     backend, problem = registry.backend("gfx950"), Problem(shape=Shape(MAX_SIZE, 8, 8))

@@ -154,8 +154,10 @@ class Bounds(AmdEdge):
                 return "it moves a vector back only on the staged route"
             if not direct_load(access.target, VECTOR):
                 return f"{access.target.name} has no buffer loads into LDS"
-            if not direct_load(access.target, access.alignment):
+            if not (load := direct_load(access.target, access.alignment)):
                 return "loads into LDS need rows that start on a dword"
+            if load.width < access.dtype.size:
+                return f"these loads into LDS move {load.width} bytes, which is less than one {access.dtype}"
             if not access.k_major and not transposing_read(access.target, access.atom, access.dtype):
                 return f"{access.target.name} transposes this operand only on the staged route"
         return super().refusal(access)
