@@ -34,7 +34,7 @@ class Realign(Adapter):
         return attrs.evolve(access, alignment=VECTOR, scratch=True)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        return _copied(state, matrix, _padded(matrix, matrix.contiguous), wrap(1))
+        return _copied(state, matrix, padded(matrix, matrix.contiguous), wrap(1))
 
 
 class ShiftPointer(Adapter):
@@ -67,7 +67,8 @@ class ShiftPointer(Adapter):
         return attrs.evolve(matrix, alignment=matrix.dtype.size, pull=pull if width > 1 else None)
 
 
-def _padded(matrix: ir.Matrix, axis: int) -> Expr:
+def padded(matrix: ir.Matrix, axis: int) -> Expr:
+    """The pitch of a copy whose rows run along this axis."""
     return argument(matrices.copy_pitch(matrix.dtype, matrix.extents[axis], VECTOR))
 
 
@@ -145,7 +146,7 @@ class Transpose(Realign):
         return attrs.evolve(super().adapt(access), problem=attrs.evolve(access.problem, layout=layout))
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        return _copied(state, matrix, _padded(matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
+        return _copied(state, matrix, padded(matrix, 1 - matrix.contiguous), wrap(1), transposed=True)
 
 
 class Interleave(Adapter):

@@ -203,6 +203,11 @@ def is_power_of_two(number: int) -> bool:
     return number > 0 and number & (number - 1) == 0
 
 
+def next_power_of_two(number: int) -> int:
+    """The least that is no smaller than a positive number."""
+    return 1 << (number - 1).bit_length()
+
+
 def wrap(value: Integer) -> Expr:
     return value if isinstance(value, Expr) else _constant(int(value))
 

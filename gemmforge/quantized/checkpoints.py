@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmforge.core.expr import next_power_of_two
 from gemmforge.core.packed import pack
 from gemmforge.core.types import U4, U8
 from gemmforge.errors import RequestError
@@ -88,9 +89,7 @@ def _group(size: int | None, k: int, groups: int) -> int | None:
     if not (size is None or hasattr(size, "__index__")):
         raise RequestError(f"group_size is a whole number, or -1 for one group, not {size!r}")
     if size is None and groups > 1:
-        sizes = {
-            each for each in (k // groups, 1 << (-(-k // groups) - 1).bit_length()) if each and -(-k // each) == groups
-        }
+        sizes = {each for each in (k // groups, next_power_of_two(-(-k // groups))) if each and -(-k // each) == groups}
         if len(sizes) != 1:
             raise RequestError(f"{groups} groups of {k} inputs do not say how large one is: give group_size")
         (size,) = sizes

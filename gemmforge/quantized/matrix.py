@@ -9,6 +9,7 @@ import numpy as np
 
 from gemmforge.arguments import explained
 from gemmforge.core import types
+from gemmforge.core.expr import next_power_of_two
 from gemmforge.core.packed import pack, packed_width, unpack
 from gemmforge.core.scaling import MX_BLOCK, WHOLE, Scaling, implied
 from gemmforge.core.types import E8M0, F32, I8, I32, U8, DType
@@ -268,7 +269,7 @@ def _inferred(arrays: Sequence[Any], rows: int, k: int) -> tuple[int, int]:
     for axis, size in ((-2, rows), (-1, k)):
         count = max((each.shape[axis] for each in arrays if each is not None), default=1)
         side = size // max(count, 1) or 1
-        rounder = 1 << (side - 1).bit_length()
+        rounder = next_power_of_two(side)
         if count > 1 and (size % count or (rounder != side and -(-size // rounder) == count)):
             raise RequestError(f"{count} scales for {size} elements do not say how large a block is: give block=")
         sides.append(WHOLE if count == 1 else side)

@@ -1,6 +1,7 @@
 """Finds the entry for a call: among those that are prepared, in memory or on disk, or by building it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -87,16 +88,15 @@ def _build_together(backend: Backend, entries: Iterable[tuple[Problem, Facts, St
                 seen[key] = entry
                 yield key
 
-    def built() -> Kernel:
+    def built(outcome: Kernel | Refusal) -> Kernel:
         if isinstance(outcome, Refusal):
             raise outcome
         return outcome
 
     with _lock:
         found = pooling.outcomes(lambda key: planner.lowered_entry(backend, *seen[key]), missing())
-        for key in found:
-            outcome = found[key]
-            _built[backend, *key] = _stored(backend, key, built)
+        for key, outcome in found.items():
+            _built[backend, *key] = _stored(backend, key, functools.partial(built, outcome))
 
 
 def total_kernel(backend: Backend, problem: Problem, wishes: Wishes) -> Kernel:
@@ -159,13 +159,20 @@ def serving(
     return (each for each, _ in ranking if evaluate(planner.requirement(backend, shapeless, facts, each), call))
 
 
+def _attempts(
+    device: Device, problem: Problem, call: Call, wishes: Wishes, wanted: Callable[[Strategy], bool]
+) -> tuple[Facts, planner.Ranking, Iterator[Strategy]]:
+    """As `_rank`, and the wanted strategies to build in turn for this call."""
+    facts, ranking = _rank(device, problem, call, wishes)
+    served = serving(registry.backend(device.arch), problem, facts, ranking, call)
+    return facts, ranking, planner.attempts(filter(wanted, served))
+
+
 def _build_best(
     device: Device, problem: Problem, call: Call, wishes: Wishes, wanted: Callable[[Strategy], bool] = lambda _: True
 ) -> Kernel:
-    facts, ranking = _rank(device, problem, call, wishes)
-    reasons = []
-    backend = registry.backend(device.arch)
-    strategies = planner.attempts(filter(wanted, serving(backend, problem, facts, ranking, call)))
+    facts, ranking, strategies = _attempts(device, problem, call, wishes, wanted)
+    backend, reasons = registry.backend(device.arch), []
 
     def ahead(batch: list[Strategy]) -> None:
         if not _known(backend, entry_key(problem, facts, batch[0])):  # or an earlier build has been this way
@@ -210,8 +217,8 @@ def build_ahead(device: Device, calls: Sequence[tuple[Problem, Call]]) -> None:
     backend = registry.backend(device.arch)
 
     def tries(problem: Problem, call: Call) -> Iterator[tuple[Problem, Facts, Strategy]]:
-        facts, ranking = _rank(device, problem, call, {})
-        for strategy in planner.attempts(filter(_for_fewer_rows, serving(backend, problem, facts, ranking, call))):
+        facts, _, strategies = _attempts(device, problem, call, {}, _for_fewer_rows)
+        for strategy in strategies:
             yield problem, facts, strategy
             with contextlib.suppress(Refusal):
                 entry_kernel(backend, problem, facts, strategy)

@@ -7,7 +7,19 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from gemmforge.core import formula, ir, lanes
-from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, ceil_div, equal, maximum, minimum, wrap
+from gemmforge.core.expr import (
+    Expr,
+    Integer,
+    all_of,
+    argument,
+    bounded,
+    ceil_div,
+    equal,
+    maximum,
+    minimum,
+    next_power_of_two,
+    wrap,
+)
 from gemmforge.core.formula import Formula, apply, narrow, widen
 from gemmforge.core.lanes import MAX_MASK, PASS_THREADS
 from gemmforge.core.problem import VECTOR
@@ -111,7 +123,7 @@ class Sweep:
         self.extents, self.layers, self.block = extents, layers, block
         self.piece = math.gcd(block[1], PIECE)
         pieces = -(-block[1] // self.piece) or PASS_THREADS
-        wide = min(1 << (pieces - 1).bit_length(), PASS_THREADS)
+        wide = min(next_power_of_two(pieces), PASS_THREADS)
         self.upright = upright and block[0] == 1
         if self.upright:
             self.team = (1, PASS_THREADS // _SPAN)

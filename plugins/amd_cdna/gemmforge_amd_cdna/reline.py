@@ -1,10 +1,10 @@
 """An adapter for operands whose rows are aligned for loads into LDS, but do not start on cache lines."""
 
-from gemmforge.core import ir, matrices
-from gemmforge.core.adapters import Realign, copied_when
+from gemmforge.core import ir
+from gemmforge.core.adapters import Realign, copied_when, padded
 from gemmforge.core.edges import Access, Overhead
 from gemmforge.core.expr import argument
-from gemmforge.core.problem import LINE, VECTOR
+from gemmforge.core.problem import LINE
 from gemmforge.core.state import State
 
 
@@ -25,7 +25,6 @@ class Reline(Realign):
         return Overhead(passes=super().overhead(access).passes + 1)
 
     def rewrite(self, state: State, matrix: ir.Matrix) -> ir.Matrix:
-        width, count = matrix.extents[matrix.contiguous], matrix.extents[1 - matrix.contiguous]
-        lined = argument(matrices.copy_pitch(matrix.dtype, width, VECTOR))
+        lined, count = padded(matrix, matrix.contiguous), matrix.extents[1 - matrix.contiguous]
         now, then = (matrix.dtype.bytes(pitch) % LINE for pitch in (matrix.pitch, lined))
         return copied_when(state, matrix, lined, argument((now > 0) & (then < 1) & (count > 1)))

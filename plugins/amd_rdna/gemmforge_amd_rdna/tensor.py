@@ -7,7 +7,18 @@ import attrs
 
 from gemmforge.core import ir
 from gemmforge.core.edges import Access, EdgeStrategy, Overhead
-from gemmforge.core.expr import Expr, Level, argument, is_power_of_two, maximum, minimum, opaque, round_up, wrap
+from gemmforge.core.expr import (
+    Expr,
+    Level,
+    argument,
+    is_power_of_two,
+    maximum,
+    minimum,
+    next_power_of_two,
+    opaque,
+    round_up,
+    wrap,
+)
 from gemmforge.core.layout import COLUMN, ROW, Layout
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.strategy import Route
@@ -57,7 +68,7 @@ class Tensor(EdgeStrategy):
 
     def arrange(self, reads: Layout, inner: int, dtype: DType, banks: Banks) -> Layout:
         """It cannot swizzle, but it can leave a gap after each row, whose length it fills up to a power of two."""
-        length, rows = _filled(reads.shape[inner]), (reads.shape[1 - inner], 1 - inner, 1)
+        length, rows = next_power_of_two(reads.shape[inner]), (reads.shape[1 - inner], 1 - inner, 1)
         gaps = (VECTOR, 2 * VECTOR, 4 * VECTOR)
         padded = (Layout.of(offset=[(length + dtype.elements(gap), inner, 1), rows]) for gap in gaps)
         return fewest_conflicts(padded, reads, inner, dtype, banks)
@@ -113,10 +124,6 @@ class TensorOfCodes(Tensor):
         return with_expansion(access, super().overhead(access))
 
 
-def _filled(length: int) -> int:
-    return 1 << (length - 1).bit_length()
-
-
 def _load(
     context: Context, window: ir.Window, shared: int | None, slot: ir.Slot, start: int, lds_pitch: int = 0
 ) -> None:
@@ -137,7 +144,7 @@ def _load(
     valid_width, valid_rows = valid[guards.inner], valid[guards.outer]
     if matrix.pitch.constant == width and brief:  # lines that lie end to end go faster as one
         width, rows, valid_width, valid_rows = width * rows, 1, valid_width * valid_rows, wrap(1)
-    width = width if brief else _filled(width)  # with zeros
+    width = width if brief else next_power_of_two(width)  # with zeros
     lds_pitch = lds_pitch or width * size
     # The gap and the bytes between gaps, as the fields count them: dwords less one, and a power of two from 8.
     gap = lds_pitch - width * size

@@ -9,7 +9,18 @@ from __future__ import annotations
 import math
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, Level, ceil_div, maximum, minimum, round_up, select, wrap
+from gemmforge.core.expr import (
+    Expr,
+    Integer,
+    Level,
+    ceil_div,
+    maximum,
+    minimum,
+    next_power_of_two,
+    round_up,
+    select,
+    wrap,
+)
 from gemmforge_intel_xe import messages
 from gemmforge_intel_xe.chips import DEPTH, ROWS
 from gemmforge_intel_xe.code import GLOBAL
@@ -126,7 +137,7 @@ def prefetch(context: Context, op: ir.Prefetch, cache: int) -> None:
     surface = Surface(context, op.source, 1)
     lines, length = op.source.shape[surface.outer], op.source.shape[surface.inner] * surface.bits // 8
     width, across = min(length, WIDEST), -(-length // WIDEST)
-    height = min(1 << (-(-lines * across // context.waves) - 1).bit_length(), TALLEST)
+    height = min(next_power_of_two(-(-lines * across // context.waves)), TALLEST)
     down, message = -(-lines // height), messages.block_2d(messages.LOAD_2D, 1, 0, 0, cache)
     for done in range(0, across * down, context.waves):
         number = done + context.wave

@@ -14,7 +14,20 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from gemmforge.core import ir
-from gemmforge.core.expr import Expr, Integer, Level, bounded, ceil_div, equal, maximum, minimum, select, variable, wrap
+from gemmforge.core.expr import (
+    Expr,
+    Integer,
+    Level,
+    bounded,
+    ceil_div,
+    equal,
+    maximum,
+    minimum,
+    next_power_of_two,
+    select,
+    variable,
+    wrap,
+)
 from gemmforge.core.matrices import HALF
 from gemmforge.core.problem import LINE, SECTOR, VECTOR, Problem
 from gemmforge.core.scaling import carried
@@ -198,7 +211,7 @@ def _copy_table(selector: Selector, view: ir.View, part: str) -> None:
         raise Refusal(f"the {part}s do not lie as their slot expects")
     valid, target = window.valid[table.along], _in_slot(selector, view, table, view.origin[0] // view.shape[0])
     count = table.length if valid is None else minimum(ceil_div(valid, table.grain[table.along]), table.length)
-    across = min(1 << (table.words - 1).bit_length(), WARPGROUP)  # lanes to a run
+    across = min(next_power_of_two(table.words), WARPGROUP)  # lanes to a run
     sweeps = -(-table.words // across)
     turns = -(-table.runs * across // WARPGROUP) * sweeps
 
