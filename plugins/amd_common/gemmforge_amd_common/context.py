@@ -58,9 +58,9 @@ def transposing_read(target: Target, atom: Atom, dtype: DType) -> CopyAtom | Non
 
 
 def direct_load(target: Target, alignment: int) -> CopyAtom | None:
-    """The widest load into LDS that rows of this alignment allow."""
-    loads = (copy for copy in target.copies if copy.destination == "shared" and copy.width <= alignment)
-    return max(loads, key=lambda copy: copy.width, default=None)
+    """The widest load into LDS that rows of this alignment allow. Edges rely on the zeros that it writes."""
+    loads = (copy for copy in target.copies if copy.destination == "shared" and copy.out_of_range == "zero")
+    return max((copy for copy in loads if copy.width <= alignment), key=lambda copy: copy.width, default=None)
 
 
 class Element(NamedTuple):
