@@ -3,11 +3,13 @@
 An emulated address is the host's own, so alignment, aliasing and rows that lie gigabytes apart carry over at no cost.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from gemmforge.errors import CheckFailed
@@ -28,9 +30,27 @@ def _host(width: int) -> NDArray[np.void]:
 
 
 def poisoned(size: int) -> Bytes:
-    """Fresh bytes, aligned to 256."""
-    block = np.full(size + 256, POISON, np.uint8)
+    """Fresh bytes, aligned to 256, in blocks that hold nothing else."""
+    block = np.full(size + 256 + BLOCK, POISON, np.uint8)
     return block[-block.ctypes.data % 256 :][:size]
+
+
+def span(arrays: Iterable[NDArray[Any]]) -> range:
+    """The addresses from the first of these arrays' blocks to the end of the last."""
+    bounds = [byte_bounds(array) for array in arrays if array.size] or [(0, 0)]
+    return range(min(low for low, _ in bounds) & -BLOCK, (max(high for _, high in bounds) + BLOCK - 1) & -BLOCK)
+
+
+def kept_from(spans: Iterable[range], array: NDArray[Any]) -> NDArray[Any]:
+    """The array or, if it reaches into one of these spans, a copy with its strides and its address modulo 256."""
+    own = span([array])
+    if not any(own.start < other.stop and other.start < own.stop for other in spans):
+        return array
+    room = np.empty(len(own) + 256, np.uint8)
+    start = (own.start - room.ctypes.data) % 256 + array.ctypes.data - own.start
+    copy = np.ndarray(array.shape, array.dtype, room, start, array.strides)
+    copy[...] = array
+    return copy
 
 
 def _runs(array: NDArray[Any]) -> tuple[Addresses, Addresses]:
@@ -148,5 +168,5 @@ class GlobalMemory:
 
 
 def _distance(array: NDArray[Any], address: int) -> int:
-    low, high = np.lib.array_utils.byte_bounds(array)
+    low, high = byte_bounds(array)
     return max(low - address, address - high + 1, 0)

@@ -11,6 +11,7 @@ from gemmforge import registry
 from gemmforge.core.packed import Packed
 from gemmforge.core.types import I32
 from gemmforge.device import Device
+from gemmforge.emulation.memory import kept_from, span
 from gemmforge.errors import RequestError
 from gemmforge.runtime import lists, outputs, staging, work
 from gemmforge.runtime.job import Job
@@ -65,22 +66,28 @@ class HostArrays:
                 cleanup.callback(device.free, address)
                 return address
 
+            def upload(array: np.ndarray, written: bool) -> int:
+                return hold(device.upload(array if written else kept_from(taken, array), writable=written))
+
             def mirror(operand: Any, written: bool) -> int:
                 """One for each view, so that C may be D."""
-                array = operand.codes if isinstance(operand, Packed) else operand
+                array = _stored(operand)
                 if array.size and (view := self.view(array)) not in mirrors:
-                    mirrors[view] = hold(device.upload(array, writable=written))
+                    mirrors[view] = upload(array, written)
                     results.extend([(mirrors[view], array)] * written)
                 return mirrors[view] if array.size else 0
 
             def address_of(operand: Any, written: bool) -> int:
                 """Apart from `mirror`: a closure that called itself would keep the results until a collection."""
                 if isinstance(operand, list):
-                    return hold(device.upload(np.array([mirror(each, written) for each in operand], np.uint64)))
+                    return upload(np.array([mirror(each, written) for each in operand], np.uint64), False)
                 return mirror(operand, written)
 
             results: list[tuple[int, np.ndarray]] = []
             written = [name for name, part in parts(job.kernel.problem).items() if part.written and name in operands]
+            # An emulator works in place, where an operand's stray reads would meet the stores to a result beside it.
+            stacks = (operands[name] for name in written if device.emulated)
+            taken = [span(map(_stored, each if isinstance(each, list) else [each])) for each in stacks]
             addresses = {
                 name: address_of(operands[name], name in written) for name in (*written, *operands.keys() - written)
             }
@@ -90,6 +97,10 @@ class HostArrays:
                 device.launch(job.handle, launch)
             for address, array in results:
                 device.download(address, array)
+
+
+def _stored(operand: np.ndarray | Packed) -> np.ndarray:
+    return operand.codes if isinstance(operand, Packed) else operand
 
 
 def arrays(_: Any, device: str | Device | None) -> HostArrays:

@@ -23,3 +23,21 @@ def test_an_f64_epilogue_chooses_between_whole_f64_constants():
     a, b = np.ones((1, 1)), np.array([[1.0, -1.0]])
     d = matmul(a, b, epilogue=lambda v: math.where(v > 0, 0.1, 0.3), device="emulator:gfx950")
     assert d.tolist() == [[0.1, 0.3]]
+
+
+@pytest.mark.parametrize("arch", ["sm90", "gfx950", "gfx1201", "xe2"])
+def test_blocks_of_one_matrix_update_another_in_place(arch):
+    whole = np.random.default_rng(0).integers(-2, 3, (150, 150)).astype(np.float16)
+    expected, left, upper, rest = whole.copy(), whole[19:, :19], whole[:19, 19:], whole[19:, 19:]
+    expected[19:, 19:] -= left @ upper
+    matmul(left, upper, c=rest, out=rest, alpha=-1, beta=1, device=f"emulator:{arch}")
+    assert (whole == expected).all()
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_result_may_lie_right_between_its_operands(listed):
+    a, out, b = np.split(np.ones(2 * 301 * 37 + 301 * 301, np.float16), [301 * 37, -301 * 37])
+    arrays = [each.reshape(shape) for each, shape in ((a, (301, 37)), (b, (37, 301)), (out, (301, 301)))]
+    a, b, d = ([each] if listed else each for each in arrays)
+    matmul(a, b, out=d, device="emulator:gfx950")
+    assert (out == 37).all()
