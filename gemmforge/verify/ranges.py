@@ -3,10 +3,10 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from gemmforge.core.epilogue import Epilogue
@@ -57,8 +57,8 @@ class Range(NamedTuple):
 
 def limits(dtype: DType) -> Any:
     """The type's `finfo` or `iinfo`."""
-    describe: Any = ml_dtypes.iinfo if dtype.integer else ml_dtypes.finfo
-    return describe(dtype.numpy)
+    library = sys.modules[dtype.numpy.type.__module__]  # numpy or ml_dtypes, which only its own types import
+    return (library.iinfo if dtype.integer else library.finfo)(dtype.numpy)
 
 
 def widened(array: np.ndarray, real: Any = np.float64) -> np.ndarray:

@@ -84,7 +84,8 @@ def test_a_request_that_cannot_be_served_gets_a_line_and_status_2(command, line,
 
 def test_start_up_imports_no_array_library():
     script = "import sys, gemmforge.cli; assert not {'numpy', 'torch', 'rich', 'pluggy'} & set(sys.modules)"
-    script += "; gemmforge.generate, gemmforge.registry.backend('gfx950'); assert 'ml_dtypes' not in sys.modules"
+    script += "; gemmforge.generate, gemmforge.registry.backend('gfx950'); import gemmforge.runtime.trial"
+    script += "; gemmforge.verify.ranges.limits(gemmforge.core.types.F16); assert 'ml_dtypes' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
