@@ -81,10 +81,12 @@ def blame(error: Exception, given: Mapping[str, Any]) -> None:
 
 
 def explained(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """The function, with `blame` for its failures."""
+    """The function, with `blame` for its failures. Its work is the host's, so `torch.compile` is kept out of it."""
 
     @functools.wraps(function)
     def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        if "torch" in sys.modules and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
+            return compiler.disable(call)(*arguments, **keywords)  # type: ignore[no-any-return]
         try:
             return function(*arguments, **keywords)
         except Exception as error:

@@ -150,7 +150,8 @@ class Quantized:
 
     def map(self, change: Callable[[Any], Any]) -> Self:
         """With each of its arrays changed, as by `torch.Tensor.cuda`."""
-        return self.replace(**{name: change(each) for name in _ARRAYS if (each := getattr(self, name)) is not None})
+        held = {name: getattr(self, name) for name in _ARRAYS}
+        return self.replace(**{name: change(each) for name, each in held.items() if each is not None})
 
     @explained
     def to(self, device: Any) -> Self:
@@ -169,6 +170,7 @@ class Quantized:
             raise RequestError("only a stack of Quantized matrices is indexed, and along its first dimension")
         return self.map(operator.itemgetter(index))
 
+    @explained
     def dequantize(self) -> Any:
         """The values in f32, in the library and on the device of the codes. They are computed on the host."""
         values = unpack(on_host(self.data), self.dtype, self.k).view(self.dtype.numpy).astype(np.float32)

@@ -12,37 +12,62 @@ from gemmforge.quantized.matrix import block_sides
 from gemmforge.runtime import recording
 from gemmforge.runtime.geometry import Geometry
 from gemmforge.runtime.request import Options, inputs
-from gemmforge.torch import fused, op
+from gemmforge.torch import dispatcher, fused, grouped, op
+from gemmforge.torch.dispatcher import recorded, transformed, watched
 from gemmforge.torch.fused import Tensors
+
+_QUANTIZED = "a product with a Quantized operand has no derivative for a or b: use torch.no_grad(), or dequantize() it"
 
 
 def product(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
     """One fused kernel, unless a derivative is wanted or a compiler has to see what a function reads."""
-    if "d" not in given and (torch.compiler.is_compiling() or op.C._is_any_autocast_enabled()):
+    if "d" not in given and (torch.compiler.is_compiling() or dispatcher.C._is_any_autocast_enabled()):
         given = {**given, "a": op.cast(given["a"]), "b": op.cast(given["b"])}
-    derived = op.transformed() or (torch.is_grad_enabled() and any(each.requires_grad for each in given.values()))
-    hidden = options.epilogue is not None and op.watched(*given.values()) and not fused.spelled_function(given, options)
-    if not (derived or hidden):
+    hidden = options.epilogue is not None and watched(*given.values()) and not fused.spelled_function(given, options)
+    if not (hidden or transformed() or recorded(given.values())):
         return fused.run(given, alpha, beta, options)
     if options.kernel is not None:
         raise RequestError("a saved kernel's epilogue, groups and scales have no derivative: use torch.no_grad()")
-    if not op.watched(*given.values()):
+    if not watched(*given.values()):
         _check(given, options)
-    floats = fused.result_types(given, options).floats
-    if floats is not None and "d" not in given:
+    if floats := _floats(given, options, recorded(given.values())):
         return _in_steps(given, alpha, beta, options, *floats)
-    if derived:
+    return fused.run(given, alpha, beta, options)
+
+
+def _differentiable(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> Any:
+    """A graph may hold the fused operator, and be differentiated later."""
+    if dispatcher.unseen(*arrays):
+        return fused.compute(arrays, names, alpha, beta, *spelled)
+    if not dispatcher.derived(arrays):
+        return dispatcher.below(fused.operator, arrays, names, alpha, beta, *spelled)
+    given, options = dict(zip(names.split(), arrays, strict=True)), fused.read(*spelled)
+    floats = _floats(given, options, True)
+    if options.epilogue is not None:
+        raise RequestError("this function was traced without a derivative: use torch.no_grad(), or trace it with one")
+    if any(options.codes) and dispatcher.derived([*_operands(given).values()]):
+        raise RequestError(_QUANTIZED)
+    return [_in_steps(given, alpha, beta, options, *floats)]
+
+
+dispatcher.serve(fused.operator, _differentiable, "Autograd")
+
+
+def _floats(given: Tensors, options: Options, derived: bool) -> Any:
+    """The types for `_in_steps`, or None for a call that it cannot make."""
+    floats = None if "d" in given else fused.result_types(given, options).floats
+    if derived and floats is None:
         what = "out=" if "d" in given else "a quantized or packed result, or a further output,"
         raise RequestError(f"{what} has no derivative, and an operand requires one: drop it, or use torch.no_grad()")
-    return fused.run(given, alpha, beta, options)
+    return floats
 
 
 def _in_steps(
     given: Tensors, alpha: float, beta: float, options: Options, result: torch.dtype, scale: torch.dtype
 ) -> Tensor:
-    grouped, quantized = "offsets" in given, any(options.codes)
+    routed, quantized = "offsets" in given, any(options.codes)
     addends = ("c" in given and beta != 0) or "bias" in given
-    inside = not (grouped or quantized)  # whether the plain operator adds them
+    inside = not (routed or quantized)  # whether the plain operator adds them
     # bf16 has f32's range, so a lone activation may follow the rounding, as it does in torch.
     lone = result is torch.bfloat16 and not options._replace(activation=None).fused
     exact = (options.fused and not lone) or "row_scale" in given or (addends and not inside)
@@ -51,9 +76,13 @@ def _in_steps(
     written, row_scale = None, given.get("row_scale")
     if options.gate and c is not None:
         raise RequestError("a gated product has no c: pass it in `inputs`, and add it in the epilogue")
-    if grouped:
+    if routed:
         value, source, group = _routed(given, alpha, linear._replace(codes=options.codes))
-        written, bias = (source >= 0)[:, None], bias if bias is None or bias.dim() == 1 else bias[group]
+        written = (source >= 0)[:, None]
+        if (
+            bias is not None and bias.dim() > 1
+        ):  # widened first, since its gradient is summed in the type that is indexed
+            bias = _rows(bias.to(value.dtype), group)
         row_scale = None if row_scale is None else row_scale[source.clamp(min=0), None]
     elif quantized:
         value = _quantized(given, alpha, linear._replace(codes=options.codes))
@@ -93,18 +122,22 @@ def _check(given: Tensors, options: Options) -> None:
     recording.recorded(options, F32, len(inputs(given)))
 
 
+def _operands(given: Tensors) -> Tensors:
+    """Of the product itself."""
+    return {name: each for name, each in given.items() if name.partition("_")[0] in ("a", "b", "offsets", "gather")}
+
+
 def _quantized(given: Tensors, alpha: float, options: Options) -> Tensor:
-    own = {name: each for name, each in given.items() if name == "offsets" or name.partition("_")[0] in ("a", "b")}
-    own |= {"gather": given["gather"]} if "gather" in given else {}
-    if op.transformed() or (torch.is_grad_enabled() and any(each.requires_grad for each in own.values())):
-        raise RequestError(
-            "a product with a Quantized operand has no derivative for a or b: use torch.no_grad(), or dequantize() it"
-        )
+    if recorded((own := _operands(given)).values()):
+        raise RequestError(_QUANTIZED)
     return fused.run(own, alpha, 0.0, options)  # type: ignore[no-any-return]
 
 
-def _ends(offsets: Tensor, m: int) -> Tensor:
-    return offsets.long().clamp(0, m).cummax(0).values
+def _rows(matrix: Tensor, numbers: Tensor) -> Tensor:
+    """Zeros for a number that is out of range."""
+    count = matrix.shape[0]
+    padded = torch.nn.functional.pad(matrix, (0, 0, 0, 1))
+    return padded[torch.where((numbers >= 0) & (numbers < count), numbers, count)]
 
 
 def _routed(given: Tensors, alpha: float, options: Options) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,13 +146,10 @@ def _routed(given: Tensors, alpha: float, options: Options) -> tuple[Tensor, Ten
     if any(options.codes):
         value = _quantized(given, alpha, options)
     else:
-        if "gather" in given:
-            rows = given["gather"].long()
-            inside = (rows >= 0) & (rows < a.shape[0])
-            a = torch.where(inside[:, None], a[torch.where(inside, rows, 0)], 0)
-        value = _Grouped.apply(a, experts, offsets, alpha, options)  # type: ignore[no-untyped-call]
+        a = _rows(a, given["gather"].long()) if "gather" in given else a
+        value = grouped.product(a, experts, offsets, alpha, options)
     m, groups = value.shape[0], offsets.shape[0]
-    ends, rows = _ends(offsets, m), torch.arange(m, device=a.device)
+    ends, rows = grouped.ends_of(offsets, m), torch.arange(m, device=a.device)
     group = torch.searchsorted(ends, rows, right=True)
     source = torch.where(group < groups, rows, -1)
     if "scatter" in given:
@@ -127,50 +157,4 @@ def _routed(given: Tensors, alpha: float, options: Options) -> tuple[Tensor, Ten
         goal = torch.where((goal >= 0) & (goal < m) & (source >= 0), goal, m)
         source = rows.new_full((m + 1,), -1).scatter(0, goal, source)[:m]
         value, group = value[source.clamp(min=0)], group[source.clamp(min=0)]
-    return value, source, group.clamp(max=groups - 1)
-
-
-class _Grouped(torch.autograd.Function):
-    @staticmethod
-    def forward(a: Tensor, experts: Tensor, offsets: Tensor, alpha: float, options: Options) -> Any:
-        return fused.run({"a": a, "b": experts, "offsets": offsets}, alpha, 0.0, options)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:3])
-        ctx.alpha, ctx.options = inputs[3], op.gradient_options(inputs[4])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (a, experts, offsets), alpha = ctx.saved_tensors, ctx.alpha.conjugate() if gradient.is_complex() else ctx.alpha
-        options, along_a, along_experts = ctx.options, None, None
-        gradient = gradient if gradient.is_complex() else gradient.to(op.gradient_type(a.dtype, experts.dtype))
-        if ctx.needs_input_grad[0]:
-            along_a = _Grouped.apply(gradient, experts.mT.conj(), offsets, alpha, options)  # type: ignore[no-untyped-call]
-        if ctx.needs_input_grad[1]:
-            along_experts = _by_group(a.conj(), gradient, offsets, alpha, options).to(experts.dtype)
-        return along_a, along_experts, None, None, None
-
-
-def _by_group(left: Tensor, right: Tensor, offsets: Tensor, alpha: float, options: Options) -> Tensor:
-    """left.T @ right over each group's rows, without reading the offsets on the host.
-
-    Each group is cut into pieces of the groups' mean size, of which there are at most twice as many as groups. They
-    are padded with zeros and multiplied as one batch, and each group's are then added up.
-    """
-    m, groups = left.shape[0], offsets.shape[0]
-    wide = torch.promote_types(right.dtype, torch.float32)
-    total = left.new_zeros((groups, left.shape[1], right.shape[1]), dtype=wide)
-    if m == 0 or groups == 0:
-        return total
-    size, ends = (m + groups - 1) // groups, _ends(offsets, m)
-    starts = torch.nn.functional.pad(ends[:-1], (1, 0))
-    counts = (ends - starts + size - 1) // size
-    pieces, after = torch.arange(2 * groups - 1, device=left.device), counts.cumsum(0)
-    group = torch.searchsorted(after, pieces, right=True).clamp(max=groups - 1)
-    first = starts[group] + (pieces - (after - counts)[group]) * size
-    rows = first[:, None] + torch.arange(size, device=left.device)
-    inside, rows = (rows < ends[group, None])[..., None], rows.clamp(max=m - 1)
-    left, right = torch.where(inside, left[rows], 0), torch.where(inside, right[rows], 0)
-    sums = op.product(left.mT, right, None, None, alpha, 0.0, options._replace(out_dtype=wide))
-    return total.index_put((group,), sums, accumulate=True)
+    return value, source, group

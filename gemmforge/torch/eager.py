@@ -215,7 +215,7 @@ def multiply(
             else:
                 address = each.data_ptr()
                 addresses.append(address)
-                lazy = each.is_neg() or each.is_conj()
+                lazy = each.is_neg() or each.is_conj() or each._is_zerotensor()
                 signature += each.shape, each.stride(), each.dtype, each.device, lazy, address % PERIOD
     except RuntimeError:  # a tensor without strides, of which planning says more
         _Recipe(names, operands, beta, options)

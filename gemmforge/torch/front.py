@@ -13,7 +13,8 @@ from gemmforge.quantized import Quantized
 from gemmforge.runtime import lists, outputs, request
 from gemmforge.runtime.options import conjugated, scales
 from gemmforge.runtime.request import DEFAULTS, Options
-from gemmforge.torch import composed, eager, fused, op
+from gemmforge.torch import composed, dispatcher, eager
+from gemmforge.torch.dispatcher import C, recorded, transformed, unseen, watched
 from gemmforge.torch.foreign import exported, imported, is_reversed
 from gemmforge.torch.op import cast, product
 from gemmforge.torch.tensors import TorchArrays, constant
@@ -53,7 +54,7 @@ def _product(given: dict[str, Tensor], alpha: float, beta: float, options: Optio
     return composed.product(given, alpha, beta, options)
 
 
-@fused.constant
+@dispatcher.constant
 def _coded(out_dtype: Any) -> bool:
     """Whether such a result is a `Quantized`."""
     if out_dtype is None or type(out_dtype) is torch.dtype:
@@ -98,7 +99,8 @@ def matmul(
     elif type(alpha) is float and type(beta) is float:
         alpha, beta = scales(alpha, beta, c is not None)
     else:
-        if any(isinstance(each, Tensor) and each.requires_grad for each in (alpha, beta)) and torch.is_grad_enabled():
+        held: list[Any] = [each for each in (alpha, beta) if isinstance(each, Tensor)]
+        if held and (recorded(held) or transformed()):
             raise RequestError("alpha and beta are numbers and get no gradient: multiply by a learned scale outside")
         alpha, beta = scales(alpha, beta, c is not None, any("complex" in str(getattr(x, "dtype", "")) for x in (a, b)))
     tensors = (
@@ -123,7 +125,7 @@ def matmul(
         names = conjugated(options.conjugate)
         left, right = left.conj() if "a" in names else left, right.conj() if "b" in names else right
         options = options._replace(conjugate=None)
-    if op.unseen(left, right, c, target, bias, *further.values()):
+    if unseen(left, right, c, target, bias, *further.values()):
         result = eager.multiply(left, right, c, bias, alpha, beta, options, target, further=further)
         return result if out is None else out
     given = {name: each for name, each in zip(_PLAIN, (left, right, c, target, bias), strict=True) if each is not None}
@@ -137,19 +139,22 @@ def listed(products: list[dict[str, Any]]) -> list[Any]:
     """Addresses come from the host, so a graph, like autograd, gets one product after another."""
     arguments = [each for keywords in products for each in (*keywords.values(), *(keywords.get("inputs") or ()))]
     tensors = [each for each in arguments if isinstance(each, Tensor)]
-    if tensors and (op.watched(*tensors) or op.transformed()):
+    if tensors and (watched(*tensors) or transformed()):
         if products[0].get("out") is not None:
             raise RequestError("under tracing or a transform, lists of products take no out")
         return [matmul(**each) for each in products]
     library = arrays(products[0]["a"], products[0].get("device"))
-    apart = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    apart = recorded(tensors)
     if apart and products[0].get("out") is not None:
         raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
     apart = (
         apart
-        or op.C._is_any_autocast_enabled()
+        or C._is_any_autocast_enabled()
         or any(hasattr(x, "__dlpack__") > isinstance(x, Tensor) for x in arguments)
     )
     apart = apart or (library.place.type == "cuda" and torch.cuda.is_current_stream_capturing())
-    op.C._increment_version([each["out"] for each in products if isinstance(each.get("out"), Tensor)])
-    return lists.matmul(library, products, matmul, not apart)
+    C._increment_version([each["out"] for each in products if isinstance(each.get("out"), Tensor)])
+    results = lists.matmul(library, products, matmul, not apart)
+    if apart or products[0].get("out") is not None:
+        return results
+    return [each.data if isinstance(each, Tensor) else each for each in results]  # no views: each has its own version

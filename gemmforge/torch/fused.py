@@ -18,22 +18,11 @@ from gemmforge.runtime import asking, outputs, recording
 from gemmforge.runtime.geometry import oriented
 from gemmforge.runtime.request import Codes, Options, inputs
 from gemmforge.runtime.views import View, element_type
-from gemmforge.torch import eager, op
+from gemmforge.torch import dispatcher, eager, op
+from gemmforge.torch.dispatcher import constant, transformed, watched
 from gemmforge.torch.tensors import torch_type
 
 Tensors = dict[str, Tensor]
-
-op.library.define(  # type: ignore[no-untyped-call]
-    "fused(Tensor[] arrays, str names, float alpha, float beta, Scalar? lowest, Scalar? highest, SymInt[] sizes,"
-    " str settings) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-
-
-def constant(function: Any) -> Any:
-    """As `torch.compiler.assume_constant_result`, which takes a second to import."""
-    function._dynamo_marked_constant = True
-    return function
 
 
 @constant
@@ -79,7 +68,7 @@ def _spelled(options: Options, function: str = "") -> tuple[Any, Any, list[int],
     return lowest, highest, sizes, _text(*op.texts(options), *words, *codes)
 
 
-def _read(lowest: Any, highest: Any, sizes: Sequence[int], settings: str) -> Options:
+def read(lowest: Any, highest: Any, sizes: Sequence[int], settings: str) -> Options:
     words, left = json.loads(settings), iter(sizes)
     a, b, d = (
         Codes(dtype, (int(next(left)), int(next(left))), next(left), transposed) if dtype else None
@@ -94,10 +83,10 @@ def _read(lowest: Any, highest: Any, sizes: Sequence[int], settings: str) -> Opt
     return Options(*words[:-11])._replace(out_block=tuple(map(int, left)) or None, **named)
 
 
-_remembered = functools.lru_cache(maxsize=1024, typed=True)(_read)
+_remembered = functools.lru_cache(maxsize=1024, typed=True)(read)
 
 
-def _compute(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
+def compute(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
     """It changes none of its arrays: those that the call writes are copied first, and returned."""
     given, (lowest, highest, sizes, settings) = dict(zip(names.split(), arrays, strict=True)), spelled
     options = _remembered(lowest, highest, tuple(sizes), settings)
@@ -109,7 +98,7 @@ def _compute(arrays: list[Tensor], names: str, alpha: float, beta: float, *spell
 
 
 def _describe(arrays: list[Tensor], names: str, alpha: float, beta: float, *spelled: Any) -> list[Tensor]:
-    given, options = dict(zip(names.split(), arrays, strict=True)), _read(*spelled)
+    given, options = dict(zip(names.split(), arrays, strict=True)), read(*spelled)
     found = [torch.empty_like(given[name]) for name in outputs.written(given, options)]
     if "d" in given:
         return found
@@ -130,9 +119,12 @@ def views(given: Tensors, options: Options) -> dict[str, View]:
     return {name: oriented(name, view, options) for name, view in bare}
 
 
-op.library.impl("fused", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-torch.library.register_fake("gemmforge::fused", _describe, lib=op.library)
-_operator = torch.ops.gemmforge.fused.default
+operator = dispatcher.define(  # `composed` adds its derivatives
+    "fused(Tensor[] arrays, str names, float alpha, float beta, Scalar? lowest, Scalar? highest, SymInt[] sizes,"
+    " str settings) -> Tensor[]",
+    compute,
+    _describe,
+)
 
 
 def _eagerly(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
@@ -154,7 +146,7 @@ class Result(NamedTuple):
 
 @constant
 def _types(names: str, settings: str, blocked: bool, *dtypes: torch.dtype) -> tuple[Any, ...]:
-    options = _read(None, None, [1, 32, 1] * 3, settings)._replace(out_block=(1, 32) if blocked else None)
+    options = read(None, None, [1, 32, 1] * 3, settings)._replace(out_block=(1, 32) if blocked else None)
     bare = ((name, View(0, (1, 1), (0, 0), element_type(x))) for name, x in zip(names.split(), dtypes, strict=True))
     problem = asking.typed({name: oriented(name, view, options).dtype for name, view in bare}, options)
     d, scaling = problem.d, outputs.computed(problem.d, options)
@@ -169,17 +161,16 @@ def result_types(given: Tensors, options: Options) -> Result:
 
 
 def run(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
-    """Records nothing for autograd."""
-    if not op.watched(*given.values()):
+    """For calls in which reverse mode has no part, as far as can be seen outside the operator."""
+    if not (watched(*given.values()) or transformed()):
         return _eagerly(given, alpha, beta, options)
     function = spelled_function(given, options)
     if options.epilogue is not None and not function:
-        if not torch.compiler.is_compiling():
-            raise RequestError(
-                "under tracing, a function that reads outer values needs a new result of floats, and no other"
-            )
+        if transformed() or not torch.compiler.is_compiling():
+            needs = "a new result of floats, and no other"
+            raise RequestError(f"under tracing or a transform, a function that reads outer values needs {needs}")
         return _outside_graphs(given, alpha, beta, options)
-    found = _operator(list(given.values()), " ".join(given), alpha, beta, *_spelled(options, function))
+    found = operator(list(given.values()), " ".join(given), alpha, beta, *_spelled(options, function))
     written = outputs.written(given, options)
     for name, each in zip(written, found, strict=False):
         given[name].copy_(each)

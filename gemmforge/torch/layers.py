@@ -1,8 +1,10 @@
 """Linear layers that multiply with gemmforge."""
 
 import importlib
+import itertools
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from gemmforge.errors import RequestError
@@ -14,8 +16,26 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def affine(x: Tensor, matrix: Tensor, bias: Tensor | None, run_on: str | None) -> Tensor:
     """x @ matrix + bias as one product, however x's leading dimensions are strided."""
+    if x.is_nested:
+        return _nested(x, matrix, bias, run_on)
     rows = x.contiguous() if x.dim() > 2 else x
     return product(rows, matrix, None, bias, 1.0, 0.0, DEFAULTS if run_on is None else Options(device=run_on))
+
+
+def _nested(x: Any, *rest: Any) -> Tensor:
+    """`torch.nn.TransformerEncoder` nests a padded batch by itself."""
+    if x.layout == torch.jagged:
+        values = affine(x.values(), *rest)
+        return torch.nested.nested_tensor_from_jagged(values, x.offsets(), x.lengths(), x._ragged_idx)
+    items = x.unbind()
+    results = affine(torch.cat(items), *rest).tensor_split(list(itertools.accumulate(map(len, items[:-1]))))
+    return torch.nested.as_nested_tensor(list(results))
+
+
+@torch.fx.wrap
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, run_on: str | None) -> Tensor:
+    # Cast first: the other way round, Inductor transposes the weight's gradient there and back in memory.
+    return affine(x, cast(weight).t(), bias, run_on)
 
 
 class Linear(nn.Linear):
@@ -29,8 +49,7 @@ class Linear(nn.Linear):
         self.run_on = run_on
 
     def forward(self, input: Tensor) -> Tensor:
-        # Cast first: the other way round, Inductor transposes the weight's gradient there and back in memory.
-        return affine(input, cast(self.weight).t(), self.bias, self.run_on)
+        return _linear(input, self.weight, self.bias, self.run_on)
 
     def _get_name(self) -> str:
         return "gemmforge.torch.Linear"

@@ -1,32 +1,26 @@
 """The operator `gemmforge::matmul`, its derivatives and autocast, and the shortest way through them for each call."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from gemmforge.core import types
 from gemmforge.errors import RequestError
 from gemmforge.runtime import options as option_readers
 from gemmforge.runtime.request import DEFAULTS, Options
-from gemmforge.torch import eager
+from gemmforge.torch import dispatcher, eager
+from gemmforge.torch.dispatcher import PLAIN, C, duals, transformed, unseen, watched
 from gemmforge.torch.tensors import torch_type
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-C: Any = torch._C
-_forward_ad: Any = forward_ad
-
-library = torch.library.Library("gemmforge", "DEF")  # type: ignore[no-untyped-call]
-for _name in ("matmul", "product"):  # the first adds derivatives to the second, which is all that compiled graphs call
-    library.define(  # type: ignore[no-untyped-call]
-        f"{_name}(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0,"
-        " str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None,"
-        " bool deterministic=True, bool batch_invariant=False) -> Tensor",
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),  # so Inductor may pad an operand's rows
-    )
-_operator, _bare = torch.ops.gemmforge.matmul.default, torch.ops.gemmforge.product.default
+OPTIONS = (  # in a schema, as `texts` gives them
+    "str? out_dtype=None, str? accumulate=None, str? device=None, str? strategy=None, str? dtype=None,"
+    " bool deterministic=True, bool batch_invariant=False"
+)
+stacked = C._functorch.is_legacy_batchedtensor  # as gradients are with `is_grads_batched`
 
 
 def _multiply(a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options) -> Tensor:
@@ -44,10 +38,16 @@ def _compute(
 def _differentiable(
     a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
 ) -> Any:
-    return _Dispatched.apply(a, b, c, bias, alpha, beta, *rest)  # type: ignore[no-untyped-call]
+    arguments = a, b, c, bias, alpha, beta
+    return _Derivatives.of(dispatcher.below(_operator, *arguments, *rest), *arguments, Options(*rest))
 
 
-def _describe(
+def _entered(*arguments: Any) -> Any:
+    """A compiled graph's calls compute at once, and so enter Python only here."""
+    return (_compute if unseen(*arguments[:4]) else _differentiable)(*arguments)
+
+
+def describe(
     a: Tensor, b: Tensor, c: Any = None, bias: Any = None, alpha: float = 1.0, beta: float = 1.0, *rest: Any
 ) -> Tensor:
     """The result without its values, for sizes that may be symbols."""
@@ -106,7 +106,7 @@ def _mapped(
         wide = torch.promote_types(c.dtype, torch.float32) if c.is_floating_point() else c.dtype
         c, bias, beta = torch.add(ranked(bias), c.to(wide), alpha=int(beta) if beta.is_integer() else beta), None, 1.0
     a = ranked(a)
-    result = _bare(
+    result = _transformed(
         a.expand(info.batch_size, *a.shape[1:]), ranked(b), c, bias if bias is None else bias[0], alpha, beta, *rest
     )
     return result.reshape(info.batch_size, *shape), 0
@@ -186,12 +186,21 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(found)
 
 
-library.impl("product", _compute, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-library.impl("matmul", _differentiable, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
-for _key in ("AutocastCUDA", "AutocastCPU"):
-    library.impl("matmul", _autocast, _key)  # type: ignore[no-untyped-call]
-torch.library.register_fake(_bare, _describe, lib=library)
-torch.library.register_vmap(_bare, _mapped, lib=library)
+_SCHEMA = (
+    f"(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, float alpha=1.0, float beta=1.0, {OPTIONS}) -> Tensor"
+)
+_TAGS = (torch.Tag.flexible_layout,)  # so Inductor may pad an operand's rows
+_operator = dispatcher.define(f"matmul{_SCHEMA}", _compute, describe, _mapped, _TAGS)
+# For calls under a transform: a graph enters forward mode where `unseen` cannot see it.
+_transformed = dispatcher.define(f"matmul.transformed{_SCHEMA}", _compute, describe, _mapped, _TAGS)
+dispatcher.serve(_operator, _entered, "Autograd")
+dispatcher.serve(_transformed, _differentiable, "Autograd")
+dispatcher.serve(_operator, _autocast, "AutocastCUDA", "AutocastCPU")
+
+
+@register_flop_formula(torch.ops.gemmforge.matmul)
+def _operations(a: Any, *_: Any, out_shape: Any, **__: Any) -> Any:
+    return 2 * a[-1] * math.prod(out_shape)
 
 
 class _Recorded(torch.autograd.Function):
@@ -213,27 +222,18 @@ class _Recorded(torch.autograd.Function):
 _record: Callable[..., Tensor] = super(torch.autograd.Function, _Recorded).apply
 
 
-class _Dispatched(torch.autograd.Function):
-    """The derivatives as tracers, `torch.func` and forward mode need them."""
-
-    generate_vmap_rule = True
+class _Derivatives(dispatcher.Derivatives):
     backward = staticmethod(_backward)
 
     @staticmethod
-    def forward(*inputs: Any) -> Any:
-        return _bare(*inputs)
+    def remember(ctx: Any, a: Tensor, b: Tensor, *rest: Any) -> None:
+        _remember(ctx, a, b, *rest)
+        ctx.save_for_backward(a, b)
+        ctx.save_for_forward(a, b)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, b, c, bias, alpha, beta, *rest = inputs
-        _remember(ctx, a, b, c, bias, alpha, beta, Options(*rest))
-        ctx.save_for_backward(*inputs[:2])
-        ctx.save_for_forward(*inputs[:2])
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        (a, b), (along_a, along_b, along_c, along_bias) = ctx.saved_tensors, tangents[:4]
-        alpha, beta, options = ctx.settings
+    def tangent(ctx: Any, a: Tensor, b: Tensor, *along: Any) -> Tensor:
+        (along_a, along_b, along_c, along_bias), (alpha, beta, options) = along[:4], ctx.settings
         first = product(along_a, b, along_c, along_bias, alpha, beta, options)
         return product(a, along_b, first, None, alpha, 1.0, options)
 
@@ -252,28 +252,6 @@ def texts(options: Options) -> list[Any]:
     return [*names, options.device, options.strategy, dtype, options.deterministic, options.batch_invariant]
 
 
-def transformed() -> bool:
-    """Whether forward mode or `torch.func` is at work."""
-    return not torch.compiler.is_compiling() and (
-        _forward_ad._current_level >= 0 or C._are_functorch_transforms_active()
-    )
-
-
-def watched(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether a compiler, a tracer, a mode or a subclass has to see the call as an operator."""
-    if torch.compiler.is_compiling():
-        return True
-    plain = type(first) in _PLAIN and _PLAIN.issuperset(map(type, others))
-    return bool(not plain or C._len_torch_dispatch_stack() or first.is_meta or C._is_tracing())
-
-
-def unseen(*arrays: Any) -> bool:
-    """Whether these are tensors, or None, in whose product torch has no part: not even by autocast or autograd."""
-    if watched(*arrays) or C._is_any_autocast_enabled() or transformed():
-        return False
-    return not (torch.is_grad_enabled() and C._any_requires_grad(*arrays))
-
-
 def product(
     a: Tensor,
     b: Tensor,
@@ -288,8 +266,8 @@ def product(
     compiling = torch.compiler.is_compiling()
     if out is None and (compiling or C._is_any_autocast_enabled()):
         a, b = cast(a), cast(b)
-    plain = not compiling and type(a) in _PLAIN and type(b) in _PLAIN and not C._len_torch_dispatch_stack()
-    usual = plain and c is None and options is DEFAULTS and _forward_ad._current_level < 0
+    plain = not compiling and type(a) in PLAIN and type(b) in PLAIN and not C._len_torch_dispatch_stack()
+    usual = plain and c is None and options is DEFAULTS and duals._current_level < 0
     if usual and (repeated := eager.repeat(a, b, bias, alpha, out)) is not None:
         return repeated
 
@@ -302,8 +280,7 @@ def product(
     )
     if recorded and out is not None:
         raise RequestError("out= has no derivative, and an operand requires one: drop out=, or use torch.no_grad()")
-    transforming = transformed()
-    if not (transforming or watched(a, b, c, bias, out)):
+    if not (watched(a, b, c, bias, out) or transformed() or stacked(a) or stacked(b)):
         if recorded:
             return _record(a, b, c, bias, alpha, beta, options)
         return eager.multiply(a, b, c, bias, alpha, beta, options, out, shortcut=usual)  # type: ignore[no-any-return]
@@ -312,11 +289,11 @@ def product(
         options = Options(out.dtype, *options[1:])
     if isinstance(alpha, complex) or isinstance(beta, complex):
         raise RequestError("under tracing or a transform, alpha and beta are real")
-    # The bare operator has no autocast, which leaves a call with `out` alone.
-    call: Any = _Dispatched.apply if transforming else _operator if out is None else _bare
-    result: Tensor = call(a, b, c, bias, alpha, beta, *texts(options))
+    call, arguments = _transformed if transformed() else _operator, (a, b, c, bias, alpha, beta, *texts(options))
     if out is None:
-        return result
+        return call(*arguments)  # type: ignore[no-any-return]
+    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+        result = call(*arguments)
     if out.shape != result.shape or out.dtype != result.dtype:
         raise RequestError(f"out is {out.dtype} of {out.shape}, and the result is {result.dtype} of {result.shape}")
     return out.copy_(result)

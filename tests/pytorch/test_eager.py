@@ -104,7 +104,7 @@ def test_a_shortcut_is_taken_only_where_nothing_else_has_to_see_the_call(chip, m
             assert matmul(a, b).dtype == dtype
     with forward_ad.dual_level():
         assert forward_ad.unpack_dual(matmul(forward_ad.make_dual(a, a), b)).tangent.equal(a @ b)
-    assert "gemmforge.product" in make_fx(lambda a, b: matmul(a, b))(a, b).code
+    assert "gemmforge.matmul" in make_fx(lambda a, b: matmul(a, b))(a, b).code
     assert "gemmforge::" in str(torch.jit.trace(lambda a, b: matmul(a, b), (a, b)).graph)
 
 
