@@ -1,8 +1,9 @@
 """The memory side of a device that is an emulator."""
 
 import itertools
+import threading
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +12,24 @@ from gemmforge.core.launch import BoundLaunch
 from gemmforge.device import Device
 from gemmforge.emulation.memory import GlobalMemory, poisoned
 
+_lock = threading.Lock()  # over what the emulators hold
+
+
+class _Held(NamedTuple):
+    array: np.ndarray
+    name: str
+    writable: bool
+    thread: int
+
 
 class Emulator(Device):
-    """A view is its own mirror, so nothing is copied. A subclass supplies `execute`."""
+    """A view is its own mirror. A subclass supplies `execute`."""
 
     emulated = True
 
     def __init__(self, arch: str, units: int) -> None:
         self.name, self.arch, self.units = f"emulator:{arch}", arch, units
-        self._held: dict[int, list[tuple[np.ndarray, str, bool]]] = {}
+        self._held: dict[int, list[_Held]] = {}
         self._turns = itertools.count()
 
     @abstractmethod
@@ -33,9 +43,10 @@ class Emulator(Device):
         pairs = zip(launch.launch.arguments, launch.values, strict=True)
         names = {value: argument.name for argument, value in pairs if argument.kind == "pointer"}
         memory = GlobalMemory(next(self._turns))
-        for address, views in list(self._held.items()):
-            for array, name, writable in views:
-                memory.map(array, names.get(address, name), writable=writable)
+        with _lock:
+            for address, views in self._held.items():
+                for array, name, writable, _ in views:
+                    memory.map(array, names.get(address, name), writable=writable)
         self.execute(handle, launch, memory)
 
     def allocate(self, size: int) -> int:
@@ -46,17 +57,20 @@ class Emulator(Device):
 
     def download(self, address: int, array: np.ndarray) -> None:
         if address != array.ctypes.data:
-            mirror = self._held[address][-1][0]
+            mirror = self._held[address][-1].array
             array[...] = mirror if mirror.dtype == array.dtype else mirror.view(array.dtype).reshape(array.shape)
 
     def free(self, address: int) -> None:
-        """Views that start at one address, such as C and D in place, are released newest first."""
-        self._held[address].pop()
-        if not self._held[address]:
-            del self._held[address]
+        """Of the views that start at one address, such as C and D in place, it releases this thread's newest."""
+        with _lock:
+            views, thread = self._held[address], threading.get_ident()
+            del views[max(range(len(views)), key=lambda index: (views[index].thread == thread, index))]
+            if not views:
+                del self._held[address]
 
     def _hold(self, array: np.ndarray, name: str, writable: bool) -> int:
-        self._held.setdefault(array.ctypes.data, []).append((array, name, writable))
+        with _lock:
+            self._held.setdefault(array.ctypes.data, []).append(_Held(array, name, writable, threading.get_ident()))
         return array.ctypes.data
 
 

@@ -3,6 +3,8 @@
 An emulated address is the host's own, so alignment, aliasing and rows that lie gigabytes apart carry over at no cost.
 """
 
+import contextlib
+import mmap
 from collections.abc import Iterable
 from functools import cache
 from types import SimpleNamespace
@@ -20,6 +22,7 @@ Bytes = NDArray[np.uint8]
 POISON = 0xFF  # a NaN in every IEEE and OCP float type
 BLOCK = 64
 _FIRST_ADDRESS = 4096  # numpy takes no null pointer
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
 
 
 @cache
@@ -35,6 +38,15 @@ def poisoned(size: int) -> Bytes:
     return block[-block.ctypes.data % 256 :][:size]
 
 
+def pages(size: int, sparse: bool) -> mmap.mmap:
+    """Zeros that take memory only where they are touched."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    if sparse:
+        with contextlib.suppress(OSError):  # from a kernel that has no huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)  # or each row would have 2 MiB cleared for it
+    return memory
+
+
 def span(arrays: Iterable[NDArray[Any]]) -> range:
     """The addresses from the first of these arrays' blocks to the end of the last."""
     bounds = [byte_bounds(array) for array in arrays if array.size] or [(0, 0)]
@@ -46,14 +58,13 @@ def kept_from(spans: Iterable[range], array: NDArray[Any]) -> NDArray[Any]:
     own = span([array])
     if not any(own.start < other.stop and other.start < own.stop for other in spans):
         return array
-    room = np.empty(len(own) + 256, np.uint8)
-    start = (own.start - room.ctypes.data) % 256 + array.ctypes.data - own.start
-    copy = np.ndarray(array.shape, array.dtype, room, start, array.strides)
+    first = own.start & -256
+    copy = np.ndarray(array.shape, array.dtype, pages(own.stop - first, True), array.ctypes.data - first, array.strides)
     copy[...] = array
     return copy
 
 
-def _runs(array: NDArray[Any]) -> tuple[Addresses, Addresses]:
+def runs_of(array: NDArray[Any]) -> tuple[Addresses, Addresses]:
     """Where each contiguous run of the array's elements starts and ends."""
     starts, length = np.array([array.ctypes.data], np.int64), array.itemsize
     for stride, extent in sorted(zip(array.strides, array.shape, strict=True), key=lambda axis: abs(axis[0])):
@@ -148,7 +159,7 @@ class GlobalMemory:
 
     def _intervals(self) -> tuple[_Intervals, _Intervals, _Intervals]:
         if self._rights is None:
-            runs = [_runs(array) for _, array, _ in self._arrays]
+            runs = [runs_of(array) for _, array, _ in self._arrays]
             blocks = [(starts & -BLOCK, (ends + BLOCK - 1) & -BLOCK) for starts, ends in runs]
             results = [run for run, (_, _, writable) in zip(runs, self._arrays, strict=True) if writable]
             self._rights = _Intervals(runs), _Intervals(blocks), _Intervals(results)

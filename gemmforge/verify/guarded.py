@@ -4,7 +4,6 @@ import contextlib
 import copy
 import enum
 import math
-import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,12 +12,11 @@ import numpy as np
 from gemmforge.core.problem import NARROW_PITCH, VECTOR
 from gemmforge.core.types import U8, DType
 from gemmforge.device import Device
-from gemmforge.emulation.memory import poisoned
+from gemmforge.emulation.memory import pages, poisoned
 
 _GUARD = 1024  # bytes at either end, beyond two rows; a multiple of the alignment of an allocation
 APART = 3 << 31  # bytes: past 2³², and whole groups of 6-bit codes
 _FAR = 1 << 16  # from this pitch on, only the bytes next to a row are filled
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13
 
 
 class Placement(enum.StrEnum):
@@ -118,10 +116,7 @@ class Guarded:
             strides[axis] += APART
             pieces, gap = stack[axis], strides[axis]
         count = (2 * start + span) // size
-        self._memory = memory = mmap.mmap(-1, (pieces - 1) * gap + count * size, mmap.MAP_PRIVATE | _NO_RESERVE)
-        if pieces > 1:
-            with contextlib.suppress(OSError):  # from a kernel that has no huge pages
-                memory.madvise(mmap.MADV_NOHUGEPAGE)  # or each row would have 2 MiB cleared for it
+        self._memory = memory = pages((pieces - 1) * gap + count * size, pieces > 1)
         self.frame = bits(np.ndarray((pieces, count), stored.numpy, memory, 0, (gap or count * size, size)))
         # A payload tells padding from a NaN that a kernel has computed.
         filler = np.full(1, 0xFF if stored != dtype else 113 if dtype.integer else np.nan, stored.numpy)
