@@ -13,7 +13,7 @@ from gemmforge.quantized import Quantized
 from gemmforge.runtime import outputs, request, work
 from gemmforge.runtime.placing import Arrays
 from gemmforge.runtime.reading import Dimension, merge
-from gemmforge.runtime.views import View
+from gemmforge.runtime.views import View, any_overlap
 
 LISTS = (list, tuple)  # and not their subclasses, such as `Packed`
 _NAMES = {"a": "a", "b": "b", "c": "c", "d": "out"}
@@ -39,6 +39,8 @@ def matmul(arrays: Arrays, products: list[dict[str, Any]], single: Callable[...,
     if outs[0] is not None and _entangled(arrays, products):
         if any(isinstance(each, Quantized) for each in outs):
             raise RequestError("a Quantized in out overlaps an array of another product")
+        if any_overlap(tuple(map(arrays.view, outs))):
+            raise RequestError("out has arrays that share memory, and a list's products are not added up")
         copies = [arrays.new(View.dense(view.shape, view.dtype)) for view in map(arrays.view, outs)]
         for copy, out in zip(copies, outs, strict=True):
             arrays.assign(copy, out)

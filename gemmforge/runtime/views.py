@@ -11,6 +11,7 @@ from gemmforge.core import types
 from gemmforge.core.packed import packed_pitch
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.types import DType
+from gemmforge.emulation.memory import runs_of
 
 _OVERLAP_WORK: Any = 1000  # numpy's measure of effort, after which two views count as overlapping
 # No kernel reads these, but rows' numbers and masks come in them.
@@ -128,3 +129,16 @@ class View(NamedTuple):
     def alignment(self) -> int:
         """Of the start of every matrix in the batch, in bytes up to VECTOR."""
         return math.gcd(VECTOR, self.address, *self.strides[:-2])
+
+
+@functools.lru_cache(maxsize=16)
+def any_overlap(views: tuple[View, ...]) -> bool:
+    """Whether two of them share a byte, in a time that grows with their rows and not with their pairs."""
+    known = [each for each in views if each.address >= 0 and 0 not in each.shape]
+    if not (known and _meet(*np.array([each.bounds() for each in known]).T)):
+        return False
+    return _meet(*map(np.concatenate, zip(*(runs_of(each._phantom()) for each in known), strict=True)))
+
+
+def _meet(starts: np.ndarray, ends: np.ndarray) -> bool:
+    return bool((np.sort(starts)[1:] < np.sort(ends)[:-1]).any())

@@ -447,3 +447,14 @@ def test_prepare_covers_activations_like_its_example(monkeypatch):
     gemmforge.prepare(w.T, max_m=3, a=x(2), **keywords)
     monkeypatch.setattr("gemmforge.runtime.dispatch.entry_kernel", None)
     assert all(gemmforge.kernel_for(x(m), w.T, **keywords) for m in (1, 2, 3))
+
+
+def test_the_results_of_a_list_may_interleave_but_not_overlap():
+    a, b, pool = numbers(3, 2, 4), numbers(4, 2), numbers(3, 6)
+    before = pool.copy()
+    for outs in ([pool[:2, :2]] * 3, [pool[:2, :2], pool[:2, 4:], pool[1:, 1:3]]):
+        with pytest.raises(gemmforge.RequestError, match="out has arrays that share memory"):
+            matmul(list(a), b, c=outs, out=outs)
+    same(pool, before)
+    matmul(list(a), b, out=np.split(pool[:2], 3, axis=1))
+    same(pool[:2], np.hstack(a @ b))
