@@ -148,7 +148,7 @@ def _rank(device: Device, problem: Problem, call: Call, wishes: Wishes) -> tuple
     facts = Facts.of(problem, call) if call["k"] else NOTHING
     asked = (registry.backend(device.arch), problem, facts, wishes, device.units)
     invariant = problem.batch_invariant and call["k"]
-    return facts, invariance.rank(*asked) if invariant else planner.rank(*asked, surveys.survey)
+    return facts, invariance.rank(*asked, entry_kernel) if invariant else planner.rank(*asked, surveys.survey)
 
 
 def serving(

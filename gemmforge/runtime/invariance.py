@@ -6,6 +6,7 @@ batch, layout of A and D, alignment and strides, and on a chip of any size.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -17,6 +18,8 @@ from gemmforge.core.kernel import Backend
 from gemmforge.core.problem import ALIGNED, Facts, Problem
 from gemmforge.core.strategy import AUTO, Mode, Strategy, Wishes
 from gemmforge.errors import Refusal, RequestError
+
+Build = Callable[[Backend, Problem, Facts, Strategy], object]  # raises Refusal
 
 _ROWS = (16, 256, 4096)  # of the fixed calls
 _WHOLE_K = {"split": 1, "teams": 1, "stream": False, "atomic": False}
@@ -37,8 +40,8 @@ def _order(backend: Backend, strategy: Strategy) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _model(backend: Backend, problem: Problem, wishes: tuple[tuple[str, Any], ...]) -> Strategy:
-    """A strategy in the order whose best times on the fixed calls have the least product."""
+def _model(backend: Backend, problem: Problem, wishes: tuple[tuple[str, Any], ...], build: Build) -> Strategy:
+    """A strategy in the order whose best times on the fixed calls have the least product, of those that build."""
     best: dict[tuple[Any, ...], dict[int, planner.Candidate]] = {}
     for m in _ROWS:
         ranking = planner.rank(backend, attrs.evolve(problem, shape=problem.shape._replace(m=m)), ALIGNED, dict(wishes))
@@ -49,8 +52,16 @@ def _model(backend: Backend, problem: Problem, wishes: tuple[tuple[str, Any], ..
     # A small tile can be made shallower, and a large one has no room to be made deeper.
     depth = next((each.tile[2] for each, _ in ranking), math.inf)
     shallow = (times for order, times in best.items() if order[0] <= depth)
-    found = min(shallow, key=lambda each: (-len(each), math.prod(seconds for _, seconds in each.values())))
-    return found[min(found)].strategy
+    reasons = []
+    for times in sorted(shallow, key=lambda each: (-len(each), math.prod(seconds for _, seconds in each.values()))):
+        strategy = times[rows := min(times)].strategy
+        try:
+            build(backend, attrs.evolve(problem, shape=problem.shape._replace(m=rows)), ALIGNED, strategy)
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+        else:
+            return strategy
+    raise planner.no_strategy(backend, problem, reasons)
 
 
 def _fixed(problem: Problem) -> Problem:
@@ -65,12 +76,12 @@ def _fixed(problem: Problem) -> Problem:
     )
 
 
-def rank(backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, units: int) -> planner.Ranking:
+def rank(backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, units: int, build: Build) -> planner.Ranking:
     """As `planner.rank`, of the strategies that keep the order."""
     asked = _WHOLE_K | dict(wishes)
     if not asked["split"] or asked["stream"] or asked["atomic"]:
         raise RequestError("batch_invariant cannot go with split=0, stream or atomic, whose sums depend on m")
-    model = _model(backend, _fixed(problem), tuple(item for item in asked.items() if item[0] != "edges"))
+    model = _model(backend, _fixed(problem), tuple(item for item in asked.items() if item[0] != "edges"), build)
     kept = {name: getattr(model, name) for name in _KEPT} | {"scales": (*model.scales[:2], AUTO)}
 
     def ranked(**fields: Any) -> planner.Ranking:

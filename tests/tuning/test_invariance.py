@@ -8,7 +8,7 @@ import gemmforge
 from gemmforge import registry
 from gemmforge.core.problem import ALIGNED, NARROW_PITCH, NOTHING, UNALIGNED, Shape
 from gemmforge.core.types import BF16
-from gemmforge.runtime import invariance, options, winners
+from gemmforge.runtime import dispatch, invariance, options, winners
 
 M, N = 70, 24
 
@@ -56,7 +56,9 @@ def test_every_size_and_chip_gets_the_same_order(arch):
     problem = attrs.evolve(options.problem("bf16"), batch_invariant=True)
     orders, tiles = set(), set()
     for m, facts, units in [(1, ALIGNED, 2), (16, UNALIGNED, 300), (1 << 14, ALIGNED, 100), (9, NOTHING, 100)]:
-        found = invariance.rank(backend, attrs.evolve(problem, shape=Shape(m, 512, 16385)), facts, {}, units)
+        found = invariance.rank(
+            backend, attrs.evolve(problem, shape=Shape(m, 512, 16385)), facts, {}, units, dispatch.entry_kernel
+        )
         tiles.add(next(iter(found)).strategy.tile)
         orders |= {(x.atom, x.swap, x.tile[2], x.remainders[2], x.split, x.stream, x.teams) for x, _ in found}
         assert not any(edge.startswith("interleave") for x, _ in found for edge in x.edges[:2])
