@@ -238,6 +238,9 @@ def _features(target: Target, long: bool, full: bool, seed: int) -> Iterator[Sub
     found += [plain._replace(sharing=each) for each in values[sharing][1:]]
     if "i8.rows" in values[2] and "gated" in values[3]:  # each half of B has scales of its own in the epilogue
         found.append(plain._replace(operands="i8.rows", epilogue="gated"))
+    if "lower" in values[1]:  # lanes store a diagonal's tiles, and a complex number is two of their values
+        kinds = dict.fromkeys(atom.types[0].name for atom in target.atoms if atom.types[0].complex)
+        found += [plain._replace(operands=f"{kind} none", work="lower", epilogue="addends") for kind in kinds]
     if full:
         found += [Blend(*row) for row in Crossing([*values[:sharing], values[sharing][1:]], seed).rest()]
     for turn, blend in enumerate(dict.fromkeys(each.legal() for each in found)):

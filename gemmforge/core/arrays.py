@@ -26,6 +26,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "join": lambda low, high: (high.astype(np.int64) << 32 | low.view(np.uint32)).view(np.float64),
     "low": lambda x: x.view(np.int64),
     "high": lambda x: x.view(np.int64) >> 32,
+    "complex": lambda real, imag: np.stack(np.broadcast_arrays(real, imag), -1).view(f"c{2 * real.itemsize}")[..., 0],
+    "real": np.real,
+    "imag": np.imag,
     "widen": lambda x: x.astype(np.uint16).view(np.float16),
     "narrow": lambda x: x.astype(np.float16).view(np.uint16),
 }

@@ -1,6 +1,6 @@
 """Formulas: what each lane computes, as a graph that selectors and numpy both evaluate. Equal ones are one object.
 
-A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type. Integers wrap.
+A node's `dtype` is f32, i32, f64 or, for add, mul, fma and complex alone, a complex type. Integers wrap.
 
 | leaf | is, converted to the node's type |
 |---|---|
@@ -22,6 +22,7 @@ A node's `dtype` is f32, i32, f64 or, for add, mul and fma alone, a complex type
 | convert | from its argument's type; to i32 it rounds to nearest even, saturates, and gives 0 for NaN |
 | bits | f32 as i32, or i32 as f32 |
 | join, low, high | an f64 from its two words, the low one first; and those words |
+| complex, real, imag | a complex number from its parts; and those parts. Only a target with complex atoms meets these |
 | widen | the code of type `detail` at the bottom of a word, whose other bits are anything, as a number |
 | narrow | a number as such a code, the other bits zero: rounded to nearest even and, up to 8 bits, saturated |
 

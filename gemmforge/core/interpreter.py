@@ -115,7 +115,8 @@ class _Waves:
         """Only the first team runs a branch on the team, so then the others' lanes do nothing."""
         spread, teams = accumulator_layout(self.program.atom, self.program.strategy), self.program.strategy.teams
         layout = Layout.of(thread=spread.digits("lane") + spread.digits("wave"), register=spread.digits("register"))
-        dtype, threads = lanes.number_type(op.fragment.dtype), layout.size("thread")
+        own, threads = op.fragment.dtype, layout.size("thread")
+        dtype = own if own.complex else lanes.number_type(own)
         names = [Formula("lane", (), f"sum{each}", dtype) for each in range(layout.size("register"))]
         places = [layout.coordinates(thread=np.arange(threads), register=each) for each in range(len(names))]
         block = op.write(layout, names)

@@ -104,7 +104,8 @@ class Elements(ir.Op):
     """Runs the block that `write(layout, sums)` returns, for a fragment that is laid out as the accumulator.
 
     The selector gives its own layout, with the inputs `thread` and `register`, and for each register a lane variable of
-    its own naming: an f32, i32 or f64. A Let of one changes the fragment. It may run a Fetch, Put or Meet.
+    its own naming: an f32, i32 or f64. A Let of one changes the fragment; a complex sum is any formula, and is only
+    read. It may run a Fetch, Put or Meet.
     """
 
     fragment: ir.Fragment
@@ -145,6 +146,9 @@ def fetch(
     state: State, dtype: DType, address: Expr, guard: Integer = 1, count: int = 1, space: Space = "global"
 ) -> list[Formula]:
     """So many neighbouring elements, from a multiple of their size or of VECTOR bytes, in their `number_type`."""
+    if dtype.complex:
+        parts = fetch(state, dtype.part, address, guard, 2 * count, space)
+        return [Formula("complex", pair, None, dtype) for pair in zip(parts[::2], parts[1::2], strict=True)]
     size = dtype.bytes(count)
     pieces = range(0, size, VECTOR)
     words = [word for at in pieces for word in fetch_words(state, address + at, min(size, VECTOR), guard, space)]
@@ -158,6 +162,8 @@ def fetch(
 
 def pack(values: Sequence[Formula], dtype: DType) -> list[Formula]:
     """The words that hold these numbers, rounded to this type."""
+    if dtype.complex:
+        return pack([Formula(part, (x,), None, x.dtype.part) for x in values for part in ("real", "imag")], dtype.part)
     if number_type(dtype) == F64:
         return [Formula(half, (value.to(F64),), None, I32) for value in values for half in ("low", "high")]
     if dtype in (F32, TF32, I32):

@@ -77,6 +77,15 @@ _DEFINITIONS: dict[str, Callable[..., Formula]] = {
     "tail.f32": _tail,
     "erf.f32": _erf,
 }
+_EVERYWHERE = (
+    *ARITHMETIC,
+    "accumulator",
+    "scalar",
+    "load",
+    "complex",
+    "real",
+    "imag",
+)  # in the types that a target has
 _SHOWN = {"tail": "gelu", "rcp": "a division"}  # as a function has them
 
 
@@ -84,7 +93,7 @@ def spell(formula: Formula, operations: frozenset[str], target: str) -> Formula:
     """The formula in these operations alone. Raises Refusal, naming one that they cannot spell."""
 
     def change(node: Formula) -> Formula:
-        if node.name in operations or node.op in (*ARITHMETIC, "accumulator", "scalar", "load"):
+        if node.name in operations or node.op in _EVERYWHERE or (node.op == "lane" and node.dtype.complex):
             return node
         if node.op in ("widen", "narrow") and node.name not in BASIC:
             return (codes.widened if node.op == "widen" else codes.narrowed)(node.args[0], node.detail).rewrite(change)

@@ -1,10 +1,15 @@
 """Calls that need a real target's selector, where `test_features` has the tile IR's interpreter."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import gemmforge
-from gemmforge import Quantized, math, matmul
+from gemmforge import Quantized, math, matmul, registry
+from gemmforge.emulation.memory import pages
 
 
 @pytest.mark.parametrize("keyword", ["dtype", "accumulate"])
@@ -41,3 +46,37 @@ def test_a_result_may_lie_right_between_its_operands(listed):
     a, b, d = ([each] if listed else each for each in arrays)
     matmul(a, b, out=d, device="emulator:gfx950")
     assert (out == 37).all()
+
+
+def test_blocks_of_a_matrix_that_is_larger_than_memory():
+    whole = np.ndarray((256, 1 << 28), np.float32, pages(1 << 38, True))
+    whole[:, :16] = 1
+    matmul(whole[:, :16], whole[:16, :16], out=whole[:, 16:32], device="emulator:gfx950")
+    assert (whole[:, 16:32] == 16).all()
+
+
+def test_a_thread_releases_its_own_view_of_an_address():
+    device, cache, read = copy.copy(registry.device("emulator:gfx950")), np.ones(256), []
+    device.execute = lambda handle, launch, memory: read.append(memory.gather(np.array([cache[200:].ctypes.data]), 8))
+    address = device.upload(cache[:16])
+    with ThreadPoolExecutor(1) as other:
+        other.submit(device.upload, cache).result()
+        device.free(address)
+        device.launch(None, SimpleNamespace(launch=SimpleNamespace(arguments=()), values=()))
+        other.submit(device.free, address).result()
+    assert read[0].view(float).item() == 1
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("gfx942", "int8"), ("gfx90a", "float64")])
+def test_batch_invariance_with_few_columns(arch, dtype):
+    a, b = np.ones((3, 768), dtype), np.ones((768, 8), dtype)
+    assert (matmul(a, b, batch_invariant=True, device=f"emulator:{arch}") == 768).all()
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [("gfx950", "c8"), ("gfx90a", "c16"), ("gfx1201", "c8")])
+def test_a_hermitian_update_of_one_triangle(arch, dtype):
+    draw = np.random.default_rng(0).integers
+    z, c = ((draw(-3, 4, (41, n)) + 1j * draw(-3, 4, (41, n))).astype(dtype) for n in (9, 41))
+    wanted = np.where(np.tri(41), (2 - 1j) * z @ z.conj().T + 3j * c, c)
+    matmul(z, z.T, c=c, out=c, alpha=2 - 1j, beta=3j, conjugate="b", triangle="lower", device=f"emulator:{arch}")
+    assert (c == wanted).all()

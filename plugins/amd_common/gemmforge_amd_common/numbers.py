@@ -209,6 +209,10 @@ class Numbers:
             test = f"v_cmp_{node.detail}_{node.args[0].dtype}"
             masks = [self._emit(test, self.code.mask(), *x, *y) for x, y, _, _ in rows]
             return [(self._chosen(mask, *p, *q),) for mask, (_, _, p, q) in zip(masks, rows, strict=True)]
+        if node.op == "complex":
+            return [real + imag for real, imag in rows]
+        if node.op in ("real", "imag"):
+            return [(value[node.op == "imag"],) for (value,) in rows]
         if node.dtype.complex:
             return [self._complex(node.op, node.dtype.part, *row) for row in rows]
         return [(self._real(node, *(part for (part,) in row)),) for row in rows]

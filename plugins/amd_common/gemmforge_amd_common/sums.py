@@ -110,8 +110,12 @@ def _named(context: Context, fragment: ir.Fragment) -> tuple[Layout, list[Formul
         thread=[digit for name in ("lane", *(f"{each}_wave" for each in names)) for digit in whole.digits(name)],
         register=[*whole.digits("register"), *(cut(digit) for name in names[::-1] for digit in whole.digits(name))],
     )
-    dtype = lanes.number_type(fragment.dtype)
-    sums = [Formula("lane", (), f"{fragment.name}.{each}", dtype) for each in range(layout.size("register"))]
-    for register, name in enumerate(sums):
-        (variables(context)[name.detail],) = element(context, fragment, layout.coordinates(register=register)).parts
-    return layout, sums
+
+    def named(register: int) -> Formula:
+        homes = element(context, fragment, layout.coordinates(register=register)).parts
+        own = {f"{fragment.name}.{register}{mark}": home for mark, home in zip(("", "i"), homes, strict=False)}
+        variables(context).update(own)
+        parts = tuple(Formula("lane", (), name, lanes.number_type(fragment.dtype.part)) for name in own)
+        return Formula("complex", parts, None, fragment.dtype) if fragment.dtype.complex else parts[0]
+
+    return layout, [named(each) for each in range(layout.size("register"))]
