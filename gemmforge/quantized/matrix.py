@@ -153,14 +153,13 @@ class Quantized:
         held = {name: getattr(self, name) for name in _ARRAYS}
         return self.replace(**{name: change(each) for name, each in held.items() if each is not None})
 
-    @explained
     def to(self, device: Any) -> Self:
         """As torch tensors on a device."""
         import torch
 
         try:
             like = torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, TypeError) as error:  # the second from a torch without CUDA
+        except (RuntimeError, AssertionError, TypeError, ValueError) as error:  # the second from a torch without CUDA
             raise RequestError(f"torch cannot put tensors on {device!r}: {error}") from None
         return self.map(lambda each: each.to(like.device) if is_tensor(each) else beside(each, like))
 

@@ -91,7 +91,7 @@ def _lined(rows: Any, group: int = 1) -> Any:
     flat: Any = rows.new_zeros(size + line) if is_tensor(rows) else np.zeros(size + line, rows.dtype.newbyteorder("="))
     start = -(flat.data_ptr() if is_tensor(rows) else flat.ctypes.data) % LINE // rows.itemsize
     copy = flat[start : start + size].reshape(*outer, pitch)[..., :width]
-    copy[...] = rows
+    copy[...] = rows.detach() if is_tensor(rows) else rows
     return copy
 
 

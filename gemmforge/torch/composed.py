@@ -78,6 +78,7 @@ def _in_steps(
         raise RequestError("a gated product has no c: pass it in `inputs`, and add it in the epilogue")
     if routed:
         value, source, group = _routed(given, alpha, linear._replace(codes=options.codes))
+        _require(given, "bias", (given["offsets"].shape[0], value.shape[1]), value.shape[1:])
         written = (source >= 0)[:, None]
         if (
             bias is not None and bias.dim() > 1
@@ -86,10 +87,11 @@ def _in_steps(
         row_scale = None if row_scale is None else row_scale[source.clamp(min=0), None]
     elif quantized:
         value = _quantized(given, alpha, linear._replace(codes=options.codes))
+        _require(given, "bias", value.shape[-1:] if given["b"].dim() > 1 else (1,))
     else:
         value = op.product(given["a"], given["b"], c, bias, alpha, beta, linear)
         c = bias = None
-    value = value if c is None else value + beta * c.to(value.dtype)
+    value = value if c is None else value + beta * c.to(value.dtype).expand_as(value)
     value = value if bias is None else value + (bias if given["b"].dim() > 1 else bias[0]).to(value.dtype)
 
     values = [value]
@@ -103,6 +105,8 @@ def _in_steps(
         values.append(each[source.clamp(min=0)] if "scatter" in given and each.dim() == 2 and len(each) > 1 else each)
     if written is not None and options.fused:  # a NaN where nothing is written must reach no gradient
         values = [torch.where(written, each, 0) for each in values]
+    for each in values[1:]:
+        each.expand_as(values[0])  # raises if it would make the result larger
     value = compose(options.activation, options.epilogue, options.clamp, bool(options.gate))(*values)
     if not isinstance(value, Tensor) or value.shape != values[0].shape:
         value = value + torch.zeros_like(values[0])
@@ -120,6 +124,12 @@ def _check(given: Tensors, options: Options) -> None:
     if options.out_block is not None:
         block_sides(options.out_block, 1, 1)
     recording.recorded(options, F32, len(inputs(given)))
+
+
+def _require(given: Tensors, name: str, *shapes: Any) -> None:
+    """For sizes that may be symbols, which `_check` cannot take, and on which torch's steps would go on silently."""
+    if name in given and not any(tuple(given[name].shape) == tuple(each) for each in shapes):
+        raise RequestError(f"{name} has shape {tuple(given[name].shape)}, and needs {tuple(shapes[0])}")
 
 
 def _operands(given: Tensors) -> Tensors:
@@ -149,6 +159,8 @@ def _routed(given: Tensors, alpha: float, options: Options) -> tuple[Tensor, Ten
         a = _rows(a, given["gather"].long()) if "gather" in given else a
         value = grouped.product(a, experts, offsets, alpha, options)
     m, groups = value.shape[0], offsets.shape[0]
+    _require(given, "scatter", (m,))
+    _require(given, "row_scale", (m,))
     ends, rows = grouped.ends_of(offsets, m), torch.arange(m, device=a.device)
     group = torch.searchsorted(ends, rows, right=True)
     source = torch.where(group < groups, rows, -1)

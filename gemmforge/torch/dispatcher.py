@@ -9,6 +9,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
+from gemmforge.errors import RequestError
+
 PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 C: Any = torch._C
 duals: Any = forward_ad
@@ -64,6 +66,8 @@ def define(schema: str, compute: Any, describe: Any, mapped: Any = None, tags: t
         def item(index: int) -> Any:
             return operator(*tree_map(lambda x, axis: x if axis is None else x.select(axis, index), arguments, axes))
 
+        if not info.batch_size:
+            raise RequestError("vmap needs at least one item for groups, and for what is quantized")
         stacked = tree_map(lambda *items: torch.stack(items), *map(item, range(info.batch_size)))
         return stacked, tree_map(lambda _: 0, stacked)
 
@@ -84,12 +88,12 @@ def below(operator: Any, *arguments: Any) -> Any:
         return operator(*arguments)
 
 
-class Derivatives(torch.autograd.function._SingleLevelFunction):
+class Derivatives(torch.autograd.Function):
     """An operator's, for one transform at a time, as torch's own have them.
 
-    A `torch.autograd.Function` around the operator would be lost in an exported graph, and `torch.func` refuses one
-    inside it. A subclass has `remember`, `backward`, and `tangent`, which takes what is saved for forward mode and
-    then the arguments' tangents.
+    A function around the operator would be lost in an exported graph, and inside it `torch.func` refuses the Python
+    half of `apply`. A subclass has `remember`, `backward`, and `tangent`, which takes what is saved for forward mode
+    and then the arguments' tangents.
     """
 
     remember: Callable[..., None]
@@ -99,7 +103,7 @@ class Derivatives(torch.autograd.function._SingleLevelFunction):
     def of(cls, result: Tensor, *arguments: Any) -> Any:
         """The result, which these arguments gave, with its derivatives."""
         with enable_single_level_autograd_function():
-            return cls.apply(*arguments, (cls, result))  # type: ignore[attr-defined]
+            return super(torch.autograd.Function, cls).apply(*arguments, (cls, result))  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:

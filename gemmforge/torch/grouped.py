@@ -44,7 +44,8 @@ dispatcher.serve(_operator, _differentiable, "Autograd")
 class _Derivatives(dispatcher.Derivatives):
     @staticmethod
     def remember(ctx: Any, a: Tensor, experts: Tensor, offsets: Tensor, alpha: float, options: Options) -> None:
-        ctx.save_for_backward(a, experts, offsets)
+        needed, ctx.types = ctx.needs_input_grad, (a.dtype, experts.dtype)
+        ctx.save_for_backward(a if needed[1] else None, experts if needed[0] else None, offsets)
         ctx.save_for_forward(a, experts)
         ctx.offsets, ctx.alpha, ctx.options = offsets, alpha, options
 
@@ -57,11 +58,11 @@ class _Derivatives(dispatcher.Derivatives):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (a, experts, offsets), alpha = ctx.saved_tensors, ctx.alpha.conjugate() if gradient.is_complex() else ctx.alpha
         options, along_a, along_experts = op.gradient_options(ctx.options), None, None
-        gradient = gradient if gradient.is_complex() else gradient.to(op.gradient_type(a.dtype, experts.dtype))
+        gradient = gradient if gradient.is_complex() else gradient.to(op.gradient_type(*ctx.types))
         if ctx.needs_input_grad[0]:
             along_a = product(gradient, experts.mT.conj(), offsets, alpha, options)
         if ctx.needs_input_grad[1]:
-            along_experts = _by_group(a.conj(), gradient, offsets, alpha, options).to(experts.dtype)
+            along_experts = _by_group(a.conj(), gradient, offsets, alpha, options).to(ctx.types[1])
         return along_a, along_experts, None, None, None, None
 
 

@@ -119,6 +119,8 @@ def _autocast(a: Tensor, b: Tensor, *rest: Any) -> Any:
 
 
 def _remember(ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options) -> None:
+    needed = ctx.needs_input_grad
+    ctx.save_for_backward(a if needed[1] else None, b if needed[0] else None)
     ctx.settings = alpha, beta, options
     ctx.operands = a.shape, a.dtype, b.shape, b.dtype, b.stride()
     ctx.addends = None if c is None else (c.shape, c.dtype), None if bias is None else bias.dtype
@@ -211,8 +213,6 @@ class _Recorded(torch.autograd.Function):
         ctx: Any, a: Tensor, b: Tensor, c: Any, bias: Any, alpha: float, beta: float, options: Options
     ) -> Tensor:
         _remember(ctx, a, b, c, bias, alpha, beta, options)
-        needed = ctx.needs_input_grad
-        ctx.save_for_backward(a if needed[1] else None, b if needed[0] else None)
         return _multiply(a, b, c, bias, alpha, beta, options)
 
     backward = staticmethod(_backward)
@@ -228,7 +228,6 @@ class _Derivatives(dispatcher.Derivatives):
     @staticmethod
     def remember(ctx: Any, a: Tensor, b: Tensor, *rest: Any) -> None:
         _remember(ctx, a, b, *rest)
-        ctx.save_for_backward(a, b)
         ctx.save_for_forward(a, b)
 
     @staticmethod

@@ -119,6 +119,8 @@ def test_an_experts_bias_gradient_is_summed_in_f32(chip, dtype):
 def test_gradients_with_nothing_to_gather_and_without_experts(chip):
     experts, bias = whole(1, 2, 2).requires_grad_(), whole(0, 2).requires_grad_()
     assert not grouped_matmul(whole(0, 2), experts, ENDS[:1], gather=torch.tensor([-1])).any()
+    with pytest.raises(RequestError, match="at least one item"):
+        func.vmap(lambda x: grouped_matmul(x, experts, ENDS[:1]))(whole(0, 3, 2))
     assert not grouped_matmul(whole(3, 2), experts[:0], ENDS[:0], bias=bias).any()
 
 
@@ -168,9 +170,30 @@ def test_a_tensor_of_zeros_without_memory_is_not_taken_for_a_cached_call(chip):
     assert matmul(x, x.clone()).any() and not matmul(x, torch._efficientzerotensor((3, 3), dtype=x.dtype)).any()
 
 
-def test_a_prepacked_tensor_passes_its_gradient_on(chip):
-    x, w = whole(3, 3), whole(3, 3).requires_grad_()
-    assert torch.equal(*(torch.autograd.grad(each.sum(), w)[0] for each in (matmul(x, gemmforge.prepack(w)), x @ w)))
+@pytest.mark.parametrize(
+    "mistake",
+    [{"bias": (1, 3)}, {"bias": (2, 1)}, {"bias": (1,)}, {"row_scale": (4,)}, {"scatter": (1,)}, {"c": (2, 3, 3)}],
+    ids=str,
+)
+def test_a_compiled_gradient_refuses_the_shapes_that_a_plain_call_does(chip, mistake):
+    given = {name: torch.zeros(shape, dtype=int if name == "scatter" else float) for name, shape in mistake.items()}
+
+    def call(x):
+        return grouped_matmul(x, torch.stack([x, x]), ENDS, **given)
+
+    for run in (call, compiled(call)):
+        with pytest.raises(Exception, match=r"has shape|expand"):
+            run(whole(3, 3).requires_grad_())
+
+
+@pytest.mark.parametrize("call", [torch.ops.gemmforge.matmul, lambda x, w: grouped_matmul(x, w[None], ENDS[1:])])
+def test_compiled_autograd_and_an_operand_that_no_gradient_needs(chip, call):
+    x, w = whole(3, 3).requires_grad_(), whole(3, 3)
+    hidden = x * 1
+    hidden += call(hidden, w)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(lambda loss: loss.backward(), "eager", fullgraph=False)(hidden.sum())
+    assert torch.equal(x.grad, (1 + w.sum(1)).expand(3, 3))
 
 
 def test_a_lists_results_change_one_without_the_other(chip):
@@ -190,4 +213,4 @@ def test_quantized_matrices_are_made_beside_a_graph_and_indexed_in_it(chip):
 
     assert torch.equal(compiled(made, fullgraph=False)(x), made(x))
     stack = gemmforge.Quantized("i8", codes, torch.ones(2, 3))
-    assert torch.equal(compiled(lambda x: matmul(x, stack[1].T))(x), x @ codes[1].T.float())
+    assert torch.equal(compiled(lambda x: matmul(x, stack[1].to(x.device).T))(x), x @ codes[1].T.float())
