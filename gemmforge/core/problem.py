@@ -131,6 +131,9 @@ class Problem:
             raise RequestError("e8m0 is a type of scales only")
         if self.epilogue.gated and "b" in self.output.totals:
             raise RequestError("a gated product does not give the sums of B")
+        for name in self.output.totals:
+            if (own := self.dtype(name)).bits > 32:
+                raise RequestError(f"{name}_sums is for real operands of up to 32 bits, not for {own}")
         if self.triangle not in ("", "lower", "upper"):
             raise RequestError(f"triangle is lower or upper, not {self.triangle!r}")
         if self.batching.groups and (self.layout[::2] != "rr" or self.triangle):

@@ -14,6 +14,7 @@ import numpy as np
 
 from gemmforge.core import planner
 from gemmforge.core.adapters import Interleave
+from gemmforge.core.epilogue import Epilogue, compose
 from gemmforge.core.kernel import Backend
 from gemmforge.core.problem import ALIGNED, Facts, Problem
 from gemmforge.core.strategy import AUTO, Mode, Strategy, Wishes
@@ -67,13 +68,16 @@ def _model(backend: Backend, problem: Problem, wishes: tuple[tuple[str, Any], ..
 def _fixed(problem: Problem) -> Problem:
     """Without all that may look different for one row."""
     a, b = problem.scaling
-    return Problem(
+    fixed = Problem(
         **{name: getattr(problem, name) for name in ("a", "b", "d", "accumulate", "conjugate")},
         layout=f"r{problem.layout[1]}r",
         shape=problem.shape._replace(m=1),
         scaling=(a and attrs.evolve(a, layout="r"), b),
         batch_invariant=True,
     )
+    if problem.epilogue.gated:  # whose two halves need a wider tile
+        return attrs.evolve(fixed, epilogue=Epilogue.record(compose(gated=True), fixed.scale, gated=True))
+    return fixed
 
 
 def rank(backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, units: int, build: Build) -> planner.Ranking:
@@ -93,7 +97,9 @@ def rank(backend: Backend, problem: Problem, facts: Facts, wishes: Wishes, units
         return ranked(**kept, tile=tile, waves=other.waves, remainders=(*modes, model.remainders[2]))
 
     rankings = [ranked(**_WHOLE_K, swap=model.swap)]
-    if best := min((each for each, _ in rankings[0]), key=lambda each: each.tile[2] < model.tile[2], default=None):
+    spans = backend.target.atom(model.atom).asynchronous  # such an atom is as wide as its tile, and fits no other
+    fitting = (each for each, _ in rankings[0] if each.atom == model.atom or not spans)
+    if best := min(fitting, key=lambda each: each.tile[2] < model.tile[2], default=None):
         rankings.append(like(best, best.remainders[:2]))
     rankings.append(like(model, (Mode.GENERAL,) * 2))
     order = _order(backend, model)

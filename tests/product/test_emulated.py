@@ -80,3 +80,20 @@ def test_a_hermitian_update_of_one_triangle(arch, dtype):
     wanted = np.where(np.tri(41), (2 - 1j) * z @ z.conj().T + 3j * c, c)
     matmul(z, z.T, c=c, out=c, alpha=2 - 1j, beta=3j, conjugate="b", triangle="lower", device=f"emulator:{arch}")
     assert (c == wanted).all()
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c8"])
+@pytest.mark.parametrize("name", ["a_sums", "b_sums"])
+def test_the_sums_of_wide_operands_are_refused(name, dtype):
+    ones = np.ones((2, 2), dtype)
+    with pytest.raises(gemmforge.RequestError, match=f"{name} is for real operands of up to 32 bits"):
+        matmul(ones, ones, device="emulator:gfx942", **{name: np.zeros(2, np.float32)})
+
+
+def test_batch_invariance_with_few_columns_on_sm90():
+    x, w = np.ones((4096, 4099), np.float16), gemmforge.quantize(np.ones((15, 4099), np.float16), "u4", (1, 32))
+    few, many = (gemmforge.kernel_for(a, w.T, batch_invariant=True, device="emulator:sm90") for a in (x[:1], x))
+    assert few.strategy.atom == many.strategy.atom
+    a, b = np.ones((3, 4096), np.int8), np.ones((16, 4096), np.int8)
+    d = matmul(a, b.T, gate="halves", out_dtype="f32", batch_invariant=True, device="emulator:sm90")
+    assert d.shape == (3, 8) and (d == 4096**2).all()

@@ -25,6 +25,7 @@ from gemmforge.core.lanes import MAX_MASK, PASS_THREADS
 from gemmforge.core.problem import VECTOR
 from gemmforge.core.state import State
 from gemmforge.core.types import DType
+from gemmforge.errors import Refusal
 
 PIECE = 8  # elements: of any type they fill whole bytes
 NEIGHBOURS = MAX_MASK + 1  # lanes that can exchange their values
@@ -67,6 +68,8 @@ class Piece(NamedTuple):
 
     def read(self, state: State, matrix: ir.Matrix) -> list[Formula]:
         """A word for each element, with its code at the bottom. Bytes outside the matrix count as 0."""
+        if matrix.dtype.bits > 32:
+            raise Refusal(f"a pass reads elements of up to 32 bits, not {matrix.dtype}")
         if self.size > 1 and not matrix.block[1] % self.size:  # they share one
             return self._replace(size=1).read(state, matrix) * self.size
         (size, accesses), bits = self._accesses(matrix), matrix.dtype.bits

@@ -154,7 +154,7 @@ def _results(problem: Problem) -> Iterator[Step]:
         yield Step()
         return
     if problem.scale not in (F32, I32):
-        raise Refusal(f"results are scaled, measured and rounded to {problem.d} from f32 or i32, not {problem.scale}")
+        raise Refusal(f"amax, scaled results and those of 8 bits or fewer need f32 or i32 sums, not {problem.scale}")
     placed = batching.dimensions or batching.scatter  # the epilogue does not know all of an element's place
     rowwise = batching.scatter and output.scaling and output.scaling.block[0]
     apart = output.amax and (problem.epilogue.gated or batching.groups or problem.triangle or problem.accumulate != F32)
