@@ -160,7 +160,7 @@ class Quantized:
         try:
             like = torch.empty(0, device=device)
         except (RuntimeError, AssertionError, TypeError, ValueError) as error:  # the second from a torch without CUDA
-            raise RequestError(f"torch cannot put tensors on {device!r}: {error}") from None
+            raise RequestError(f"torch cannot put tensors on that device: {error}") from None
         return self.map(lambda each: each.to(like.device) if is_tensor(each) else beside(each, like))
 
     def __getitem__(self, index: int | slice) -> Self:
