@@ -83,7 +83,8 @@ class Device(ABC):
     def upload(self, array: np.ndarray, writable: bool = False) -> int:
         """Mirrors a view (strides not negative) and returns the address of its first element.
 
-        The mirror has the same strides, and the same address modulo 256.
+        The mirror has the same strides, and the same address modulo 256. The caller may drop the view, so a device
+        that works on it in place keeps it until `free`.
         """
 
     @abstractmethod

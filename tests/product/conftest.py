@@ -100,19 +100,19 @@ class Chip(Device):
             matrix("d", m, n, d)[row] = total + self.error
 
     def allocate(self, size):
-        self.held.append(256)
+        self.held.append((256, None))
         return 256
 
     def upload(self, array, writable=False):
         assert min(array.strides, default=0) >= 0 or 1 in array.shape
-        self.held.append(array.ctypes.data)
+        self.held.append((array.ctypes.data, array))
         return array.ctypes.data
 
     def download(self, address, array):
         pass
 
     def free(self, address):
-        self.held.remove(address)
+        del self.held[[start for start, _ in self.held].index(address)]
 
 
 class Plugin:
@@ -181,7 +181,7 @@ class Interpreter(Chip):
         self.target = attrs.evolve(core["TARGET"], atoms=tuple(atoms))
         self.strategies = [attrs.evolve(core["BASE"], atom=each.name, edges=("zeros",) * 3) for each in atoms]
         self.backend = attrs.evolve(core["BACKEND"], target=self.target, strategies=self.offered)
-        self.programs, self.built, self.arrays = [], [], []
+        self.programs, self.built = [], []
 
     def offered(self, problem, facts, wishes):
         return [each for each in self.strategies if each.atom == problem.a.name == problem.b.name]
@@ -216,10 +216,6 @@ class Interpreter(Chip):
 
     def allocate(self, size):
         return self.upload(poisoned(size))
-
-    def upload(self, array, writable=False):
-        self.arrays.append(array)
-        return super().upload(array, writable)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Calls that need a real target's selector, where `test_features` has the tile IR's interpreter."""
 
 import copy
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -97,3 +98,12 @@ def test_batch_invariance_with_few_columns_on_sm90():
     a, b = np.ones((3, 4096), np.int8), np.ones((16, 4096), np.int8)
     d = matmul(a, b.T, gate="halves", out_dtype="f32", batch_invariant=True, device="emulator:sm90")
     assert d.shape == (3, 8) and (d == 4096**2).all()
+
+
+def test_an_emulator_keeps_a_view_until_it_is_freed():
+    device, array = registry.device("emulator:gfx942"), np.ones(4)
+    address, alive = device.upload(array), weakref.ref(array)
+    del array
+    assert alive() is not None
+    device.free(address)
+    assert alive() is None
