@@ -77,15 +77,8 @@ _DEFINITIONS: dict[str, Callable[..., Formula]] = {
     "tail.f32": _tail,
     "erf.f32": _erf,
 }
-_EVERYWHERE = (
-    *ARITHMETIC,
-    "accumulator",
-    "scalar",
-    "load",
-    "complex",
-    "real",
-    "imag",
-)  # in the types that a target has
+# Every target has these, in the types that it has.
+_EVERYWHERE = (*ARITHMETIC, "accumulator", "scalar", "load", "complex", "real", "imag")
 _SHOWN = {"tail": "gelu", "rcp": "a division"}  # as a function has them
 
 

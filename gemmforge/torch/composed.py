@@ -24,13 +24,14 @@ def product(given: Tensors, alpha: float, beta: float, options: Options) -> Any:
     if "d" not in given and (torch.compiler.is_compiling() or dispatcher.C._is_any_autocast_enabled()):
         given = {**given, "a": op.cast(given["a"]), "b": op.cast(given["b"])}
     hidden = options.epilogue is not None and watched(*given.values()) and not fused.spelled_function(given, options)
-    if not (hidden or transformed() or recorded(given.values())):
+    derived = recorded(given.values())
+    if not (derived or hidden or transformed()):
         return fused.run(given, alpha, beta, options)
     if options.kernel is not None:
         raise RequestError("a saved kernel's epilogue, groups and scales have no derivative: use torch.no_grad()")
     if not watched(*given.values()):
         _check(given, options)
-    if floats := _floats(given, options, recorded(given.values())):
+    if floats := _floats(given, options, derived):
         return _in_steps(given, alpha, beta, options, *floats)
     return fused.run(given, alpha, beta, options)
 
@@ -80,10 +81,8 @@ def _in_steps(
         value, source, group = _routed(given, alpha, linear._replace(codes=options.codes))
         _require(given, "bias", (given["offsets"].shape[0], value.shape[1]), value.shape[1:])
         written = (source >= 0)[:, None]
-        if (
-            bias is not None and bias.dim() > 1
-        ):  # widened first, since its gradient is summed in the type that is indexed
-            bias = _rows(bias.to(value.dtype), group)
+        if bias is not None and bias.dim() > 1:
+            bias = _rows(bias.to(value.dtype), group)  # widened first: its gradient is summed in the indexed type
         row_scale = None if row_scale is None else row_scale[source.clamp(min=0), None]
     elif quantized:
         value = _quantized(given, alpha, linear._replace(codes=options.codes))

@@ -18,7 +18,7 @@ from gemmforge.runtime.ahead import Phantoms
 from gemmforge.runtime.geometry import oriented
 from gemmforge.runtime.job import Job
 from gemmforge.runtime.request import DEFAULTS, Options, inputs
-from gemmforge.torch.tensors import TorchArrays, torch_type
+from gemmforge.torch.tensors import TorchArrays, is_lazy, torch_type
 
 _MOST_RECIPES = 4096
 _MOST_ALIKE = 8  # shortcuts for one pair of shapes
@@ -215,8 +215,7 @@ def multiply(
             else:
                 address = each.data_ptr()
                 addresses.append(address)
-                lazy = each.is_neg() or each.is_conj() or each._is_zerotensor()
-                signature += each.shape, each.stride(), each.dtype, each.device, lazy, address % PERIOD
+                signature += each.shape, each.stride(), each.dtype, each.device, is_lazy(each), address % PERIOD
     except RuntimeError:  # a tensor without strides, of which planning says more
         _Recipe(names, operands, beta, options)
         raise

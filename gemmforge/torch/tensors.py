@@ -16,7 +16,12 @@ from gemmforge.runtime.host import HostArrays
 from gemmforge.runtime.job import Job
 from gemmforge.runtime.views import View, element_type
 
-_LAZY = -1  # the address of a tensor whose memory lacks its values. No kernel can use it, so it gets copied
+_LAZY = -1  # the address of a lazy tensor. No kernel can use it, so the tensor gets copied
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory lacks its values."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
 def torch_type(dtype: types.DType) -> torch.dtype:
@@ -79,7 +84,7 @@ class TorchArrays:
         if array.layout != torch.strided or array.is_nested:
             raise RequestError("operands are dense tensors, not sparse or nested ones")
         strides = tuple(stride * array.itemsize for stride in array.stride())
-        address = _LAZY if array.is_neg() or array.is_conj() or array._is_zerotensor() else array.data_ptr()
+        address = _LAZY if is_lazy(array) else array.data_ptr()
         return View(address, tuple(array.shape), strides, element_type(array.dtype))
 
     def new(self, like: View, zeroed: bool = False) -> Tensor:
