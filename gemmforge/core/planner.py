@@ -28,6 +28,7 @@ from gemmforge.errors import Refusal
 MAX_ATTEMPTS = 24  # candidates that are built, and refused, before the planner gives up
 _LOWERINGS = {Lowering.ROLES: roles.lower, Lowering.SKEWED: skew.lower}
 Built = TypeVar("Built")
+Tried = TypeVar("Tried")
 
 
 class Candidate(NamedTuple):
@@ -305,13 +306,25 @@ def first_built(
     ahead: Callable[[list[Strategy]], object] = lambda _: None,
 ) -> Built:
     """What `build` makes of the best candidate that it does not refuse. `ahead` is as in `pooling.foreseen`."""
-    ranking, reasons = rank(backend, problem, facts, wishes), []
-    for strategy in pooling.foreseen(backend, attempts(each.strategy for each in ranking), ahead):
+    ranking = rank(backend, problem, facts, wishes)
+    return first_accepted(
+        pooling.foreseen(backend, attempts(each.strategy for each in ranking), ahead),
+        build,
+        lambda reasons: no_strategy(backend, problem, reasons or list(ranking.refusals.values())),
+    )
+
+
+def first_accepted(
+    candidates: Iterable[Tried], build: Callable[[Tried], Built], failure: Callable[[list[str]], Refusal]
+) -> Built:
+    """What `build` makes of the first that it does not refuse. `failure` gets the reasons if it refuses them all."""
+    reasons = []
+    for each in candidates:
         try:
-            return build(strategy)
+            return build(each)
         except Refusal as refusal:
             reasons.append(str(refusal))
-    raise no_strategy(backend, problem, reasons or list(ranking.refusals.values()))
+    raise failure(reasons)
 
 
 def no_strategy(backend: Backend, problem: Problem, reasons: Sequence[str]) -> Refusal:

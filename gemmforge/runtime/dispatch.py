@@ -13,7 +13,7 @@ from gemmforge.core import planner, pooling
 from gemmforge.core.expr import evaluate
 from gemmforge.core.kernel import Backend, Kernel
 from gemmforge.core.launch import Entry
-from gemmforge.core.planner import no_strategy
+from gemmforge.core.planner import first_accepted, no_strategy
 from gemmforge.core.problem import ALIGNED, NOTHING, UNALIGNED, Facts, Problem, Shape
 from gemmforge.core.strategy import Mode, Strategy, Wishes
 from gemmforge.device import Device
@@ -172,21 +172,20 @@ def _build_best(
     device: Device, problem: Problem, call: Call, wishes: Wishes, wanted: Callable[[Strategy], bool] = lambda _: True
 ) -> Kernel:
     facts, ranking, strategies = _attempts(device, problem, call, wishes, wanted)
-    backend, reasons = registry.backend(device.arch), []
+    backend = registry.backend(device.arch)
 
     def ahead(batch: list[Strategy]) -> None:
         if not _known(backend, entry_key(problem, facts, batch[0])):  # or an earlier build has been this way
             _build_together(backend, ((problem, facts, each) for each in batch))
 
-    for strategy in pooling.foreseen(backend, strategies, ahead):
-        try:
-            return entry_kernel(backend, problem, facts, strategy)
-        except Refusal as refusal:
-            reasons.append(str(refusal))
-    if any(ranking) and not reasons:
+    def failure(reasons: list[str]) -> Refusal:
+        if reasons or not any(ranking):
+            return no_strategy(backend, problem, reasons or list(ranking.refusals.values()))
         limits = "a limit of one launch, or its sizes and strides do not suit the strategy"
-        raise Refusal(f"no strategy takes this call of {problem.shape} on {backend.target.name}: it is past {limits}")
-    raise no_strategy(backend, problem, reasons or list(ranking.refusals.values()))
+        return Refusal(f"no strategy takes this call of {problem.shape} on {backend.target.name}: it is past {limits}")
+
+    build = functools.partial(entry_kernel, backend, problem, facts)
+    return first_accepted(pooling.foreseen(backend, strategies, ahead), build, failure)
 
 
 def _winner(device: Device, problem: Problem, call: Call) -> winners.Winner | None:

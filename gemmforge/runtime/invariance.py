@@ -53,16 +53,14 @@ def _model(backend: Backend, problem: Problem, wishes: tuple[tuple[str, Any], ..
     # A small tile can be made shallower, and a large one has no room to be made deeper.
     depth = next((each.tile[2] for each, _ in ranking), math.inf)
     shallow = (times for order, times in best.items() if order[0] <= depth)
-    reasons = []
-    for times in sorted(shallow, key=lambda each: (-len(each), math.prod(seconds for _, seconds in each.values()))):
+    orders = sorted(shallow, key=lambda each: (-len(each), math.prod(seconds for _, seconds in each.values())))
+
+    def buildable(times: dict[int, planner.Candidate]) -> Strategy:
         strategy = times[rows := min(times)].strategy
-        try:
-            build(backend, attrs.evolve(problem, shape=problem.shape._replace(m=rows)), ALIGNED, strategy)
-        except Refusal as refusal:
-            reasons.append(str(refusal))
-        else:
-            return strategy
-    raise planner.no_strategy(backend, problem, reasons)
+        build(backend, attrs.evolve(problem, shape=problem.shape._replace(m=rows)), ALIGNED, strategy)
+        return strategy
+
+    return planner.first_accepted(orders, buildable, functools.partial(planner.no_strategy, backend, problem))
 
 
 def _fixed(problem: Problem) -> Problem:
