@@ -72,7 +72,7 @@ class DriverDevice(Device):
 
     @abstractmethod
     def copy_in(self, address: int, host: int, size: int) -> None:
-        """Copies bytes to the device, ahead of every later launch."""
+        """Copies bytes to the device, ahead of every later launch on stream 0 or on the stream that `time` gives."""
 
     @abstractmethod
     def copy_out(self, host: int, address: int, size: int) -> None:

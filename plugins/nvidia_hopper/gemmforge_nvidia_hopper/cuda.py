@@ -129,9 +129,8 @@ class CudaDevice(DriverDevice):
             call("cuMemFree", address)
 
     def copy_in(self, address: int, host: int, size: int) -> None:
-        with self._current():
+        with self._current():  # it may return before the bytes have arrived, but every blocking stream waits for them
             call("cuMemcpyHtoD", address, host, size)
-            call("cuStreamSynchronize", 0)  # a copy from pageable memory returns before it has arrived
 
     def copy_out(self, host: int, address: int, size: int) -> None:
         with self._current():
@@ -144,7 +143,6 @@ class CudaDevice(DriverDevice):
             return
         with self._current():
             call("cuMemcpy2D", _rows_copy(rows, "src", address, pitch, "dst"))
-            call("cuStreamSynchronize", 0)
 
     def copy_rows_out(self, rows: np.ndarray, address: int, pitch: int) -> None:
         if pitch > _attribute(self.ordinal, "MAX_PITCH"):
