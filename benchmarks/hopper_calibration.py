@@ -27,6 +27,7 @@ from gemmforge_nvidia_hopper.target import COSTS, FITTED
 app = typer.Typer()
 BACKEND = registry.backend("sm90")
 FREE = [field.name for field in attrs.fields(type(COSTS)) if field.name not in ("clock", "matrix_units")]
+DOUBT, REGRET = 0.01, 4  # how near a modelled time is as good as the least; and the weight of a choice's lost time
 
 
 def describe(shape, layout):
@@ -59,7 +60,10 @@ def measure(output: Path, shapes: int = 60, seed: int = 1, candidates: int = 8) 
 
 @app.command()
 def fit(timings: list[Path]) -> None:
-    """Least squares on the logarithm of the time, above all on the differences among one shape's candidates."""
+    """Least squares on the logarithm of the time, above all on the differences among one shape's candidates.
+
+    The time that the model's choice would lose counts too. To give that a slope, the choice is made a soft one.
+    """
     from scipy.optimize import least_squares
 
     groups = {}
@@ -91,7 +95,9 @@ def fit(timings: list[Path]) -> None:
         for modelled, measured in predictions(factors):
             error, weight = modelled - measured, np.exp(3 * (measured.min() - measured))
             mean = np.average(error, weights=weight)
-            parts += [(error - mean) * weight, [0.3 * mean]]
+            chosen = np.exp((modelled.min() - modelled) / DOUBT)
+            regret = np.average(measured - measured.min(), weights=chosen)
+            parts += [(error - mean) * weight, [0.3 * mean, REGRET * regret]]
         return np.concatenate(parts)
 
     def report(label, factors):

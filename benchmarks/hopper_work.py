@@ -238,7 +238,8 @@ def sized(*sizes, **fields):
 CUBES = sized((4096, 4096, 4096), (1024, 1024, 1024), (3001, 2999, 2047))
 LARGE = sized((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 2048), (128, 24576, 1536))
 LAYERS = sized((1, 28672, 4096), (16, 28672, 4096), (16, 4096, 14336), (16, 57344, 8192), (8, 8192, 28672))
-FUSED = sized((8192, 3072, 1024), (16384, 4096, 1024), (4096, 4096, 4096))
+FUSED_K = 1024  # from which on an activation is meant to hide behind the next tile
+FUSED = sized((8192, 3072, FUSED_K), (16384, 4096, FUSED_K), (4096, 4096, 4096))
 GROUPS = [((8192, 14336, 4096), 8), ((512, 2816, 2048), 64), ((32768, 1536, 2048), 128)]
 GROUPS = [Case("", shape, count=count) for shape, count in GROUPS]
 GPT_OSS = sized((268, 5760, 2880), (8192, 5760, 2880), count=32)
@@ -265,6 +266,7 @@ class Kind(NamedTuple):
     cases: list[Case]
     peer: str
     grain: int = 64  # fresh sizes keep their remainders modulo this; with 0, m and n stay equal
+    least_k: int = 0  # of a fresh shape
 
 
 def variants(work, names, *fields):
@@ -280,8 +282,8 @@ KINDS = {
     "gather": Kind(functools.partial(groups, routed=True), GROUPS[1:], "indexing, then torch._grouped_mm"),
     "triangle": Kind(triangle, CUBES[:2], "cuBLAS on both halves", 0),
     "c": Kind(addend, FUSED, "torch.addmm"),
-    **variants(activated, ACTIVATIONS, FUSED, "our plain kernel"),
-    "gated": Kind(gated, FUSED, "our plain kernel"),
+    **variants(activated, ACTIVATIONS, FUSED, "our plain kernel", 64, FUSED_K),
+    "gated": Kind(gated, FUSED, "our plain kernel", 64, FUSED_K),
     "function": Kind(function, FUSED, "torch.mm, then addcmul"),
     "fp8": Kind(fp8, LARGE, "torch._scaled_mm", 128),
     "fp8-rows": Kind(functools.partial(fp8, blocks=((1, None), (1, None))), LARGE, "torch._scaled_mm", 128),
@@ -311,6 +313,5 @@ def fresh(cases, seed):
         step, factors = grain or 64, [chance.uniform(0.6, 1.6) for _ in "mnk"]
         factors[1] = factors[1] if grain else factors[0]
         sizes = zip(case.shape, factors, strict=True)
-        yield case._replace(
-            shape=tuple(x if x < step else max(round((x * f - x % step) / step), 1) * step + x % step for x, f in sizes)
-        )
+        m, n, k = (x if x < step else max(round((x * f - x % step) / step), 1) * step + x % step for x, f in sizes)
+        yield case._replace(shape=(m, n, max(k, KINDS[case.kind].least_k)))
