@@ -98,7 +98,6 @@ class Selector(Control):
             self._bind("thread", writer.register(self.lane), WARPGROUP - 1, Level.LANE)
         self.staging_bytes = (self.memory.barriers - self.memory.staging) // (self.waves * strategy.turns)
         self.staging = SHARED + self.memory.staging + self.seat * self.staging_bytes
-        self._start_barriers()
         if self.memory.span:
             self._assign(scales.SPANS, wrap(0))
         outside = ir.walk(tuple(op for op in program.body if not isinstance(op, ir.Roles)))
@@ -192,6 +191,7 @@ class Selector(Control):
             case ir.Roles():
                 self._roles(op)
             case ir.Loop() if any(isinstance(each, ir.Acquire) for each in op.body):
+                self._follow_previous_launch()  # no sooner: finding the tile takes hundreds of cycles
                 for condition, axis in tma.streaming(self.program):
                     self.streamed = axis
                     with self.when(condition, ir.assigned((op,)), hoist=True):
@@ -324,38 +324,44 @@ class Selector(Control):
         self.writer.emit("barrier.cluster.wait.aligned")
 
     def _roles(self, op: ir.Roles) -> None:
-        writer, threads = self.writer, Threads.of(self.strategy)
-        produce, issuers = writer.label("producer"), self.memory.issuers
-        writer.emit("bra.uni", produce, guard=writer.predicate(self._warp >= (threads.total - WARPGROUP) // WARP))
-        with writer.values.block(ir.assigned(op.consumer), sealed=True) as code:
-            writer.note("consumers")
-            if threads.consumer > threads.launch:
-                writer.emit("setmaxnreg.inc.sync.aligned.u32", threads.consumer)
-            self._follow_previous_launch()
-            self.block(op.consumer)
-            if self.stores_in_flight:
-                writer.emit("cp.async.bulk.wait_group.read", 0)
-            self._leave()
-            writer.emit("ret")
-        writer.values.code.extend(code)
-        writer.place(produce)
-        if threads.consumer > threads.launch:
-            writer.emit("setmaxnreg.dec.sync.aligned.u32", threads.producer)
-        with self.when(self.warp < issuers, ir.assigned(op.producer)):
-            self.issuer = self._bind("issuer", writer.register(self.warp), issuers - 1, Level.WAVE)
-            with writer.values.block(ir.assigned(op.producer), sealed=True) as code:
-                asking = (i for i, x in enumerate(op.producer, 1) if ir.Prefetch in map(type, ir.walk((x,))))
-                early = max(asking, default=0)  # L2 is coherent, so what the previous launch still writes does no harm
-                self.block(op.producer[:early])
-                self._follow_previous_launch()
-                self.block(op.producer[early:])
-                if self.members > 1:
-                    self._drain_ring()
+        """What only warms a cache runs while another warp starts the barriers, and while the previous launch ends."""
+        writer, issuers = self.writer, self.memory.issuers
+        producing = self._warp >= (Threads.of(self.strategy).total - WARPGROUP) // WARP
+        self.issuer = self._bind("issuer", writer.register(self.warp), issuers - 1, Level.WAVE)
+        early = max((i for i, x in enumerate(op.producer, 1) if ir.Prefetch in map(type, ir.walk((x,)))), default=0)
+        with writer.values.block(ir.assigned((op,)), sealed=True) as roles:
+            self._start_barriers()
+            self._part(producing, op.consumer, op.producer[early:])
+        with self.when(producing & (self.warp < issuers), ir.assigned(op.producer[:early])):
             with self.when(self.issuer < 1):  # only now are all the maps known
                 for maps in [each.value for each in writer.arguments.values() if isinstance(each.value, tuple)]:
                     for index in range(len(maps)):
                         writer.emit("prefetch.tensormap", Address(writer.tensor_map(maps, index)))
-            writer.values.code.extend(code)
+            self.block(op.producer[:early])  # L2 is coherent, so what the previous launch still writes does no harm
+        writer.values.code.extend(roles)
+
+    def _part(self, producing: Expr, consumer: ir.Block, producer: ir.Block) -> None:
+        writer, threads, produce = self.writer, Threads.of(self.strategy), self.writer.label("producer")
+        writer.emit("bra.uni", produce, guard=writer.predicate(producing))
+        with writer.sealed(ir.assigned(consumer)):
+            writer.note("consumers")
+            if threads.consumer > threads.launch:
+                writer.emit("setmaxnreg.inc.sync.aligned.u32", threads.consumer)
+            self._follow_previous_launch()
+            self.block(consumer)
+            if self.stores_in_flight:
+                writer.emit("cp.async.bulk.wait_group.read", 0)
+            self._leave()
+            writer.emit("ret")
+        writer.place(produce)
+        if threads.consumer > threads.launch:
+            writer.emit("setmaxnreg.dec.sync.aligned.u32", threads.producer)
+        with self.when(self.warp < self.memory.issuers, ir.assigned(producer)):
+            if any(isinstance(each, lanes.Fetch) for each in ir.walk(producer)):
+                self._follow_previous_launch()
+            self.block(producer)
+            if self.members > 1:
+                self._drain_ring()
         self._leave()
 
     def _drain_ring(self) -> None:
