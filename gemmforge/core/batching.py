@@ -28,7 +28,8 @@ from gemmforge.core.types import I32
 
 _IN_FLIGHT = 8  # offsets that the table's pass loads at a time
 _FEW = 32  # groups, all of which each lane goes through
-_PIECES = 4  # of a gathered row, likewise
+_MOST_TOGETHER = 16  # bands of one group that a walk goes down
+_PIECES = 4  # of a gathered row, that a lane loads at a time
 
 
 def pointers(state: State, matrices: Iterable[ir.Matrix], place: Place) -> dict[str, Expr]:
@@ -56,11 +57,15 @@ class Band(NamedTuple):
 
 
 class Bands:
-    """Each group's rows in bands of one height. A pass lists them in order, so a tile finds its own in one load."""
+    """Each group's rows in bands of one height. A pass lists them in order, so a tile finds its own in one load.
 
-    def __init__(self, state: State, height: int, multiple: int) -> None:
-        """The list has room for the most bands that there can be, rounded up to `multiple`."""
-        self.room = argument(round_up(M // height + GROUPS, multiple))
+    A walk goes down a run of up to `together` bands before it moves along n. Runs end with their group, so that the
+    tiles in progress at one time share one B.
+    """
+
+    def __init__(self, state: State, height: int, together: int) -> None:
+        self.height, self.together = height, min(together, _MOST_TOGETHER)
+        self.room = argument(M // height + GROUPS)  # for the most bands that there can be
         self.address = state.reserve(self.room * VECTOR)
         with state.before("bands", ceil_div(self.room, lanes.PASS_THREADS)) as body:
             self._list(body, height)
@@ -81,21 +86,41 @@ class Bands:
         for body, group, end in _groups(state, _share(state, number), share, start):
             before = lanes.let(body, integer(own) - total)
             body.emit(lanes.Let(total, total + _bands(body, start, end, height)))
-            for kept, value in zip(entry, (integer(group), start + before * height, end), strict=False):
+            above = lanes.index(body, apply("max", before, 0), 0, self.room.hi) % self.together  # in the band's run
+            listed = (integer(group * self.together + above), start + before * height, end)
+            for kept, value in zip(entry, listed, strict=False):
                 mine = choose("lt", integer(own), total, value, kept)
                 body.emit(lanes.Let(kept, choose("lt", before, 0, kept, mine)))
         lanes.put(state, I32, self.address + own * VECTOR, [*entry[:3], apply("max", entry[3], total)], exists)
 
-    def band(self, state: State, number: Expr) -> Band:
-        words = lanes.fetch(state, I32, self.address + number * VECTOR, count=4)
-        limits = (GROUPS.hi - 1, MAX_SIZE, MAX_SIZE)
-        return Band(*(lanes.index(state, word, 0, hi, Level.WAVE) for word, hi in zip(words, limits, strict=False)))
+    def block(self, state: State, number: Expr, across: Expr, name: str) -> tuple[Band, Expr]:
+        """The band and the column of a block. Row by row, its number would have it in a band of the same run."""
+        words = lanes.fetch(state, I32, self.address + number // across * VECTOR, count=4)
+        limits = (GROUPS.hi * self.together - 1, MAX_SIZE, MAX_SIZE)
+        place, start, end = (lanes.index(state, x, 0, hi, Level.WAVE) for x, hi in zip(words, limits, strict=False))
+        above, below = place % self.together, ceil_div(maximum(end - start, 1), self.height)
+        rows = state.declare(f"{name}_bands", minimum(above + below, self.together))
+        within = state.declare(f"{name}_within", bounded(above * across + number % across, 0, number.hi))
+        column = state.declare(f"{name}_column", bounded(_quotient(within, rows), 0, across.hi - 1))
+        row = bounded(within - column * rows, 0, self.together - 1)
+        start = bounded(start + (row - above) * self.height, 0, MAX_SIZE)
+        return Band(place // self.together, start, end), column
 
     def count(self) -> Expr:
         return variable("bands", hi=self.room.hi, level=Level.WAVE)
 
     def read_count(self, state: State) -> None:
         state.emit(lanes.Index(self.count(), lanes.fetch(state, I32, self.address + 12)[0]))
+
+
+def _quotient(value: Expr, divisor: Expr) -> Expr:
+    """By one of a few numbers, of which only the device knows which. The estimate is short by at most one."""
+    scale = 1 << 31
+    inverse = wrap(scale - 1)
+    for each in range(2, divisor.hi + 1):
+        inverse = select(divisor < each, inverse, scale // each)
+    estimate = bounded(value * inverse // scale, 0, value.hi) if divisor.hi > 1 else value
+    return estimate + (bounded(value - estimate * divisor, 0, value.hi) >= divisor)
 
 
 def _share(state: State, number: Formula) -> Expr:

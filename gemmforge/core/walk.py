@@ -7,12 +7,11 @@ from contextlib import contextmanager
 import attrs
 
 from gemmforge.core import batching, ir, matrices, orders, splitting
-from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, round_up, select, wrap
+from gemmforge.core.expr import Expr, argument, bounded, ceil_div, maximum, minimum, select, wrap
 from gemmforge.core.matrices import HALF, Place
 from gemmforge.core.problem import MAX_SIZE, UNITS, K, M, N
 from gemmforge.core.splitting import MAX_ITEMS
 from gemmforge.core.state import State
-from gemmforge.core.strategy import Order
 
 MAX_OVERHANG = 1 << 15  # by which a cluster's or an interleaved band's last tile may start past the matrix
 
@@ -59,8 +58,6 @@ class Walk:
         """
         problem, strategy, result = state.problem, state.strategy, results[0]
         self.strategy, self.operands, self.results, self.shape, self.grain = strategy, operands, results, shape, grain
-        if problem.batching.groups and strategy.stream:  # other orders have gaps among the last tiles, which it shares
-            self.strategy = strategy = attrs.evolve(strategy, walk=Order.LINEAR)
         cluster, sizes = strategy.cluster, [M, N]
         sizes[result.contiguous] += max(grain - result.alignment, 0) // result.dtype.size
         down, across = (
@@ -97,7 +94,7 @@ class Walk:
         """The items of those bands that the groups turn out to have."""
         assert self.bands
         row = argument(bounded(self.counts[1] * self.halves * per_tile, 1, MAX_ITEMS))
-        return bounded(round_up(self.bands.count(), orders.height(self.strategy)) * row, 0, MAX_ITEMS)
+        return bounded(self.bands.count() * row, 0, MAX_ITEMS)
 
     def _cut(self, state: State, tiles: Expr, room: Expr) -> splitting.Whole:
         leads = (each.matrix.dtype.elements(each.grain) - 1 for each in self.operands if each.grain)
@@ -156,7 +153,11 @@ class Walk:
             place |= matrices.numbered(self.batch, product)
             place |= batching.pointers(state, (*(each.matrix for each in self.operands), *self.results), place)
         count = self.count if splitting.reduces(state.target, state.problem, self.strategy) else self.blocks
-        block = orders.position(self.strategy, number, *self.counts, count)
+        if self.bands:
+            (place["group"], top, end), column = self.bands.block(state, number, self.counts[1], name)
+            block, exists = (wrap(0), column), top < end
+        else:
+            block = orders.position(self.strategy, number, *self.counts, count)
         if self.triangle:
             pair, along = (bounded(each, 0, MAX_ITEMS) for each in block)
             block, exists = self.triangle.unfold(
@@ -174,8 +175,7 @@ class Walk:
             start = bounded(at // operand.step * width + own, 0, (MAX_SIZE + MAX_OVERHANG) // band) * band
             origins.append(start + at % operand.step)
         if self.bands:
-            place["group"], start, end = self.bands.band(state, bounded(block[0], 0, MAX_ITEMS))
-            origins[0], exists = start + members[0] * self.shape[0], start < end
+            origins[0] = top + members[0] * self.shape[0]
         if self.grain:
             inner, moved = result.contiguous, matrices.placed(result, place)
             origins[inner] -= moved.misalignment(origins[1 - inner], self.grain) // result.dtype.size

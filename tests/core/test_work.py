@@ -282,6 +282,25 @@ def test_a_stream_is_shared_out_by_the_rows_that_the_groups_have(ends):
     call.check("stream=yes,prefetch=2", d, expected)
 
 
+@pytest.mark.parametrize("wishes", ["group=3", "group=16", "group=40,prefetch=2", f"{ROLES},cluster=2x1,group=14"])
+def test_a_walk_down_each_group_meets_every_tile_once(wishes):
+    """C is D, so a second visit would show."""
+    ends = np.cumsum([16 * 7 - 3, 0, 1, 16 * 18 + 1, 16 * 5])
+    call = Call(problem(int(ends[-1]), 19, 4, c=F32, batching=Batching(groups=True)), groups=len(ends))
+    call.array("offsets", I32, ends.shape, ends)
+    (a, b), d = wide(call.matrix("a"), call.matrix("b", len(ends))), call.matrix("d")
+    call |= {"c": call["d"], "ldc": call["ldd"]}
+    products = [rows @ each for rows, each in zip(np.split(a, ends[:-1]), b, strict=True)]
+    call.check(wishes, d, 2 * np.concatenate(products) + d / 2)
+
+
+def test_a_quotient_by_a_small_number_that_only_the_device_knows():
+    value, divisor = variable("value", hi=MAX_ITEMS), variable("divisor", lo=1, hi=16)
+    for by, near in itertools.product(range(1, 17), (17, 1 << 20, MAX_ITEMS)):
+        for each in range(near - 17, near + 1):
+            assert evaluate(batching._quotient(value, divisor), {"value": each, "divisor": by}) == each // by
+
+
 @pytest.mark.parametrize("groups", [32, 33, 256, 700, 3000])
 def test_the_list_of_bands(groups):
     """Ends fall back, and pass m. However many groups there are, a lane reads few of them."""
@@ -293,7 +312,11 @@ def test_the_list_of_bands(groups):
     interpret(programs, call, call.memory)
     table = call.memory[call.end :][: evaluate(entry.workspace, call)].view(np.int32).reshape(-1, 4)
     spans = itertools.pairwise(np.maximum.accumulate([0, *ends]).clip(0, m))
-    bands = [[group, row, end] for group, (start, end) in enumerate(spans) for row in range(start, end, 16)]
+    bands = [
+        [2 * group + (row - start) // 16 % 2, row, end]
+        for group, (start, end) in enumerate(spans)
+        for row in range(start, end, 16)
+    ]
     assert table[: len(bands), :3].tolist() == bands and table[0, 3] == len(bands)
     assert (table[len(bands) :, 1] >= table[len(bands) :, 2]).all()
     assert max(evaluate(op.stop, call) for op in ir.walk(programs[0].body) if isinstance(op, ir.Loop)) <= 32
