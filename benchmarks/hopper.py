@@ -106,7 +106,8 @@ def candidates(problem, facts, count):
     ranked = [each.strategy for each in planner.rank(registry.backend("sm90"), problem, facts)]
     kinds = {}
     for each in ranked:
-        kinds.setdefault((each.tile, each.swap, each.split, each.stream, each.edges, each.resident), each)
+        kind = each.tile, each.swap, each.cluster, each.split, each.stream, each.edges, each.resident
+        kinds.setdefault(kind, each)
     best = ranked[: count // 4]
     return best + [each for each in kinds.values() if each not in best][: count - len(best)]
 

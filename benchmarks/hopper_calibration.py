@@ -1,10 +1,11 @@
-"""Fits sm90's cost constants to timings of plain bf16 products.
+"""Fits sm90's cost constants to timings.
 
     python benchmarks/hopper_calibration.py measure times.jsonl --shapes 60 --seed 1    # on an H100
     python benchmarks/hopper_calibration.py fit times.jsonl                             # anywhere, with scipy
 
-`measure` draws its shapes at random. `fit` prints the constants for the plugin's target.py, and how close the model's
-first choice comes to the fastest candidate that was timed.
+`measure` draws plain bf16 products at random; `fit` also reads what `hopper.py --candidates N --output FILE` wrote. It
+prints the constants for the plugin's target.py, and how close the model's first choice comes to the fastest candidate
+that was timed. Shapes that `--held-out` leaves out of the fit show whether that carries over.
 """
 
 import math
@@ -18,11 +19,11 @@ import typer
 from hopper_work import Case
 
 from gemmforge import registry
+from gemmforge.core import planner
 from gemmforge.core.cost import CostModel
 from gemmforge.core.edges import choices
-from gemmforge.core.problem import Facts, Problem, Shape
 from gemmforge.core.strategy import Strategy, parse_wishes
-from gemmforge_nvidia_hopper.target import COSTS, FITTED
+from gemmforge_nvidia_hopper.target import COSTS, FITTED, NARROW
 
 app = typer.Typer()
 BACKEND = registry.backend("sm90")
@@ -30,9 +31,18 @@ FREE = [field.name for field in attrs.fields(type(COSTS)) if field.name not in (
 DOUBT, REGRET = 0.01, 4  # how near a modelled time is as good as the least; and the weight of a choice's lost time
 
 
-def describe(shape, layout):
-    problem = Problem(layout=layout, shape=Shape(*shape))
-    return problem, Facts.of(problem, problem.dense_call())
+def described(case, times):
+    """The product that the kernels' loops do, its candidates, the seconds of their other passes, and the timings."""
+    problem, facts, _ = hopper.planned(case, "cpu", device="emulator:sm90")
+    rows = [each for each in times.values() if "strategy" in each and not each["fault"]]
+    strategies = [Strategy(**parse_wishes(each["strategy"])) for each in rows]
+    ways = [planner.way_of(BACKEND.target, problem, each) for each in strategies]
+    for way in dict.fromkeys(ways):
+        own = [index for index, each in enumerate(ways) if each == way]
+        inner, known = way.inner, way.facts(facts)
+        found = [(strategies[i], choices(BACKEND.edges, BACKEND.target, inner, known, strategies[i])[0]) for i in own]
+        passes = way.seconds(BACKEND.target, problem, BACKEND.target.units)
+        yield problem, inner, found, passes, [math.log(rows[i]["microseconds"] / 1e6) for i in own]
 
 
 def draw(rng):
@@ -59,39 +69,32 @@ def measure(output: Path, shapes: int = 60, seed: int = 1, candidates: int = 8) 
 
 
 @app.command()
-def fit(timings: list[Path]) -> None:
+def fit(timings: list[Path], held_out: float = 0, seed: int = 1) -> None:
     """Least squares on the logarithm of the time, above all on the differences among one shape's candidates.
 
     The time that the model's choice would lose counts too. To give that a slope, the choice is made a soft one.
     """
     from scipy.optimize import least_squares
 
-    groups = {}
-    for path in timings:
-        for case, times in hopper.results(path).items():
-            problem, facts = describe(case.shape, case.layout)
-            for row in (each for each in times.values() if case.kind == "bf16" and "strategy" in each):
-                if not row["fault"]:
-                    strategy = Strategy(**parse_wishes(row["strategy"]))
-                    found = choices(BACKEND.edges, BACKEND.target, problem, facts, strategy)[0]
-                    groups.setdefault((path, problem), []).append(
-                        ((strategy, found), math.log(row["microseconds"] / 1e6))
-                    )
-    start = {name: getattr(COSTS, name) for name in FREE} | FITTED
+    groups = [list(described(*each)) for path in timings for each in hopper.results(path).items()]
+    random.Random(seed).shuffle(groups)
+    unseen, groups = groups[: round(held_out * len(groups))], groups[round(held_out * len(groups)) :]
+    start = {name: getattr(COSTS, name) for name in FREE} | FITTED | NARROW
 
-    def predictions(factors):
+    def predictions(factors, groups=groups):
         values = dict(zip(start, np.exp(factors) * list(start.values()), strict=True))
-        FITTED.update({name: values[name] for name in FITTED})
+        for table in (FITTED, NARROW):
+            table.update({name: values[name] for name in table})
         target = attrs.evolve(BACKEND.target, costs=attrs.evolve(COSTS, **{name: values[name] for name in FREE}))
-        for (_, problem), rows in groups.items():
-            candidates, measured = zip(*rows, strict=True)
-            yield (
-                np.log(CostModel(target, problem, candidates).seconds(problem.shape, target.units)),
-                np.array(measured),
-            )
+        for ways in groups:
+            modelled = [
+                CostModel(target, inner, found).seconds(problem.shape, target.units, problem.count) + passes
+                for problem, inner, found, passes, _ in ways
+            ]
+            yield np.log(np.concatenate(modelled)), np.concatenate([each[-1] for each in ways])
 
     def residuals(factors):
-        parts = [0.02 * factors]  # constants that the timings say little about stay near where they were
+        parts = [0.05 * factors]  # constants that the timings say little about stay near where they were
         for modelled, measured in predictions(factors):
             error, weight = modelled - measured, np.exp(3 * (measured.min() - measured))
             mean = np.average(error, weights=weight)
@@ -101,11 +104,12 @@ def fit(timings: list[Path]) -> None:
         return np.concatenate(parts)
 
     def report(label, factors):
-        reached = [math.exp(times.min() - times[model.argmin()]) for model, times in predictions(factors)]
-        print(f"{label}: {np.exp(np.mean(np.log(reached))):.3f} of the fastest, at worst {min(reached):.3f}")
+        for name, own in (("fitted", groups), ("held out", unseen))[: 1 + bool(unseen)]:
+            lost = [times.min() - times[model.argmin()] for model, times in predictions(factors, own)]
+            print(f"{label}, {name}: {np.exp(np.mean(lost)):.3f} of the fastest, at worst {np.exp(min(lost)):.3f}")
 
     report("before", np.zeros(len(start)))
-    factors = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03, max_nfev=15).x
+    factors = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.03, max_nfev=10).x
     report("after", factors)
     print({name: float(f"{value * math.exp(x):.3g}") for (name, value), x in zip(start.items(), factors, strict=True)})
 

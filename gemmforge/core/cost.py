@@ -111,7 +111,8 @@ class CostModel:
         launch = costs.launch + costs.cluster * (f["members"] > 1) + costs.first_step * intake
         adding = np.maximum(sums / costs.reduce_bandwidth * f["rereads"], summed * f["summing"] / units)
         after = later * (costs.reduce + parts * costs.reduce_part + adding) + f["doubt"] * loop
-        waiting = _overlapped(loop, (a + b + d) / costs.memory) - loop
+        moved = a + b + d + costs.reread * (a * (across > 1) + b * (down > stacked["b"] * batching.groups + 1))
+        waiting = _overlapped(loop, moved / costs.memory, moved / (costs.draw * busy * units)) - loop
         total = before + launch + after + loop + waiting * (1 - costs.serial)
         counts = {"tiles": tiles, "parts": parts, "rounds": rounds, "steps": steps}
         looping = {

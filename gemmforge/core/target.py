@@ -105,6 +105,8 @@ class Costs:
     first_step: float = 0  # times that a step's intake shows in the launch
     turn_store: float = 0  # the share of a store's time that shows when waves take turns
     serial: float = 0  # where device memory sets the pace, the weight that the loop's own time keeps
+    reread: float = 0  # added to an operand's time from device memory, as a share, if several clusters ask for it
+    draw: float = math.inf  # one compute unit, from device memory
 
 
 @attrs.frozen(eq=False)

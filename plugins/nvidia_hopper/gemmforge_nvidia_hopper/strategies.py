@@ -48,6 +48,7 @@ EXPANDING_TILES = {
     (192, 3): (8, 16, 32, 48, 64, 96, 128, 160),
     (256, 2): (8, 16, 32, 48, 64, 96, 128, 160),
 }
+FINE_WIDTHS = (24, 40, 56, 80, 112)  # of 64 rows. An SM draws a hundredth of memory's rate, so few may be left idle
 DEEP, DEEP_ROWS = 128, 176  # a step, and the most rows of A and B for it: a small tile's step is mostly latency
 AHEAD = 512  # of k: about what memory brings between two launches
 SMALL = 144 * 128  # results in a tile that may serve few rows. Up to here, deferring its stores has not paid
@@ -170,6 +171,7 @@ def _tiles(
     found = [((rows, width, depth(width)), waves) for (rows, waves), own in tiles.items() for width in own]
     if tiles is not TILES or problem.a.bits != 16:
         return found
+    found += [((ATOM_ROWS, width, depth(width)), 1) for width in FINE_WIDTHS if problem.d.bits >= 16]
     return [*found, *(((*tile[:2], DEEP), waves) for tile, waves in found if sum(tile[:2]) <= DEEP_ROWS)]
 
 
