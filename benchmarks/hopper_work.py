@@ -83,8 +83,11 @@ def values(operand, dtype):
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
     if operand.dtype.name == "e2m1":
         codes = torch.tensor(E2M1 + [-each for each in E2M1], device=codes.device)[codes.int()]
+    if operand.dtype.name == "i4":
+        codes = (codes ^ 8).view(torch.int8) - 8
     found = codes.to(dtype) - (0 if operand.zero_point is None else spread(operand.zero_point))
     found *= spread(operand.scale)
+    found = found if operand.order is None else found[..., operand.order.argsort()]
     return found.mT if operand.transposed else found
 
 
@@ -167,17 +170,18 @@ def function(case, make):
     )
 
 
-def fp8(case, make, blocks=((None, None), (None, None))):
+def fp8(case, make, blocks=((None, None), (None, None)), first=torch.float8_e4m3fn):
     """Both promote their sums, as `use_fast_accum` is off. DeepSeek's scales lie as torch wants them."""
     m, n, k = case.shape
 
     def scaled(codes, rows, block):
         extents = [-(-size // (side or size)) for size, side in zip((rows, k), block, strict=True)]
         scale = make.normal(*extents, order="c" if block == (1, 128) else "r", dtype=torch.float32)
-        return Quantized("e4m3", codes, scale, block=block)
+        return Quantized(codes.dtype, codes, scale, block=block)
 
     def draw():
         a, b, out = make.operands(case, torch.float8_e4m3fn, out=torch.bfloat16)
+        a = a if a.dtype == first else a.bfloat16().to(first)
         return scaled(a, m, blocks[0]), scaled(b.T, n, blocks[1]).T, out
 
     def peer(a, b, out):
@@ -197,6 +201,34 @@ def int8(case, make):
     return Work(draw, lambda a, b, out: torch._int_mm(a, b, out=out))
 
 
+def zero_points(case, make):
+    """Activations with a scale and a zero point for each row, against weights that come with their sums."""
+    m, n, k = case.shape
+    scales = functools.partial(make.normal, dtype=torch.float32)
+
+    def draw():
+        a, b, zero = (make.whole(*shape).view(torch.int8) for shape in ((m, k), (n, k), (m, 1)))
+        b = Quantized("i8", b, scales(n, 1), sums=b.sum(1, dtype=torch.int32))
+        return Quantized("i8", a, scales(m, 1), zero), b.T, make.normal(m, n)
+
+    def peer(a, b, out):
+        exact = torch._int_mm(a.data, b.data.T).addcmul_(a.zero_point.int(), b.sums.T, value=-1)
+        return torch.mul(exact * a.scale, b.scale.T, out=out)
+
+    return Work(draw, peer)
+
+
+def microscaled(case, make):
+    """MXFP8 by MXFP8. torch has no such product before Blackwell, so the peer's operands are bf16."""
+    m, n, k = case.shape
+
+    def operand(rows):
+        codes = make.normal(rows, k, dtype=torch.float8_e4m3fn)
+        return Quantized("mxfp8", codes, make.whole(rows, k // 32, low=120, high=128))
+
+    return Work(lambda: (operand(m), operand(n).T, make.normal(m, n)), mm, rival=plain(case, make))
+
+
 def weights(case, make, name):
     """The peer is cuBLAS on bf16 weights."""
     m, n, k = case.shape
@@ -208,6 +240,8 @@ def weights(case, make, name):
             b = Quantized("u4", make.whole(n, k // 2), make.normal(k // 128, n).T, make.whole(k // 128, n, high=16).T)
         elif name == "mxfp4":
             b = Quantized(name, make.whole(n, k // 2), make.whole(n, k // 32, low=120, high=128))
+        elif name == "e4m3":
+            b = Quantized(name, make.normal(n, k, dtype=torch.float8_e4m3fn), make.normal(n, 1))
         else:
             b = Quantized(name, make.whole(n, k).view(torch.int8), make.normal(n, 1))
         return make.normal(m, k), b.T, make.normal(m, n)
@@ -238,6 +272,8 @@ def sized(*sizes, **fields):
 CUBES = sized((4096, 4096, 4096), (1024, 1024, 1024), (3001, 2999, 2047))
 LARGE = sized((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 2048), (128, 24576, 1536))
 LAYERS = sized((1, 28672, 4096), (16, 28672, 4096), (16, 4096, 14336), (16, 57344, 8192), (8, 8192, 28672))
+ENDS = sized((256, 1024, 1024), (4096, 4096, 4096))  # a small product and a large one
+LAYER_ENDS = sized((1, 4096, 4096), (16, 28672, 4096))
 FUSED_K = 1024  # from which on an activation is meant to hide behind the next tile
 FUSED = sized((8192, 3072, FUSED_K), (16384, 4096, FUSED_K), (4096, 4096, 4096))
 GROUPS = [((8192, 14336, 4096), 8), ((512, 2816, 2048), 64), ((32768, 1536, 2048), 128)]
@@ -264,7 +300,7 @@ LAYOUTS = [
 class Kind(NamedTuple):
     work: Callable
     cases: list[Case]
-    peer: str
+    peer: str = ""  # none, if the work names its own
     grain: int = 64  # fresh sizes keep their remainders modulo this; with 0, m and n stay equal
     least_k: int = 0  # of a fresh shape
 
@@ -292,6 +328,11 @@ KINDS = {
     **variants(weights, ("u4", "u4-awq", "mxfp4", "i8"), LAYERS, "cuBLAS on bf16", 128),
     **variants(experts, ["experts-mxfp4"], GPT_OSS, "torch._grouped_mm on bf16"),
     **variants(experts, ["experts-fp8"], DEEPSEEK, "torch._grouped_mm on bf16", 128),
+    # cuBLAS takes e5m2 for only one of the two.
+    "e5m2": Kind(functools.partial(fp8, first=torch.float8_e5m2), ENDS, "torch._scaled_mm", 128),
+    "zero-points": Kind(zero_points, ENDS, "torch._int_mm, then the correction and the scales", 128),
+    "mxfp8": Kind(microscaled, ENDS, "cuBLAS on bf16", 128),
+    **variants(weights, ["e4m3"], LAYER_ENDS, "cuBLAS on bf16", 128),
 }
 # By class: the geometric mean of the speed over the peer's that is aimed at
 AIMS = {"aligned": 1, "ragged": 3.8, "skinny": 1.1, "real": 1.1, "odd batch": 2, "aligned batch": 1, "groups": 1.15}
@@ -299,19 +340,19 @@ AIMS |= {"fp8": 1, "fp8-rows": 1, "fp8-blocks": 1, "int8": 1.4, "u4": 3, "u4-awq
 AIMS |= dict.fromkeys([*ACTIVATIONS, "gated"], 1 / 1.05)
 
 
-def listed(*names):
+def listed(*names, kinds=KINDS):
     """The cases of these kinds or classes; all of them by default."""
-    cases = [case._replace(kind=kind) for kind, each in KINDS.items() for case in each.cases]
+    cases = [case._replace(kind=kind) for kind, each in kinds.items() for case in each.cases]
     return [case for case in cases if not names or case.kind in names or case.label in names]
 
 
-def fresh(cases, seed):
+def fresh(cases, seed, kinds=KINDS):
     """Each size is scaled by 0.6 to 1.6 and keeps its remainder modulo the kind's multiple. A triangle stays square."""
     chance = random.Random(seed)
     for case in cases:
-        grain = KINDS[case.kind].grain
+        grain = kinds[case.kind].grain
         step, factors = grain or 64, [chance.uniform(0.6, 1.6) for _ in "mnk"]
         factors[1] = factors[1] if grain else factors[0]
         sizes = zip(case.shape, factors, strict=True)
         m, n, k = (x if x < step else max(round((x * f - x % step) / step), 1) * step + x % step for x, f in sizes)
-        yield case._replace(shape=(m, n, max(k, KINDS[case.kind].least_k)))
+        yield case._replace(shape=(m, n, max(k, kinds[case.kind].least_k)))

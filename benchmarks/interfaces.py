@@ -1,8 +1,10 @@
 """Times on a Hopper GPU of each interface but torch's cached call: first calls, the command line, numpy, DLPack and C.
 
-Times are the wall clock's. Each product is compared with its peer's, or with a reference.
+Lists are timed here too, since a graph would launch their products one by one. Times are the wall clock's.
+Each product is compared with its peer's, or with a reference.
 """
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -20,6 +22,7 @@ import cupy
 import numpy as np
 import torch
 from cuda import pathfinder
+from failures import attempted
 from first_call import CACHES
 from rows import Row
 
@@ -29,6 +32,7 @@ from gemmforge.core.problem import Shape
 
 HERE = Path(__file__).parent
 SIZES = {"small": "256x256x256", "small, odd": "255x255x255", "large": "3072x3072x3072", "large, odd": "3071x3071x3071"}
+LENGTH = 16  # of lists
 Shapes = Mapping[str, Shape]
 
 
@@ -106,6 +110,44 @@ def arrays(shape: Shape) -> Iterator[Row]:
     yield fastest(f"CuPy arrays, a call in a stream of them: {shape}", resident, 50 if small else 10, 5, wait=True)
 
 
+def fused_arrays(shape: Shape) -> Iterator[Row]:
+    """With a bias and ReLU, which torch fuses too."""
+    a, b = (each.cpu().numpy() for each in timing.draw(shape, "rcr", torch.float16, "cuda")[:2])
+    bias, small = (8 * np.random.default_rng(0).standard_normal(shape.n)).astype(np.float16), shape.m < 1000
+    x, y, z = cupy.asarray(a), cupy.asarray(b.T).T, cupy.asarray(bias)
+    copying = {
+        "gemmforge": lambda: gemmforge.matmul(a, b, bias=bias, activation="relu"),
+        "torch": lambda: torch._addmm_activation(*(torch.from_numpy(v).cuda() for v in (bias, a, b))).cpu().numpy(),
+        "CuPy": lambda: cupy.maximum(cupy.asarray(a) @ cupy.asarray(b.T).T + cupy.asarray(bias), 0).get(),
+    }
+    resident = {
+        "gemmforge": lambda: gemmforge.matmul(x, y, bias=z, activation="relu"),
+        "CuPy": lambda: cupy.maximum(x @ y + z, 0),
+    }
+    right = copying["torch"]()[::7, ::5]
+    np.testing.assert_allclose(copying["gemmforge"]()[::7, ::5], right, rtol=0.01, atol=0.5)
+    yield fastest(f"numpy arrays, with their copies, a bias and ReLU: {shape}", copying, 10 if small else 1, 5)
+    np.testing.assert_allclose(resident["gemmforge"]().get()[::7, ::5], right, rtol=0.01, atol=0.5)
+    yield fastest(f"CuPy arrays, with a bias and ReLU: {shape}", resident, 50 if small else 10, 5, wait=True)
+
+
+def list_calls(shape: Shape) -> dict[str, Callable]:
+    a, b, _ = zip(*(timing.draw(shape, "rcr", torch.bfloat16, "cuda") for _ in range(LENGTH)), strict=True)
+    weights = [each.T for each in b]
+    return {
+        "gemmforge": lambda: gemmforge.matmul(a, b),
+        "torch.mm for each": lambda: list(map(torch.mm, a, b)),
+        "torch.stack, then torch.bmm": lambda: torch.bmm(torch.stack(a), torch.stack(weights).mT),
+    }
+
+
+def lists(shape: Shape) -> Iterator[Row]:
+    """Matrices that are allocated apart, which take one launch over arrays of pointers."""
+    calls = list_calls(shape)
+    torch.testing.assert_close(calls["gemmforge"](), calls["torch.mm for each"](), rtol=0.02, atol=1)
+    yield fastest(f"lists of {LENGTH} tensors, a call in a stream of them: {shape}", calls, 5, 5, wait=True)
+
+
 @functools.cache
 def c_calls(folder: Path) -> ctypes.CDLL:
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
@@ -137,26 +179,39 @@ def from_c(shape: Shape, folder: Path) -> Iterator[Row]:
     yield row._replace(ours=row.ours / times, theirs=row.theirs / times)
 
 
+def compile_meanwhile(shape: Shape, features: bool) -> None:
+    """Launches nothing of ours, since a fault would spoil the context. A failure recurs in its own row."""
+    with contextlib.suppress(Exception):
+        a, b, out = timing.draw(shape, "rcr", torch.float16, "cuda")
+        gemmforge.kernel_for(a, b)
+        if features:
+            gemmforge.kernel_for(a, b, bias=out[0], activation="relu")
+
+
 def measured(drawn: Shapes, folder: Path) -> Iterator[Row]:
     """New processes run side by side, which takes a dozen cores. Repeated calls then have the machine to themselves."""
+    ends = drawn["small"], drawn["large"]
     commands = [
         (("run", "--dtype", "f16", "--shape", shape), (HERE / "first_call.py", "check", shape), "a CuPy script")
         for shape in (drawn["small, odd"], Shape(*(size // 2 for size in drawn["large"])))
     ]
     commands += [(("generate", "--arch", "sm90", "-o", folder), (HERE / "triton_gemms.py", "sm90"), "a Triton script")]
     with ThreadPoolExecutor(len(commands) + 2) as pool:
-        running = [pool.submit(first_calls, drawn, folder), *(pool.submit(command, *x, folder) for x in commands)]
+        running = {"first calls": pool.submit(first_calls, drawn, folder)}
+        running |= {" ".join(map(str, x[0])): pool.submit(command, *x, folder) for x in commands}
         library = pool.submit(write_library, drawn, folder)
-        for shape in drawn.values():  # compiles meanwhile
-            gemmforge.kernel_for(*timing.draw(shape, "rcr", torch.float16, "cuda")[:2])
-        yield from (row for each in running if not each.exception() for row in each.result())
+        for shape in drawn.values():
+            compile_meanwhile(shape, shape in ends)
+        for what, each in running.items():
+            yield from attempted(what, each.result)
     for shape in drawn.values():
-        yield from arrays(shape)
-    library.result()
+        yield from attempted(f"numpy and CuPy arrays: {shape}", arrays, shape)
     for shape in drawn.values():
-        yield from from_c(shape, folder)
-    for each in running:
-        each.result()  # raises, if it has failed
+        yield from attempted(f"C: {shape}", lambda size: library.result() or from_c(size, folder), shape)
+    for shape in ends:
+        yield from attempted(f"numpy and CuPy arrays, with a bias and ReLU: {shape}", fused_arrays, shape)
+    for shape in ends:
+        yield from attempted(f"lists: {shape}", lists, shape)
 
 
 def rows(seed: int) -> Iterator[Row]:
