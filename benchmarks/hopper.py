@@ -18,8 +18,6 @@ import os
 import random
 import signal
 import statistics
-import subprocess
-import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -255,14 +253,6 @@ def tabulated(output):
         yield Row(f"{label}, {len(times)} shapes", *means, peer, "µs", wanted=AIMS.get(label, 0))
         shapes = (Row(str(case), *pair, peer, "µs", wanted=0.9) for case, pair in times.items())
         yield from (row for row in shapes if row.missed)
-
-
-def rows(seed):
-    """For `wide.py`, whose process may have used CUDA."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--fresh", str(seed), "--output", f"{folder}/times.jsonl"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        yield from tabulated(command[-1])
 
 
 def drawn(files, count, seed):
