@@ -41,11 +41,13 @@ _OPERANDS = {  # types, and scales
     "mxfp6.mxfp8": ("mxfp6,mxfp8_e5m2", "1x32:e8m0:c"),
     "f16.awq": ("f16,u4", "none,1x32:f16:u8"),
     "f16.ordered": ("f16,u4", "none,1x32:f16:u8:c"),
+    "f16.e5m2": ("f16,e5m2", "none,1x64:f16"),
     "bf16.i4": ("bf16,i4", "none,1x64:bf16"),
     "bf16.i8": ("bf16,i8", "none,row"),
     "bf16.e4m3": ("bf16,e4m3", "none,128x128"),
     "bf16.mxfp4": ("bf16,mxfp4", None),
     "zeros": ("u8,i8", "row:none:u8,tensor:none:i32"),
+    "zeros.groups": ("u8,i8", "1x64:none:u8,1x32:none:i8"),
     "zeros.summed": ("i8,u4", "row:f32:i8,1x32:f16:u8"),
 }
 
@@ -77,6 +79,7 @@ _OUTPUTS: dict[str, Keywords] = {
     "mxfp4": {"out_dtype": "mxfp4"},
     "mxfp6": {"out_dtype": "mxfp6"},
 }
+_WHOLE = ("i8", "zeros", "zeros.groups")  # operands whose usual result is i32
 _PACKED = ("u4.blocks", "mxfp4", "mxfp6")
 _MEASURED = ("e4m3.amax", "e4m3.blocks", *_PACKED)  # from all of a block, which a triangle does not have
 # The ways to share out K and the tiles, with the operation that a target needs for each.
@@ -135,9 +138,9 @@ class Blend(NamedTuple):
         keywords = {name: value for part in parts for name, value in part.items()}
         keywords["epilogue"] = [word for part in parts for word in part.get("epilogue", ())]
         types, scales = self._typed
-        if self.epilogue not in ("none", "addends", "relu") and self.operands in ("i8", "zeros"):
+        if self.epilogue not in ("none", "addends", "relu") and self.operands in _WHOLE:
             keywords.setdefault("out_dtype", "bf16")
-        if self.work == "routed" and self.operands in ("i8", "zeros"):
+        if self.work == "routed" and self.operands in _WHOLE:
             keywords.setdefault("out_dtype", "f32")
         if atomic := "atomic" in self.sharing:
             keywords.setdefault("out_dtype", "f32")

@@ -7,13 +7,14 @@ import attrs
 
 from gemmforge.core import ir, lanes, partial_sums, splitting
 from gemmforge.core.edges import Choice, EdgeStrategy
-from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, equal, wrap
+from gemmforge.core.expr import Expr, Integer, all_of, argument, bounded, ceil_div, equal, wrap
 from gemmforge.core.formula import Formula
 from gemmforge.core.kernel import Finish
 from gemmforge.core.layout import Layout
-from gemmforge.core.problem import READS_C
+from gemmforge.core.problem import READS_C, K
 from gemmforge.core.remainders import Dimension, Extent, clean, drive, guarded
 from gemmforge.core.results import Result, runs
+from gemmforge.core.scaling import sum_block, zero_groups
 from gemmforge.core.state import State
 from gemmforge.core.walk import Tile, Walk
 from gemmforge.errors import Refusal
@@ -78,7 +79,7 @@ class Finisher:
             assert self.parts
             self.parts.leave(state, tile, self.accumulator)
 
-        self._shift(state, tile)
+        self._settle(state, tile)
         if self.teams:
             self.teams.merge(state)
         with state.when(equal(ir.team(state.strategy), 0)) as leading:
@@ -103,7 +104,7 @@ class Finisher:
                 self.discard(state)
 
         if not in_place:
-            self._shift(state, tile)
+            self._settle(state, tile)
         with state.when(self._exists(state, tile)) as inside:
             inside.emit(ir.Note("epilogue"))
             _by_c(inside, compute)
@@ -171,6 +172,16 @@ class Finisher:
             return wrap(0)
         line = int(state.problem.triangle == "upper")
         return tile.origin[line] < tile.origin[1 - line] + self.walk.shape[1 - line] - 1
+
+    def _settle(self, state: State, tile: Tile) -> None:
+        """Makes the accumulator the tile's own sums. Its first part of K, in one team, takes out all zero points."""
+        self._shift(state, tile)
+        if zero_groups(state.problem):
+            leading = (tile.lead >= 0) & equal(ir.team(state.strategy), 0) & self._exists(state, tile)
+            block = sum_block(state.problem)
+            with state.when(leading) as first, first.loop("zero_group", 0, ceil_div(K, block)) as (body, group):
+                formula, window = self.result.centred(tile, group * block), self.guarded_window(body, tile)
+                body.emit(ir.Compute(formula, self.accumulator, window, self.accumulator))
 
     def _shift(self, state: State, tile: Tile) -> None:
         """Gives the sums of vectors that were loaded from further back to the lanes that own them."""

@@ -17,6 +17,7 @@ from gemmforge.core.problem import MAX_PITCH, READS_C, VECTOR, N, Problem
 from gemmforge.core.spelling import spell
 from gemmforge.core.state import State
 from gemmforge.core.target import Target
+from gemmforge.core.types import I32
 from gemmforge.core.walk import Tile
 
 _KEPT = 24  # loads that a lane holds for later results to use
@@ -45,6 +46,10 @@ def runs(state: State, layout: Layout, sums: Sequence[Formula], contiguous: int)
     for first in sorted(range(0, len(sums), length), key=lambda each: layout.coordinates(register=each)[::-1]):
         row, column = (wrap(x + more) for x, more in zip(own, layout.coordinates(register=first), strict=True))
         yield Run(row, column, [[each] for each in sums[first : first + length]])
+
+
+def _own(tile: Tile, matrix: ir.Matrix) -> ir.Matrix:
+    return attrs.evolve(matrices.placed(matrix, tile.place), extents=(tile.end, N))
 
 
 class Result:
@@ -98,12 +103,12 @@ class Result:
 
     def promoted(self, tile: Tile, total: ir.Fragment, k: Expr) -> Formula:
         """The sums so far, with those added that were made apart from them for the block that has column `k`."""
-
-        def place(matrix: ir.Matrix) -> ir.Matrix:
-            return attrs.evolve(matrices.placed(matrix, tile.place), extents=(tile.end, N))
-
         so_far, partial = Formula("element", (), (total, 0, 0), total.dtype), Formula("accumulator", dtype=total.dtype)
-        return self.factors.promoted(place, so_far, partial, k)
+        return self.factors.promoted(functools.partial(_own, tile), so_far, partial, k)
+
+    def centred(self, tile: Tile, k: Expr) -> Formula:
+        """The integer sums, less what the zero points of the block that starts at column `k` take from them."""
+        return self.factors.centred(functools.partial(_own, tile), Formula("accumulator", dtype=I32), k)
 
     def coded(self, value: Formula) -> Formula:
         """As a Store wants it."""

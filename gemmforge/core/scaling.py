@@ -62,7 +62,8 @@ class Scaling:
     def feeds(self, codes: DType, fed: DType, scale_block: int = 0, float_scales: bool = False) -> bool:
         """Whether an atom that takes the type `fed` may be given these values.
 
-        They are exact in it, or rounded once to the scales' own type, which is how such checkpoints define them.
+        They are exact in it, or rounded once to the scales' own type, which is how such checkpoints define them. Only
+        those of integers define them in f16, whose range the product of a float code with its scale soon leaves.
         """
         if float_scales and self.scale:
             return (self.scale, self.zero) == (F32, None) and self.block[1] > 0 and self.block[1] % scale_block == 0
@@ -71,6 +72,8 @@ class Scaling:
         if fed == F32:
             return True
         if fed not in (BF16, F16) or self.zero == I32 or (self.zero and not codes.integer):
+            return False
+        if fed == F16 and self.scale and not codes.integer:
             return False
         if self.zero and not self.zero.integer:
             return self.zero == fed and self.scale == fed
@@ -129,6 +132,11 @@ def _carried(scaling: Scaling, integer_sums: bool) -> Scaling | None:
 def sum_block(problem: Scaled) -> int:
     """How much of k shares all its scales and zero points."""
     return math.gcd(*(each.block[1] for each in problem.scaling if each and each.parts))
+
+
+def zero_groups(problem: Scaled) -> bool:
+    """Whether zero points vary along k, and are taken out of the finished integer sums one group after another."""
+    return any(each and each.block[1] and each.zero and each.applied == "epilogue" for each in problem.scaling)
 
 
 def promotion(problem: Scaled, at_most: int = 0) -> int:

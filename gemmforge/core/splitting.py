@@ -14,7 +14,7 @@ from gemmforge.core.epilogue import Epilogue
 from gemmforge.core.expr import Expr, Level, argument, bounded, ceil_div, maximum, minimum, select, wrap
 from gemmforge.core.layout import COLUMN
 from gemmforge.core.problem import NOTHING, Batching, Facts, Problem
-from gemmforge.core.scaling import Output, promotion
+from gemmforge.core.scaling import Output, promotion, zero_groups
 from gemmforge.core.state import State
 from gemmforge.core.strategy import Mode, Overlap, Route, Strategy, Wishes
 from gemmforge.core.target import Target
@@ -56,6 +56,8 @@ def pairs(target: Target, problem: Problem, strategy: Strategy, halves: bool) ->
     Otherwise each value has tiles of its own, and the launch that adds up parts of K brings them together.
     """
     if not (problem.epilogue.gated and halves) or strategy.split != 1 or problem.batching.scatter or problem.triangle:
+        return False
+    if zero_groups(problem):
         return False
     atom = target.atom(strategy.atom)
     piece = fragment_rows(strategy)[1] if strategy.routes[1] == Route.REGISTERS else granules(atom, strategy)[1]

@@ -12,12 +12,17 @@ MAX_TILE = 1024
 MAX_PROMOTIONS = 4  # in one step: each has code of its own, which keeps its scales' addresses in registers
 
 
+def underflows(codes: DType, fed: DType, scaled: bool) -> bool:
+    """Whether values of an ordinary size may be subnormal once they are expanded to the type `fed`."""
+    return fed == F16 and (scaled or codes == E5M2)
+
+
 def takes(atom: Atom, problem: Problem, swap: bool) -> bool:
     """Whether the atom multiplies the problem's operands, as they are or after an edge strategy has expanded them."""
     operands = zip(atom.types[1::-1] if swap else atom.types[:2], (problem.a, problem.b), carried(problem), strict=True)
     return atom.types[2] == problem.accumulate and all(
         fed.holds(codes)
-        and not (atom.flushes and (codes, fed) == (E5M2, F16))
+        and not (atom.flushes and underflows(codes, fed, bool(scaling and scaling.scale)))
         and (scaling is None or scaling.feeds(codes, fed, atom.scale_block, atom.float_scales))
         for fed, codes, scaling in operands
     )

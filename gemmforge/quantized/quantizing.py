@@ -22,8 +22,8 @@ from gemmforge.quantized.matrix import Block, Quantized, code_type
 
 _CHUNK = 1 << 16  # elements that the host takes at a time, so that a formula's intermediate arrays stay in its cache
 _VALUE, _FACTOR = (Formula("lane", (), name, F32) for name in ("value", "factor"))
-_ABOVE, _BELOW, _ZERO, _SEED, _ROW, _COLUMN = (
-    Formula("lane", (), name, I32) for name in ("above", "below", "zero", "seed", "row", "column")
+_ABOVE, _BELOW, _ZERO, _LIMIT, _SEED, _ROW, _COLUMN = (
+    Formula("lane", (), name, I32) for name in ("above", "below", "zero", "limit", "seed", "row", "column")
 )
 
 
@@ -96,12 +96,12 @@ def by_host(x: np.ndarray, dtype: DType, scaling: Scaling, seed: np.ndarray | No
         rounding.fit([_ABOVE, _BELOW][:count], scaling, dtype),
         dict(zip((_ABOVE, _BELOW), furthest, strict=False)),
     )
-    fitted = {
-        leaf: _evaluate(each, known) for leaf, each in ((_FACTOR, fit.factor), (_ZERO, fit.zero)) if each is not None
-    }
+    leaves = {_FACTOR: fit.factor, _ZERO: fit.zero, _LIMIT: fit.limit}
+    fitted = {leaf: _evaluate(each, known) for leaf, each in leaves.items() if each is not None}
 
     random = None if seed is None else codes.noise(_SEED, _ROW, _COLUMN)
-    formula = code(rounding.rounded(_VALUE, dtype, _FACTOR, _ZERO if scaling.zero else None, random), dtype)
+    zero, limit = (leaf if leaf in fitted else None for leaf in (_ZERO, _LIMIT))
+    formula = code(rounding.rounded(_VALUE, dtype, _FACTOR, zero, random, limit), dtype)
     found, numbers, columns = np.empty(flat.shape, np.uint8), np.arange(len(flat)), np.arange(k, dtype=np.int32)
     for chunk in chunks:
         layer, row = np.divmod(numbers[chunk], rows)

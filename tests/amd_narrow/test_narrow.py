@@ -112,9 +112,10 @@ def test_every_kind_of_k_tail_meets_only_its_own_scales(random, arch):
         ("gfx950", BF16, "e2m1", {}),
         ("gfx950", F16, "u4", {"scale": F16, "zero": np.uint8, "block": (1, 128), "columns": True}),
         ("gfx942", BF16, "i4", {"scale": BF16, "zero": np.int8, "aligned": False}),
-        ("gfx90a", F16, "i8", {"scale": F16, "zero": F16, "block": (1, 64)}),
+        ("gfx90a", BF16, "i8", {"scale": BF16, "zero": BF16, "block": (1, 64)}),
         ("gfx1100", BF16, "e2m1", {"columns": True}),
-        ("gfx1201", F16, "e4m3", {"scale": F16}),
+        ("gfx1201", F16, "i8", {"scale": F16, "zero": F16}),
+        ("gfx1201", BF16, "e4m3", {"scale": BF16}),
         ("gfx1250", BF16, "u8", {"scale": BF16, "zero": np.uint8, "block": (1, 64)}),
         *(
             full(arch, fed, codes, {"scale": fed, "zero": zero, "block": (1, group), "aligned": group != 64})
@@ -124,9 +125,10 @@ def test_every_kind_of_k_tail_meets_only_its_own_scales(random, arch):
                 (BF16, "u4", BF16, 64),
                 (F16, "i4", None, 256),
                 (BF16, "i8", np.int8, 128),
-                (F16, "e2m1", None, 64),
+                (BF16, "e2m1", None, 64),
                 (BF16, "e5m2", None, 32),
             )
+            if (arch, fed) != ("gfx90a", F16)  # whose matrix unit would flush small weights
         ),
     ],
 )
@@ -165,6 +167,7 @@ def test_teams_meet_their_own_scales_in_whole_steps_and_in_the_tail(random, arch
             for fed in (BF16, F16)
             for codes, zero in (("u4", np.uint8), ("u4", None), ("i4", np.int8), ("i4", None), ("u8", np.uint8))
             for way in ("operand", "promotion")
+            if (arch, fed, way) != ("gfx90a", F16, "operand")
         ),
     ],
 )
@@ -173,7 +176,7 @@ def test_integers_less_any_zero_point_are_rounded_once(random, arch, fed, codes,
     dtype, info = types.dtype(codes), ml_dtypes.finfo(fed)
     values = random.integers(0, 1 << dtype.bits, (256, 32)) - (codes[0] == "i") * 8
     zeros = zero and np.arange(256).astype(zero)[:, None]
-    least = info.minexp - 3 * (arch != "gfx90a")  # whose matrix unit flushes subnormals
+    least = info.minexp - 3 * ((arch, way) != ("gfx90a", "operand"))  # whose matrix unit flushes subnormals
     powers = np.linspace(least, info.maxexp - 10, 256).round()[random.permutation(256), None]
     scales = (random.uniform(1, 2, (256, 1)) * random.choice((-1, 1), (256, 1)) * 2**powers).astype(fed)
     stored = pack(values.astype(dtype.numpy).view(np.uint8), dtype) if dtype.packing > 1 else values.astype(np.uint8)

@@ -102,7 +102,8 @@ def exact(a, b, strategy, **keywords):
 @pytest.mark.parametrize(("codes", "fed"), FORMS, ids=str)
 def test_each_weight_is_its_value_rounded_once(codes, fed):
     zero = (I8 if codes in (I4, I8) else U8) if codes.integer else None
-    weights = quantized(codes, (40, 64), (1, 32), E8M0 if (codes, fed) == (E2M1, BF16) else fed, zero, every=True)
+    scale = fed if codes.integer else None if fed == F16 else E8M0 if codes == E2M1 else fed
+    weights = quantized(codes, (40, 64), (1, 32), scale, zero, every=True)
     got = multiply(np.eye(64, dtype=fed.numpy), weights.T, strategy="tile=64x64x64,edges=auto/expand/auto,split=1")
     np.testing.assert_array_equal(got, weights.dequantize().T.astype(fed.numpy).astype(np.float32))
 

@@ -129,6 +129,18 @@ def test_zeros_and_extremes_survive_and_nan_stays_in_its_block(name):
     ]
 
 
+@pytest.mark.parametrize("name", ["i8", "u8", "i4", "u4", "e4m3", "e2m1"])
+@pytest.mark.parametrize("held", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_values_stay_within_the_range_of_their_type(name, held):
+    top = float(ml_dtypes.finfo(held).max)
+    x = np.stack([np.ones(201), np.linspace(-1, 1, 201)], 1) * top
+    x = np.concatenate([x, -x, 0.999 * x]).astype(held)
+    for seed in (None, 1):
+        back = quantize(x, name, (1, 16), scale_dtype=held, seed=seed).dequantize()
+        assert np.isfinite(back.astype(held)).all()
+        np.testing.assert_allclose(back / top, x.astype(float) / top, atol=0.02 if name in ("i8", "u8") else 0.34)
+
+
 def test_a_seed_repeats_and_rounds_without_bias():
     x = np.tile(np.float32([7, 2.25]), (2, 1000, 1))
     first, again, other = (quantize(x, "i4", seed=seed).dequantize()[..., 1] for seed in (1, 1, 1 << 31))

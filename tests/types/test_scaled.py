@@ -70,17 +70,23 @@ def test_every_e4m3_code_keeps_its_value_on_the_fnuz_instruction():
     check(a, b, "e4m3fnuz+epilogue/e4m3fnuz+epilogue/plain")
 
 
-@pytest.mark.parametrize("block", ["row", "1x32"])
-def test_zero_points_give_exact_integers_from_sums_that_are_computed_or_given(block):
+@pytest.mark.parametrize(("block", "device"), [("row", CHIP), ("1x32", CHIP), ("1x24", "emulator:sm90")])
+def test_zero_points_give_exact_integers_from_sums_that_are_computed_or_given(block, device):
     a, b = operand(f"u8/{block}:none:u8", 3, 70), operand(f"i8/{block}:none:i32", 5, 70)
     b = b.replace(zero_point=b.zero_point * 1_000_003)
     expected = (wide(a).astype(np.int64) @ (b.data - b.zero_point.repeat(b.block[1] or 70, 1)[:, :70]).T).astype(
         np.int32
     )
-    np.testing.assert_array_equal(gemmforge.matmul(a, b.T, device=CHIP), expected)
+    np.testing.assert_array_equal(gemmforge.matmul(a, b.T, device=device), expected)
     given = gemmforge.prepack(b, sums=True)
-    np.testing.assert_array_equal(gemmforge.matmul(a, given.T, device=CHIP), expected)
-    assert (gemmforge.matmul(a, given.replace(sums=given.sums + 1).T, device=CHIP) != expected).any()
+    np.testing.assert_array_equal(gemmforge.matmul(a, given.T, device=device), expected)
+    assert (gemmforge.matmul(a, given.replace(sums=given.sums + 1).T, device=device) != expected).any()
+
+
+@pytest.mark.parametrize("strategy", ["split=2", "teams=2,split=1"])
+def test_groups_of_zero_points_are_taken_out_once_however_k_is_shared(strategy):
+    a, b = operand("u8/1x32:none:u8", 3, 270), operand("i8/1x64:none:i8", 5, 270)
+    check(a, b, out_dtype="i32", strategy=strategy)
 
 
 @pytest.mark.parametrize(("name", "sums"), [("i4", np.int32), ("bf16", np.float32)])
@@ -203,6 +209,26 @@ def test_the_quantizing_kernel_gives_the_hosts_bits(name, block, held, shape, up
 def test_subnormal_e5m2_weights_survive_a_matrix_unit_that_flushes_f16(device):
     weights = np.arange(8, dtype=np.uint8).view(ml_dtypes.float8_e5m2)[:, None]
     check(np.ones((1, 1), np.float16), weights, device=device)
+
+
+def test_small_weights_survive_a_matrix_unit_that_flushes_f16():
+    weights = operand("u4/1x32:f16:u8", 5, 64)
+    check(operand("f16", 3, 64), weights.replace(scale=weights.scale * np.float16(2**-18)), device="emulator:gfx90a")
+
+
+def test_float_codes_times_f16_scales_may_exceed_f16():
+    weights = Quantized("e5m2", np.full((3, 64), 32768, ml_dtypes.float8_e5m2), np.full((3, 2), 4, np.float16))
+    check(operand("f16", 2, 64), weights, device="emulator:sm90")
+
+
+def test_the_largest_weights_are_quantized_alike_and_multiply_to_finite_values():
+    w = np.zeros((3, 64), np.float16)
+    w[:, :2] = (65504, -1), (-65504, 65504), (65504, -9000)
+    own, host = (quantize(w, "u4", (1, 32), device=each) for each in (CHIP, None))
+    np.testing.assert_array_equal(own.dequantize(), host.dequantize())
+    d = gemmforge.matmul(np.eye(2, 64, dtype=np.float16), own.T, device=CHIP, strategy="scales=plain/operand/plain")
+    np.testing.assert_array_equal(d.T, host.dequantize()[:, :2].astype(np.float16))
+    assert np.isfinite(d).all() and d[0, 0] == 65472
 
 
 def test_the_check_before_first_use_catches_a_kernel_that_disagrees_with_the_host():

@@ -102,6 +102,13 @@ class Factors:
         terms = [x * y for x, y in ((a_zero, b_sums), (b_zero, a_sums)) if x is not None and y is not None]
         return sum(terms[1:], terms[0]) if terms else None
 
+    def centred(self, place: Placer, sums: Formula, k: Expr) -> Formula:
+        """Less the excess of the block that starts at `k`."""
+        k = bounded(k, 0, K.hi)
+        excess = self._excess(place, k, minimum(K - k, self.block))
+        assert excess is not None
+        return sums - excess
+
     def promoted(self, place: Placer, total: Formula, partial: Formula, k: Expr) -> Formula:
         """The total, with the sums added that were made apart from it for some of the block that has column `k`."""
         k = bounded(k, 0, K.hi)

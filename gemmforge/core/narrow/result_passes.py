@@ -126,16 +126,15 @@ class _Encoder:
         found = [lanes.fetch(state, I32, first + 8 * at, at < self.sweep.parts, len(self.own)) for at in places]
         return [self.sweep.combined(state, "max", functools.reduce(_max, each)) for each in zip(*found, strict=True)]
 
-    def _fit(self, state: State, furthest: list[Formula]) -> tuple[Formula, Formula | None]:
-        """Stores the block's scale and zero point, and returns the factor and the latter."""
+    def _fit(self, state: State, furthest: list[Formula]) -> rounding.Fit:
+        """Stores the block's scale and zero point."""
         assert self.output.scaling
         fit = rounding.fit(furthest, self.output.scaling, self.result.dtype, functools.partial(lanes.let, state))
-        factor, leader = fit.factor, self._placed(state, self.sweep.leader)
+        leader = self._placed(state, self.sweep.leader)
         leader.write(state, self.own["scale"], [fit.scale])
-        if fit.zero is None:
-            return factor, None
-        leader.write(state, self.own["zero"], [code(fit.zero, self.own["zero"].dtype)])
-        return factor, fit.zero
+        if fit.zero is not None:
+            leader.write(state, self.own["zero"], [code(fit.zero, self.own["zero"].dtype)])
+        return fit
 
     def _given(self, state: State, piece: Piece) -> list[tuple[Formula | None, Formula | None]]:
         found = {part: piece.numbers(state, each) for part, each in self.own.items()}
@@ -160,11 +159,11 @@ class _Encoder:
         def encode(state: State, given: Values) -> None:
             (piece, values), found = given, []
             row = integer(piece.row) + integer(self.sweep.layer) * integer(M)
-            for at, (value, (factor, zero)) in enumerate(
-                zip(values, [fitted] * piece.size if fitted else self._given(state, piece), strict=True)
-            ):
+            factors = [(fitted.factor, fitted.zero)] * piece.size if fitted else self._given(state, piece)
+            limit = fitted.limit if fitted else None
+            for at, (value, (factor, zero)) in enumerate(zip(values, factors, strict=True)):
                 random = None if self.seed is None else codes.noise(self.seed, row, integer(piece.column) + at)
-                found.append(code(rounding.rounded(value, dtype, factor, zero, random), dtype))
+                found.append(code(rounding.rounded(value, dtype, factor, zero, random, limit), dtype))
             piece.write(state, self.codes, found)
             if largest is not None:
                 sizes = (rounding.reaches(value.real, None)[0] for value in values)

@@ -8,9 +8,10 @@ from gemmforge.core import codes
 from gemmforge.core.codes import INFINITY, MAGNITUDE, NAN, SIGN, times
 from gemmforge.core.formula import Formula, apply, choose, constant, narrow, widen
 from gemmforge.core.scaling import Scaling
-from gemmforge.core.types import E8M0, F32, I32, DType
+from gemmforge.core.types import BF16, E8M0, F16, F32, I32, DType
 
 _FAR = 1 << 30  # from any code, and yet a zero point can be added to it
+_FRACTION = 16  # bits that a conversion keeps, so that a shift then rounds down
 
 
 def reaches(value: Formula, scaling: Scaling | None) -> list[Formula]:
@@ -28,6 +29,7 @@ class Fit:
     scale: Formula
     factor: Formula
     zero: Formula | None
+    limit: Formula | None = None  # of an integer code's distance from the zero point, beyond which its value overflows
 
 
 def fit(
@@ -47,15 +49,25 @@ def fit(
         span, steps = apply("add", *(_halved(each) for each in furthest)), (highest - lowest) / 2
     # The scale and its reciprocal stay normal numbers.
     scale = keep(codes.quotient(apply("max", span.bits, constant(steps * 2.0**-125, F32).detail).bits, steps))
-    code, nan = scale.bits, NAN
-    if scaling.scale != F32:  # rounded up, so that nothing is clipped
+    code, nan, reach = scale.bits, NAN, apply("max", furthest[0], furthest[-1])
+    largest = _largest(reach, scaling.scale)
+    if scaling.scale != F32:  # rounded up, so that nothing is clipped; or down, if the top code would then overflow
         code, nan = narrow(scale, scaling.scale), codes.FORMATS[scaling.scale].nan
         code += widen(code, scaling.scale) < scale
+        upper = widen(code, scaling.scale)
+        code -= choose("lt", upper.bits, INFINITY, largest < times(upper, highest), 0)
         scale = widen(code, scaling.scale)
-    worst = apply("max", apply("max", furthest[0], furthest[-1]), scale.bits)
+    worst = apply("max", reach, scale.bits)
     factor = keep(choose("lt", worst, INFINITY, codes.quotient(1.0, scale).bits, NAN).bits)
     zero = keep(apply("min", times(furthest[1].bits, factor).to(I32) + lowest, highest)) if scaling.zero else None
-    return Fit(choose("lt", worst, INFINITY, code, nan), factor, zero)
+    limit = keep(times(times(factor, largest), 1 << _FRACTION).to(I32) >> _FRACTION) if dtype.integer else None
+    return Fit(choose("lt", worst, INFINITY, code, nan), factor, zero, limit)
+
+
+def _largest(reach: Formula, scale: DType) -> Formula:
+    """That a block's codes may stand for. Kernels form the values in f16 if the scales have that type."""
+    half, wide = (constant(codes.FORMATS[each].largest, F32) for each in (F16, BF16))
+    return choose("le", reach, half.detail, half, wide) if scale == F16 else wide
 
 
 def _halved(bits: Formula) -> Formula:
@@ -64,7 +76,12 @@ def _halved(bits: Formula) -> Formula:
 
 
 def rounded(
-    value: Formula, dtype: DType, factor: Formula | None, zero: Formula | None, random: Formula | None
+    value: Formula,
+    dtype: DType,
+    factor: Formula | None,
+    zero: Formula | None,
+    random: Formula | None,
+    limit: Formula | None = None,
 ) -> Formula:
     """The number that narrowing to `dtype` makes the value's code."""
     value = value if factor is None else times(value, factor)
@@ -72,6 +89,8 @@ def rounded(
         value, zero = apply("add", value, zero), None
     if random is not None and not value.dtype.integer and (dtype.integer or dtype in codes.FORMATS):
         value = codes.dithered(value, dtype, random)
-    if zero is None:
+    if zero is None and limit is None:
         return value.to(I32) if dtype.integer else value
-    return apply("min", apply("max", value.to(I32), -_FAR), _FAR) + zero
+    far = _FAR if limit is None else limit
+    whole = apply("min", apply("max", value.to(I32), -far), far)
+    return whole if zero is None else whole + zero

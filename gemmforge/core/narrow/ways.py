@@ -13,10 +13,10 @@ import attrs
 
 from gemmforge.core import tiling
 from gemmforge.core.problem import VECTOR, Facts, Problem
-from gemmforge.core.scaling import Output, Scaling, carried, promotion
+from gemmforge.core.scaling import Output, Scaling, carried, promotion, sum_block, zero_groups
 from gemmforge.core.strategy import AUTO
 from gemmforge.core.target import Target
-from gemmforge.core.types import E4M3, E4M3FNUZ, E5M2, F16, F32, I32, DType
+from gemmforge.core.types import E4M3, E4M3FNUZ, F32, I32, DType
 from gemmforge.errors import Refusal
 
 _LEAST_PROMOTION = 16  # of k: no matrix instruction for these types is shallower
@@ -111,6 +111,7 @@ class Way:
             moved += [size * (bits + copy.bits * (1 + (name == "d"))) / 8] if copy else []
             moved += [size * bits / 8] * (name != "d" and self.summed(name))
         period = 0 if target.promotes else promotion(self.inner)
+        period = sum_block(self.inner) if zero_groups(self.inner) else period
         promoting = 2 * m * n * rows * k / period / _LANES / units if period else 0
         return (sum(size / costs.memory + (costs.prepare or costs.launch) for size in moved) + promoting) / costs.clock
 
@@ -181,15 +182,17 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
     def legal(a: Step, b: Step, sums: DType) -> bool:
         return _legal(target, Way(problem, (a, b, Step()), sums))
 
-    for a, b, sums in itertools.product(_places(problem.scaling[0]), _places(problem.scaling[1]), kinds):
-        if legal(a, b, sums) and {a.applied, b.applied} != {"operand", "promotion"}:
-            yield a, b, sums
+    # B is the large one where it matters, so it may stay as it is while A is copied.
+    ordered = problem.scaling[1] and problem.scaling[1].ordered
+    for sums in kinds:
+        places = [Step(problem.a)] if ordered and not problem.scaling[0] else _places(problem, "a", sums)
+        for a, b in itertools.product(places, _places(problem, "b", sums)):
+            if legal(a, b, sums) and {a.applied, b.applied} != {"operand", "promotion"}:
+                yield a, b, sums
     copying = []
     for atom, order in itertools.product(target.atoms, (1, -1)):
         fed, sums = atom.types[:2][::order], atom.types[2]
-        first, second = (
-            _copied(*each, sums) for each in zip((problem.a, problem.b), problem.scaling, fed, strict=True)
-        )
+        first, second = (_copied(target, problem, *each, sums) for each in zip("ab", fed, strict=True))
         if sums in kinds and first and second and legal(first, second, sums):
             promoted = "promotion" in (first.applied, second.applied)
             bits = sum(step.copy.bits for step in (first, second) if step.copy)
@@ -201,32 +204,41 @@ def _operands(target: Target, problem: Problem, wished: bool) -> Iterator[tuple[
         by_atom = [each._replace(applied="operand") if each.applied == "promotion" else each for each in (a, b)]
         if promoted and any(atom.float_scales for atom in target.atoms) and legal(by_atom[0], by_atom[1], sums):
             yield by_atom[0], by_atom[1], sums
-        # B is the large one where it matters, so it may stay as it is while A is copied.
-        ordered = problem.scaling[1] and problem.scaling[1].ordered
         a = a._replace(copy=left) if ordered else a
-        yield from ((a, each, sums) for each in _places(problem.scaling[1]) if a.copy and legal(a, each, sums))
+        yield from ((a, each, sums) for each in _places(problem, "b", sums) if a.copy and legal(a, each, sums))
         if not (promoted or wished):
             return
 
 
-def _places(scaling: Scaling | None) -> list[Step]:
+def _places(problem: Problem, name: str, sums: DType) -> list[Step]:
+    scaling = problem.scaling["ab".index(name)]
     if scaling is None or not scaling.parts:
         return [Step()]
-    return [Step(None, "operand"), Step(None, "promotion")] if scaling.block[1] else [Step(None, "epilogue")]
+    # Zero points alone never need integer sums to be made apart.
+    late = sums.integer and not any(each and each.scale and each.block[1] for each in problem.scaling)
+    return (
+        [Step(None, "epilogue")] if late or not scaling.block[1] else [Step(None, "operand"), Step(None, "promotion")]
+    )
 
 
-def _copied(codes: DType, scaling: Scaling | None, fed: DType, sums: DType) -> Step | None:
+def _copied(target: Target, problem: Problem, name: str, fed: DType, sums: DType) -> Step | None:
     """How an atom gets this operand in the type `fed`, if no edge strategy expands it."""
+    codes, scaling = problem.dtype(name), problem.scaling["ab".index(name)]
     if fed != codes and not (fed.holds(codes) and 8 <= fed.bits <= 32) and (codes, fed) != (E4M3, E4M3FNUZ):
+        return None
+    flushes = any(atom.flushes and not atom.vector for atom in target.atoms)
+    if flushes and tiling.underflows(codes, fed, False):
         return None
     if scaling is None:
         return Step(None if fed == codes else fed)
     subtracted = scaling.zero and not sums.integer
-    if not scaling.parts or (scaling.block[1] and not sums.integer and scaling.feeds(codes, fed)):
+    whole = scaling.feeds(codes, fed) and not (flushes and tiling.underflows(codes, fed, bool(scaling.scale)))
+    if not scaling.parts or (scaling.block[1] and not sums.integer and whole):
         return Step(fed if fed != codes or scaling.parts or scaling.ordered else None)
     if subtracted and not attrs.evolve(scaling, scale=None).feeds(codes, fed):
         return None
-    return Step(fed if fed != codes or subtracted or scaling.ordered else None, _places(scaling)[-1].applied)
+    place = _places(problem, name, sums)[-1]
+    return place._replace(copy=fed) if fed != codes or subtracted or scaling.ordered else place
 
 
 def _legal(target: Target, way: Way) -> bool:
@@ -238,10 +250,8 @@ def _legal(target: Target, way: Way) -> bool:
         scaling, (copy, applied) = way.scaling(name), way.step(name)
         if way.reordered(name) and (not copy or problem.batching.groups or (scaling and scaling.ordered)):
             return False
-        if (problem.dtype(name), copy) == (E5M2, F16) and any(x.flushes and not x.vector for x in target.atoms):
-            return False
         moved = way.reordered(name) or (copy and scaling and scaling.ordered)
-        if moved and (applied == "promotion" or (way.accumulate.integer and period)):
+        if moved and (applied == "promotion" or (way.accumulate.integer and sum_block(inner))):
             return False
         if moved and ((copy and copy.packing > 1) or (way.reordered(name) and problem.dtype(name).packing > 1)):
             return False

@@ -63,6 +63,7 @@ FORMS = {
     (I8, BF16): Form(5, high=0x43),
     (E4M3, F16): Form(2),
     (E4M3, BF16): Form(5),
+    (E5M2, F16): Form(2),
     (E5M2, BF16): Form(5),
 }
 # A power of two can be the `fma`'s factor, and scale its offset exactly. At this size none overflows or loses a bit.

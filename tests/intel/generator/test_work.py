@@ -197,7 +197,7 @@ def weights(name, fed, zero, rows, k, group):
     ("e4m3", BF16, None, 128, ""),
     ("e5m2", BF16, None, 16, ""),
     ("u8", "e", "e", 64, ""),
-    ("e4m3fnuz", "e", None, 64, ""),
+    ("e4m3fnuz", BF16, None, 64, ""),
 )
 def test_weights_are_expanded_in_registers(chip, name, fed, zero, group, wishes):
     """A picks single weights, so each is compared exactly."""
