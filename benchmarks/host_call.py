@@ -22,13 +22,13 @@ def measure():
 
     import gemmforge
     from gemmforge import registry
-    from gemmforge.runtime import first_use
+    from gemmforge.runtime import first_use, quantizing
     from gemmforge.torch import eager, tensors
 
     device = registry.device("cuda:0")
-    first_use.check = lambda *_: None  # nothing runs
+    first_use.check = quantizing.try_out = lambda *_: None  # nothing runs
     tensors.registry.device, tensors.TorchArrays.resident = lambda name: device, True
-    eager._current_stream, eager._current_device = lambda index: 0, lambda: None
+    eager._current_device = lambda: None
     eager._allocate = torch._C._dynamo.guards._empty_strided_cpu
     pool = torch.empty(1 << 24, dtype=torch.uint8)  # a GPU's allocator aligns to 256, and the CPU's does not
     tensors.TorchArrays.workspace = lambda _, size: pool[-pool.data_ptr() % 256 :]
@@ -53,7 +53,11 @@ def measure():
         "4-bit weights": lambda: matmul(a, codes),
         "groups, out=": lambda: gemmforge.grouped_matmul(a, experts, offsets, out=part),
         "numpy arrays": lambda: matmul(x, x),
+        "lists of 16": lambda: matmul(several[0], several[1]),
+        "lists of 16, out=": lambda: matmul(several[0], several[1], out=several[2]),
+        "quantize": lambda: gemmforge.quantize(a, "e4m3", (1, 128), device="cuda:0"),
     }
+    several = [[a.clone() for _ in range(16)] for _ in "abd"]
     part, x = out[:, :64], a[:64, :64].half().numpy()
     for name, call in calls.items():
         print(name, min(timeit.repeat(call, timer=time.thread_time, number=CALLS, repeat=ROUNDS)) / CALLS * 1e6)

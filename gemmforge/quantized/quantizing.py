@@ -64,10 +64,9 @@ def quantize(
     if 0 not in x.shape and (device is not None or (is_tensor(x) and x.device.type != "cpu")):
         from gemmforge.runtime.quantizing import run
 
-        data, *parts = run(x, kind, scaling, seed, device)
-    else:
-        found = by_host(on_host(x), kind, scaling, None if seed is None else on_host(seed).reshape(()))
-        data, *parts = (beside(each, x) for each in found)
+        return run(x, kind, scaling, seed, device)
+    found = by_host(on_host(x), kind, scaling, None if seed is None else on_host(seed).reshape(()))
+    data, *parts = (beside(each, x) for each in found)
     return Quantized(kind, data, *parts, shape=tuple(x.shape), block=scaling.block)
 
 

@@ -15,13 +15,14 @@ from gemmforge.core.launch import BoundLaunch, Entry
 from gemmforge.core.problem import MAX_DIMENSIONS, MAX_PITCH, MAX_SIZE, MAX_STRIDE, Problem, Shape
 from gemmforge.core.scaling import WHOLE
 from gemmforge.core.splitting import MAX_ITEMS
-from gemmforge.device import Device
+from gemmforge.device import MOVING, PERIOD, Device, Prepared
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.runtime import dispatch, parts
 from gemmforge.runtime.reading import Dimension, Reading, Views, merge
 from gemmforge.runtime.request import inputs, shown
 
 _ABSENT = {"c": 0, "bias": 0, "workspace": 0}
+USUAL = MOVING.index("beta") + 1  # so many of MOVING every call has
 _TILE = 32  # every target has a tile with sides of this or more, for any strides
 
 
@@ -35,6 +36,7 @@ class Job:
     call: Mapping[str, int]  # all but the addresses, alpha and beta
     workspace: int  # bytes
     loops: Sequence[Dimension]  # of the batch, beyond those of one launch
+    _packed: dict[tuple[int, ...], list[Prepared]] = attrs.field(init=False, factory=dict, eq=False, repr=False)
 
     @classmethod
     def of(cls, device: Device, kernel: Kernel, call: Mapping[str, int]) -> "Job":
@@ -53,6 +55,20 @@ class Job:
     def launches(self, addresses: Mapping[str, int], alpha: float, beta: float) -> Iterator[BoundLaunch]:
         for call in self.calls(addresses, alpha, beta):
             yield from (bound for launch in self.entry.launches if (bound := launch.bind(call)).grid)
+
+    def run(
+        self, device: Device, addresses: Mapping[str, int], alpha: float, beta: float, stream: int
+    ) -> list[Prepared]:
+        """Queues its launches, which are packed once for all addresses that are alike, and returns the last turn's."""
+        names, launches = MOVING[: max(USUAL, max(map(MOVING.index, addresses)) + 1)], []
+        for call in self.calls(addresses, alpha, beta):
+            residues = tuple([call[name] % PERIOD for name in addresses])
+            if residues not in self._packed:
+                self._packed[residues] = [device.prepare(self.handle, each, call) for each in self.entry.launches]
+            moving, launches = tuple([call.get(name, 0) for name in names]), self._packed[residues]
+            for launch in launches:
+                launch(moving, stream)
+        return launches
 
 
 def _describe(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -11,6 +11,7 @@ from gemmforge.core.problem import VECTOR, Batching
 from gemmforge.errors import Refusal, RequestError
 from gemmforge.quantized import Quantized
 from gemmforge.runtime import outputs, request, work
+from gemmforge.runtime.job import Job
 from gemmforge.runtime.placing import Arrays
 from gemmforge.runtime.reading import Dimension, merge
 from gemmforge.runtime.views import View, any_overlap
@@ -48,7 +49,14 @@ def matmul(arrays: Arrays, products: list[dict[str, Any]], single: Callable[...,
         for copy, out in zip(copies, outs, strict=True):
             arrays.assign(out, copy)
         return outs
-    return (pointers and _at_once(arrays, products)) or [single(**each) for each in products]
+    if pointers and (plan := planned(arrays, products)):
+        return plan.run(arrays, listed(products))
+    return [single(**each) for each in products]
+
+
+def listed(products: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """The matrices that go behind pointers, by their names in a call."""
+    return {name: [x[word] for x in products] for name, word in _NAMES.items() if products[0].get(word) is not None}
 
 
 def _opened(arrays: Arrays, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], request.Options]:
@@ -57,13 +65,16 @@ def _opened(arrays: Arrays, keywords: Mapping[str, Any]) -> tuple[dict[str, Any]
 
 
 def _entangled(arrays: Arrays, products: list[dict[str, Any]]) -> bool:
-    """Whether one product's result may lie in an array of another."""
-    spans = [
+    return entangled(
         (*arrays.view(array).bounds(), number, name == "d")
         for number, each in enumerate(products)
         for name, array in _opened(arrays, each)[0].items()
         if array is not None
-    ]
+    )
+
+
+def entangled(spans: Iterable[tuple[int, int, int, bool]]) -> bool:
+    """Whether a result may lie in an array of another product. A span has its ends, its product, and if it is one."""
     end, owner, shared, written = 0, 0, False, False  # of a run of spans that overlap
     for low, high, number, result in sorted(spans):
         if low >= end:
@@ -78,29 +89,46 @@ def _alike(views: Iterable[View]) -> bool:
     return len({(view[1:], view.address > 0 and view.address % view.dtype.size == 0) for view in views}) == 1
 
 
-def _at_once(arrays: Arrays, products: list[dict[str, Any]]) -> list[Any] | None:
+class Plan(NamedTuple):
+    """One launch over arrays of pointers."""
+
+    job: Job
+    shared: dict[str, Any]  # the arrays that serve all the products
+    stack: View | None  # of new results
+    zeroed: bool
+    alpha: float
+    beta: float
+
+    def run(self, arrays: Arrays, matrices: dict[str, list[Any]]) -> list[Any]:
+        if self.stack:
+            stack = arrays.new(self.stack, self.zeroed)
+            matrices = matrices | {"d": list(stack) if stack.ndim > 1 else [stack[i, ...] for i in range(len(stack))]}
+        read = {name: each for name, each in matrices.items() if name != "c" or self.beta}
+        arrays.run(self.job, self.shared | read, self.alpha, self.beta)
+        return matrices["d"]
+
+
+def planned(arrays: Arrays, products: list[dict[str, Any]]) -> Plan | None:
+    """None if the products are not alike, or one launch cannot serve them."""
     first = products[0]
     given, options = _opened(arrays, first)
     plain = not any(isinstance(each.get(name), Quantized) for each in products for name in _NAMES.values())
     own = options.kernel.problem.batching.pointers if options.kernel else len(products) > 1
     if not own or "stacks" not in registry.target(arrays.device.arch).operations or not plain:
         return None
-    listed = {name: [each.get(word) for each in products] for name, word in _NAMES.items() if given[name] is not None}
-    views = {name: [arrays.view(array) for array in each] for name, each in listed.items()}
+    views = {name: [arrays.view(array) for array in each] for name, each in listed(products).items()}
     if any(each.get("bias") is not first.get("bias") for each in products) or not all(map(_alike, views.values())):
         return None
-    order, planned = work.arrange(arrays, given, first.get("alpha", 1.0), first.get("beta"), options)
-    if not order or listed.keys() & planned.made.keys() or merge(order.views) or not order.problem.shape.k:
+    order, one = work.arrange(arrays, given, first.get("alpha", 1.0), first.get("beta"), options)
+    if not order or views.keys() & one.made.keys() or merge(order.views) or not order.problem.shape.k:
         return None
-    if planned.codes or planned.operands.keys() & outputs.ARRAYS:
+    if one.codes or one.operands.keys() & outputs.ARRAYS:
         return None
-    if "d" not in listed:
-        one = arrays.view(planned.operands["d"])
-        (_, size), shape = one._replace(address=0).bounds(), (len(products), *one.shape)
-        like = View(0, shape, (size + -size % VECTOR, *one.strides), one.dtype)
-        stack = arrays.new(like, planned.made["d"] == "zeros")
-        listed["d"] = [stack[number, ...] for number in range(len(products))]
-        views["d"] = list(map(arrays.view, listed["d"]))
+    stack = None
+    if "d" not in views:
+        result = arrays.view(one.operands["d"])
+        (_, size), shape = result._replace(address=0).bounds(), (len(products), *result.shape)
+        stack = View(0, shape, (size + -size % VECTOR, *result.strides), result.dtype)
     elif any(
         out.overlaps(each[number]) and not (name == "c" and out == each[number])
         for name, each in views.items()
@@ -116,6 +144,5 @@ def _at_once(arrays: Arrays, products: list[dict[str, Any]]) -> list[Any] | None
         if order.wishes:
             raise
         return None
-    operands = {name: listed.get(name, array) for name, array in planned.operands.items()}
-    arrays.run(job, operands, planned.alpha, planned.beta)
-    return listed["d"]
+    shared = {name: array for name, array in one.operands.items() if name not in _NAMES}
+    return Plan(job, shared, stack, one.made.get("d") == "zeros", one.alpha, one.beta)

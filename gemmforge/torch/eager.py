@@ -16,18 +16,16 @@ from gemmforge.device import MOVING, PERIOD, Prepared
 from gemmforge.runtime import asking, outputs, recording, work
 from gemmforge.runtime.ahead import Phantoms
 from gemmforge.runtime.geometry import oriented
-from gemmforge.runtime.job import Job
+from gemmforge.runtime.job import USUAL
 from gemmforge.runtime.request import DEFAULTS, Options, inputs
-from gemmforge.torch.tensors import TorchArrays, is_lazy, torch_type
+from gemmforge.torch.tensors import TorchArrays, current_stream, guard, is_lazy, torch_type
 
 _MOST_RECIPES = 4096
 _MOST_ALIKE = 8  # shortcuts for one pair of shapes
 _NAMES = MOVING[:5]
-_USUAL = MOVING.index("beta") + 1
 
-# What torch's own generated code calls, since the public forms take microseconds. A build without a GPU lacks two.
+# What torch's own generated code calls, since the public forms take microseconds. A build without a GPU lacks one.
 _C: Any = torch._C
-_current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", lambda index: 0)
 _current_device: Callable[[], int | None] = getattr(_C, "_cuda_getDevice", lambda: None)
 _allocate: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _C._dynamo.guards._empty_strided_cuda
 
@@ -49,14 +47,13 @@ class _Recipe:
         ]
         self.returned = [names.index(name) for name in planned.returned]
         self.codes = planned.codes
-        self.spans = [0 if each is None else _span(arrays, each) for each in operands]
+        self.spans = [0 if each is None else arrays.span(each) for each in operands]
         self.distances = self.near([0 if each is None else each.data_ptr() for each in operands])
         self.workspace = self.job.workspace if self.job else 0
         self.used = [(slot, name) for slot, name in enumerate(self.names) if name in planned.operands]
         self.reads_c = "c" in planned.operands
         last = max(MOVING.index(name) for _, name in self.used)
-        self.further = [self.names.index(name) if name in self.names else 0 for name in MOVING[_USUAL : last + 1]]
-        self.launches: dict[tuple[int, ...], list[Prepared]] = {}  # by the addresses modulo PERIOD
+        self.further = [self.names.index(name) if name in self.names else 0 for name in MOVING[USUAL : last + 1]]
         self.direct: list[Prepared] | None = None  # the only launches, once a call without loops has packed them
 
     def near(self, addresses: list[int]) -> list[int | None]:
@@ -85,41 +82,17 @@ class _Recipe:
             return
         if self.workspace:
             named["workspace"] = arrays.workspace(self.workspace)
-        stream = _current_stream(self.index)
-        for call in job.calls({name: each.data_ptr() for name, each in named.items()}, alpha, beta):
-            moving = tuple(call.get(name, 0) for name in MOVING[: _USUAL + len(self.further)])
-            launches = self._packed(job, call)
-            for launch in launches:
-                launch(moving, stream)
+        addresses = {name: each.data_ptr() for name, each in named.items()}
+        launches = job.run(arrays.device, addresses, alpha, beta, current_stream(self.index))
         if not job.loops:
             self.direct = launches
 
-    def _packed(self, job: Job, call: Mapping[str, Any]) -> list[Prepared]:
-        residues = tuple(call[name] % PERIOD for _, name in self.used)
-        if residues not in self.launches:
-            self.launches[residues] = [
-                self.arrays.device.prepare(job.handle, each, call) for each in job.entry.launches
-            ]
-        return self.launches[residues]
-
-
-def _span(arrays: TorchArrays, tensor: Tensor) -> int:
-    low, high = arrays.view(tensor).bounds()
-    return high - low
-
 
 class _Shortcut:
-    """`matches` compares classes, shapes, strides, types, devices, `requires_grad` and the dispatch keys in force.
-
-    The keys tell of transforms and torch.jit, whose calls so find no shortcut, but not of dispatch modes.
-    """
-
     def __init__(self, recipe: _Recipe, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> None:
         tensors = [each for each in (a, b, bias, out) if each is not None]
         self.recipe = recipe
-        self.matches = _C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        self.matches = guard(tensors)
         self.requires_grad = any(each.requires_grad for each in tensors)
         self.residues = tuple(0 if each is None else each.data_ptr() % PERIOD for each in (a, b, bias, out))
 
@@ -156,7 +129,7 @@ def repeat(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, out: Tensor 
         _C._increment_version((out,))
     workspace = _allocate((recipe.workspace,), (1,), torch.uint8) if recipe.workspace else None
     moving = (at_a, at_b, 0, at_d, at_bias, 0 if workspace is None else workspace.data_ptr(), alpha, 0.0)
-    stream = _current_stream(recipe.index)
+    stream = current_stream(recipe.index)
     for launch in recipe.direct:
         launch(moving, stream)
     return out
@@ -253,7 +226,7 @@ def multiply(
         moving = (*addresses[:5], 0 if workspace is None else workspace.data_ptr(), alpha, beta)
         if recipe.further:
             moving += tuple([addresses[slot] for slot in recipe.further])
-        stream = _current_stream(recipe.index)
+        stream = current_stream(recipe.index)
         for launch in recipe.direct:
             launch(moving, stream)
 

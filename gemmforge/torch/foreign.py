@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from gemmforge.errors import RequestError
+from gemmforge.torch.tensors import current_stream
 
 _C: Any = torch._C
 _CUDA, _LEGACY_STREAM = 2, 1  # as DLPack numbers them
 
 
 def _stream(index: int) -> int:
-    return int(_C._cuda_getCurrentRawStream(index)) or _LEGACY_STREAM
+    return current_stream(index) or _LEGACY_STREAM
 
 
 class _Offered:

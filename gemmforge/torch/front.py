@@ -13,7 +13,7 @@ from gemmforge.quantized import Quantized
 from gemmforge.runtime import lists, outputs, request
 from gemmforge.runtime.options import conjugated, scales
 from gemmforge.runtime.request import DEFAULTS, Options
-from gemmforge.torch import composed, dispatcher, eager
+from gemmforge.torch import composed, dispatcher, eager, eager_lists
 from gemmforge.torch.dispatcher import C, recorded, transformed, unseen, watched
 from gemmforge.torch.foreign import exported, imported, is_reversed
 from gemmforge.torch.op import cast, product
@@ -137,6 +137,11 @@ def matmul(
 
 def listed(products: list[dict[str, Any]]) -> list[Any]:
     """Addresses come from the host, so a graph, like autograd, gets one product after another."""
+    results = eager_lists.repeat(products)
+    return _listed(products) if results is None else results
+
+
+def _listed(products: list[dict[str, Any]]) -> list[Any]:
     arguments = [each for keywords in products for each in (*keywords.values(), *(keywords.get("inputs") or ()))]
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if tensors and (watched(*tensors) or transformed()):

@@ -1,6 +1,6 @@
 """torch tensors as the runtime's arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -10,13 +10,29 @@ from torch import Tensor
 
 from gemmforge import registry
 from gemmforge.core import types
-from gemmforge.device import Device
+from gemmforge.device import PERIOD, Device
 from gemmforge.errors import RequestError
 from gemmforge.runtime.host import HostArrays
 from gemmforge.runtime.job import Job
 from gemmforge.runtime.views import View, element_type
 
 _LAZY = -1  # the address of a lazy tensor. No kernel can use it, so the tensor gets copied
+_C: Any = torch._C
+
+
+def current_stream(index: int | None) -> int:
+    """The public form takes microseconds. The CPU has no index."""
+    return 0 if index is None else _C._cuda_getCurrentRawStream(index)
+
+
+def guard(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """Tells whether distinct tensors are like these, as torch.compile does in C++.
+
+    It compares classes, shapes, strides, types, devices, `requires_grad` and the dispatch keys in force. The keys tell
+    of transforms and torch.jit, but not of dispatch modes.
+    """
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -87,6 +103,10 @@ class TorchArrays:
         address = _LAZY if is_lazy(array) else array.data_ptr()
         return View(address, tuple(array.shape), strides, element_type(array.dtype))
 
+    def span(self, tensor: Tensor) -> int:
+        low, high = self.view(tensor).bounds()
+        return high - low
+
     def new(self, like: View, zeroed: bool = False) -> Tensor:
         made = torch.empty_strided(like.shape, like.steps, dtype=torch_type(like.dtype), device=self.place)
         return made.zero_() if zeroed else made
@@ -106,19 +126,22 @@ class TorchArrays:
         raise RequestError("torch has no tensors of 4-bit values: pass their bytes as Quantized(dtype, data)")
 
     def run(self, job: Job, operands: Mapping[str, Any], alpha: float, beta: float) -> None:
-        """Packs each launch anew, which `eager` does only once."""
         if not self.resident:
             mirrored = {name: [*map(_numpy, x)] if isinstance(x, list) else _numpy(x) for name, x in operands.items()}
             HostArrays(self.device).run(job, mirrored, alpha, beta)
             return
-        held = {name: self._pointers(each) if isinstance(each, list) else each for name, each in operands.items()}
+        addresses = {name: x.data_ptr() for name, x in operands.items() if not isinstance(x, list)}
+        if listed := {name: each for name, each in operands.items() if name not in addresses}:
+            pointers = self._pointers([list(map(Tensor.data_ptr, each)) for each in listed.values()])
+            addresses |= {name: pointers.data_ptr() + 8 * pointers.stride(0) * row for row, name in enumerate(listed)}
         if job.workspace:
-            held["workspace"] = self.workspace(job.workspace)
-        stream = torch.cuda.current_stream(self.place).cuda_stream if self.place.type == "cuda" else 0
-        for launch in job.launches({name: each.data_ptr() for name, each in held.items()}, alpha, beta):
-            self.device.launch(job.handle, launch, stream)
+            addresses["workspace"] = (_held := self.workspace(job.workspace)).data_ptr()
+        job.run(self.device, addresses, alpha, beta, current_stream(self.place.index))
 
-    def _pointers(self, tensors: list[Tensor]) -> Tensor:
+    def _pointers(self, rows: list[list[int]]) -> Tensor:
         """From pinned memory, which torch keeps until the copy has run, so the host does not wait."""
-        table = torch.tensor([each.data_ptr() for each in tensors], device="cpu", pin_memory=self.place.type == "cuda")
+        count = len(rows[0])
+        shape = len(rows), count + -count % (PERIOD // 8)
+        table = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=self.place.type == "cuda")
+        table.numpy()[:, :count] = rows
         return table.to(self.place, non_blocking=True)

@@ -177,3 +177,12 @@ def test_prepack_turns_scales_of_groups_upright_unless_pairs_are_interleaved():
     packed, paired = prepack(w), prepack(prepack(w), gate="interleaved")
     assert (packed.scale.strides, packed.zero_point.strides, paired.scale.strides) == ((2, 12), (1, 6), (6, 2))
     np.testing.assert_array_equal(packed.dequantize(), w.dequantize())
+
+
+def test_quantize_plans_apart_for_each_alignment():
+    pool = np.random.default_rng(0).standard_normal(4 * 32 + 8).astype(np.float16)
+    for start in (0, 1, 0):
+        x = pool[start : start + 4 * 32].reshape(4, 32)
+        own, host = (quantize(x, "u8", (1, 16), device=device) for device in ("emulator:gfx950", None))
+        assert (own.block, own.shape, own.scaling) == (host.block, host.shape, host.scaling)
+        assert np.array_equal(own.dequantize(), host.dequantize())
