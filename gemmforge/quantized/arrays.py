@@ -36,6 +36,23 @@ def broadcast(array: Any, shape: tuple[int, ...]) -> Any:
     return np.broadcast_to(array, shape) if isinstance(array, np.ndarray) else array.expand(shape)
 
 
+def sealed(array: Any) -> Any:
+    """A copy for `untouched` to watch."""
+    if is_tensor(array):
+        with sys.modules["torch"].inference_mode(False):  # whose tensors do not count their changes
+            return array.clone().clone()  # and whose first clone counts as changed
+    copy = np.array(array)
+    copy.flags.writeable = False
+    return copy
+
+
+def untouched(array: Any) -> bool:
+    """Whether a `sealed` array is known to hold what it did. numpy refuses changes, and torch counts them."""
+    if not is_tensor(array):
+        return not array.flags.writeable
+    return not (sys.modules["torch"].compiler.is_compiling() or array.is_inference() or array._version)
+
+
 def on_host(array: Any) -> np.ndarray:
     if not is_tensor(array):
         return np.asarray(array)

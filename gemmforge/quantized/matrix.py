@@ -15,7 +15,7 @@ from gemmforge.core.scaling import MX_BLOCK, WHOLE, Scaling, implied
 from gemmforge.core.types import E8M0, F32, I8, I32, U8, DType
 from gemmforge.errors import RequestError
 from gemmforge.quantized import checkpoints
-from gemmforge.quantized.arrays import beside, broadcast, checked, is_tensor, on_host, viewed
+from gemmforge.quantized.arrays import beside, broadcast, checked, is_tensor, on_host, untouched, viewed
 
 Block = Sequence[int | None]
 _GROUPS = (1, 16, 32, 64, 128)  # sides of a block that stay what they are, even where one covers the matrix
@@ -124,6 +124,11 @@ class Quantized:
         return Scaling(self.block, scale, zero, ordered=self.order is not None, summed=self.sums is not None)
 
     @property
+    def current_words(self) -> Any:
+        """`words`, unless the scales may have changed since."""
+        return self.words if self.words is not None and untouched(self.scale) else None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         *stack, rows, _ = self.data.shape
         return (*stack, self.k, rows) if self.transposed else (*stack, rows, self.k)
@@ -150,7 +155,7 @@ class Quantized:
 
     def map(self, change: Callable[[Any], Any]) -> Self:
         """With each of its arrays changed, as by `torch.Tensor.cuda`."""
-        held = {name: getattr(self, name) for name in _ARRAYS}
+        held = {name: getattr(self, name) for name in _ARRAYS} | {"words": self.current_words}
         return self.replace(**{name: change(each) for name, each in held.items() if each is not None})
 
     def to(self, device: Any) -> Self:

@@ -13,7 +13,7 @@ from gemmforge.core.problem import LINE
 from gemmforge.core.scaling import MX_SCALING
 from gemmforge.core.types import E4M3, E4M3FNUZ, F32, U8
 from gemmforge.errors import RequestError
-from gemmforge.quantized.arrays import beside, checked, is_tensor, on_host, viewed
+from gemmforge.quantized.arrays import beside, checked, is_tensor, on_host, sealed, viewed
 from gemmforge.quantized.matrix import Quantized
 
 
@@ -64,7 +64,7 @@ def prepack(x: Any, operand: str = "b", *, arch: str | None = None, gate: str | 
 
     return x.replace(
         data=_lined(x.data, x.dtype.bytes(x.dtype.packing)),
-        scale=dense(x.scale),
+        scale=sealed(dense(x.scale)) if worded else dense(x.scale),
         zero_point=dense(x.zero_point),
         words=beside(in_words(on_host(x.scale)), x.data) if worded else None,
     )

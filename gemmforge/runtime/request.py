@@ -108,7 +108,7 @@ def _opened(name: str, operand: Any, further: dict[str, Any]) -> tuple[Any, Code
     if not isinstance(operand, Quantized):
         return operand, None
     arrays = {"scale": operand.scale, "zero": operand.zero_point, "order": operand.order, "sums": operand.sums}
-    arrays["words"] = None if name == "a" else operand.words
+    arrays["words"] = None if name == "a" else operand.current_words if name == "b" else operand.words
     further.update({f"{name}_{part}": each for part, each in arrays.items() if each is not None})
     return operand.data, Codes(operand.dtype.name, operand.block, operand.k, operand.transposed)
 

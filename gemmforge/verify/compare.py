@@ -75,7 +75,8 @@ def _operand(case: Case, arrays: Arrays, name: str) -> Any:
     )
     order, block = None if order is None else order[..., 0, :], scaling.block if scaling else None
     found = Quantized(matrix.dtype, view, scale, zero, shape=shape[-2:], block=block, order=order, sums=sums)
-    found = found.replace(words=arrays[key].view) if (key := f"{name}_words") in arrays else found
+    if (key := f"{name}_words") in arrays:  # they count only beside scales that are read-only, as this view is
+        found = found.replace(scale=np.broadcast_to(found.scale, found.scale.shape), words=arrays[key].view)
     return found.T if name == "b" else found
 
 

@@ -15,7 +15,8 @@ from gemmforge.core.scaling import MX_SCALING
 from gemmforge.core.types import E2M1, E4M3
 from gemmforge.errors import CheckFailed
 from gemmforge.explain.report import loop_cycles
-from gemmforge.runtime import manifest
+from gemmforge.quantized.arrays import sealed
+from gemmforge.runtime import manifest, request
 from gemmforge_amd_common.emulator import AmdEmulator
 from gemmforge_amd_common.emulator import packed as conversions
 from gemmforge_conformance.doctor import probes, tasks
@@ -231,11 +232,27 @@ def test_gated_experts_take_their_own_scales(random, arch, edge):
 def test_prepacked_scales_are_read_where_they_are(random, arch, codes, tile, gate):
     (a, rows), (experts, values) = quantized(random, codes, (20, 330)), quantized(random, codes, (2, 74, 330))
     packed = gemmforge.prepack(experts, arch=arch)
-    packed.scale[...] = 1
+    packed = packed.replace(scale=sealed(np.ones_like(packed.scale)), words=packed.words)
     options = {"gate": gate, "out_dtype": "f32", "strategy": BOTH + f"tile={tile},edges=auto/regroup/bounds"}
     found = gemmforge.grouped_matmul(a, packed.T, np.array([13, 20], np.int32), device=f"emulator:{arch}", **options)
     wanted = np.concatenate([rows[:13] @ values[0].T, rows[13:] @ values[1].T])
     np.testing.assert_array_equal(found, np.prod(np.split(wanted, 2, 1), 0).astype(np.float32) if gate else wanted)
+
+
+def test_prepacked_scales_never_differ_from_the_copy_that_kernels_read(random):
+    torch = pytest.importorskip("torch")
+    w = quantized(random, "e2m1", (6, 70))[0]
+    packed = gemmforge.prepack(w, arch="gfx950")
+    assert not np.shares_memory(packed.scale, w.scale)
+    with pytest.raises(ValueError, match="read-only"):
+        packed.scale[...] = 1
+    with torch.inference_mode():
+        made = gemmforge.prepack(w.to("cpu"), arch="gfx950")
+    for tensors in (made, packed.to("cpu")):
+        assert "b_words" in request.read(w, tensors.T, None, {}, None)[3]
+        tensors.scale[0] = tensors.scale[1]
+        for each in (tensors.T, tensors.map(torch.clone).T):
+            assert "b_words" not in request.read(w, each, None, {}, None)[3]
 
 
 def test_prepacked_scales_serve_calls_that_cannot_read_the_copy(random):
@@ -245,8 +262,9 @@ def test_prepacked_scales_serve_calls_that_cannot_read_the_copy(random):
     np.testing.assert_array_equal(multiply(packed, a.T), wanted.T)
     np.testing.assert_array_equal(multiply(a, packed.T, device="emulator:gfx1100"), wanted)
     np.testing.assert_array_equal(multiply(a, packed.T, gate="interleaved"), wanted[:, ::2] * wanted[:, 1::2])
+    out = gemmforge.prepack(quantized(random, "e2m1", (6, 6))[0], arch="gfx950")
     with pytest.raises(gemmforge.RequestError, match="prepacked"):
-        multiply(a, w.T, out_dtype=None, out=gemmforge.prepack(quantized(random, "e2m1", (6, 6))[0], arch="gfx950"))
+        multiply(a, w.T, out_dtype=None, out=out.replace(scale=out.scale.copy(), words=out.words))
 
 
 @pytest.mark.parametrize(("codes", "scaling"), [(E2M1, MX_SCALING), (E4M3, None), full(E4M3, MX_SCALING)])
