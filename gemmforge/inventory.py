@@ -39,6 +39,17 @@ def _print_atoms(as_json: bool) -> None:
         print_table(headings, (list(row.values()) for row in rows))
 
 
+def _support(arch: str) -> dict[str, str]:
+    from gemmforge import registry
+    from gemmforge.core.support import support
+    from gemmforge.runtime.surveys import survey
+
+    try:
+        return support(registry.backend(arch), survey)
+    except gemmforge.Error:  # a plugin that lacks a part multiplies nothing
+        return {}
+
+
 def _by_unit(support: Any) -> tuple[str, str, str]:
     ways = {way: " ".join(name for name, each in support.items() if each == way) for way in support.values()}
     return ways.pop("matrix", ""), ways.pop("vector", ""), "; ".join(f"{names} as {way}" for way, names in ways.items())
@@ -50,7 +61,6 @@ def archs(
 ) -> None:
     """List the architectures, with the evidence that their kernels are right."""
     from gemmforge import registry
-    from gemmforge.core.support import support
 
     if atoms:
         _print_atoms(as_json)
@@ -60,7 +70,7 @@ def archs(
             "name": target.name,
             "aliases": target.aliases,
             "types": sorted({dtype.name for atom in target.atoms for dtype in atom.types[:2]}),
-            "support": support(target),
+            "support": _support(target.name),
             "evidence": target.evidence,
         }
         for target in registry.targets()

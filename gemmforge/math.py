@@ -103,7 +103,7 @@ def gelu(x: Any) -> Any:
     if torch := _torch(x):
         return torch.nn.functional.gelu(x)
     if not _recording(x):
-        return x * _erfc(x * -math.sqrt(0.5)) / 2
+        return maximum(x, -40.0) * _erfc(x * -math.sqrt(0.5)) / 2  # from there down it is 0, at -inf too
     size = minimum(abs(x), TAIL_END)
     return -size * formula.apply("tail", size) + maximum(x, 0)
 

@@ -38,6 +38,14 @@ def test_a_recording_computes_what_its_function_does(name):
     np.testing.assert_allclose(recorded(FUNCTIONS[name], VALUES), expected, 1e-5, absolute)
 
 
+@pytest.mark.parametrize(("name", "least"), [("relu", 0), ("gelu", 0), ("gelu_tanh", np.nan), ("silu", np.nan)])
+def test_activations_of_infinities_are_the_same_on_arrays(name, least):
+    ends = np.float32([-np.inf, np.inf])
+    with np.errstate(all="ignore"):
+        for found in (ACTIVATIONS[name](ends), recorded(ACTIVATIONS[name], ends)):
+            np.testing.assert_allclose(found, [least, np.inf], atol=1e-37)
+
+
 @pytest.mark.parametrize("number", [np.uint8(3), np.int8(-128), np.float16(3), ml_dtypes.bfloat16(3), np.True_])
 def test_a_numpy_scalar_counts_as_its_value(number):
     values = np.array([1.0, 3.0, -128.0])

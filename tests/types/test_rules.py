@@ -144,8 +144,9 @@ def test_what_would_lose_bits_is_refused(dtype, keywords, message):
 
 
 def test_support_tells_native_types_from_converted_ones():
-    cdna3, cdna4 = (support(registry.target(name)) for name in ("gfx942", "gfx950"))
-    assert [cdna3[name] for name in ("e4m3fnuz", "e4m3", "e5m2", "u4")] == ["matrix", "e4m3fnuz", "bf16", "vector"]
+    cdna3, cdna4 = (support(registry.backend(name)) for name in ("gfx942", "gfx950"))
+    assert [cdna3[name] for name in ("e4m3fnuz", "e4m3", "e5m2", "u8")] == ["matrix", "e4m3fnuz", "bf16", "vector"]
+    assert [cdna3[name] for name in ("mxfp4", "mxfp8", "u4")] == ["bf16", "bf16", "i8"]
     assert [cdna4[name] for name in ("mxfp4", "e4m3fnuz")] == ["matrix", "bf16"]
 
 
