@@ -277,6 +277,10 @@ def groups(at: Setting) -> Iterator[Case]:
         at.case(count=(1,)),
     ]
     yield from at.some(cases, 1)
+    # The walk goes down a run of one group's tiles before it moves along n. On a chip, the group outlasts a run.
+    height, width = (side * count for side, count in zip(at.tile, at.entry.strategy.cluster, strict=False))
+    rows = (1 if at.device.emulated else 18) * height + 2
+    yield at.case(rows, width + 1, 9, ends=(1, rows))
 
 
 @_kind(SPECIAL)
