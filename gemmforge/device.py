@@ -84,7 +84,7 @@ class Device(ABC):
         """Mirrors a view (strides not negative) and returns the address of its first element.
 
         The mirror has the same strides, and the same address modulo 256. The caller may drop the view, so a device
-        that works on it in place keeps it until `free`.
+        that works on it in place keeps it until `free`. Only stream 0 and `time` have to wait for the copy.
         """
 
     @abstractmethod

@@ -117,6 +117,7 @@ class CudaDevice(DriverDevice):
 
     def time(self, queue: Callable[[int], None]) -> float:
         with self._current():
+            call("cuCtxSynchronize")  # its stream would not wait for copies on a thread's own default stream
             return graph_seconds(lambda name, *rest: call(f"cu{name}", *rest), "", _relaxed(), queue)
 
     def allocate(self, size: int) -> int:
@@ -129,7 +130,7 @@ class CudaDevice(DriverDevice):
             call("cuMemFree", address)
 
     def copy_in(self, address: int, host: int, size: int) -> None:
-        with self._current():  # it may return before the bytes have arrived, but every blocking stream waits for them
+        with self._current():  # it may return before the bytes have arrived, but launches on stream 0 wait for them
             call("cuMemcpyHtoD", address, host, size)
 
     def copy_out(self, host: int, address: int, size: int) -> None:
