@@ -156,11 +156,15 @@ def plain(arch: str) -> Iterator[Row]:
     for layout, fit in (("rcr", "aligned"), ("rrr", "aligned"), ("rcr", "ragged"), ("rcr", "odd"), ("rrr", "odd")):
         own = ours(arch, "bf16", None, layout, SIZES[fit], "", True)
         yield busy(f"{what} `{layout}` {fit}", own, plain_peers(arch, layout, fit))
+    yield from (odd_strides(arch, size) for size in (4096, 2048, 1024))
+
+
+def odd_strides(arch: str, size: int) -> Row:
     layouts = map("".join, itertools.product("rc", repeat=3))
-    pairs = {each: [ours(arch, "bf16", None, each, SIZES[fit], "") for fit in ("odd", "aligned")] for each in layouts}
+    pairs = {each: [ours(arch, "bf16", None, each, side, "") for side in (size - 1, size)] for each in layouts}
     layout, (odd, aligned) = min(pairs.items(), key=lambda each: each[1][0].rate / each[1][1].rate)
-    title = f"{what}, modelled: odd strides in the worst layout, `{layout}`"
-    yield Row(title, odd.busy, odd.busy * aligned.rate / odd.rate, "our aligned loop", "%", True, wanted=1 / 1.3)
+    title = f"{arch} bf16, modelled: odd strides at {size - 1}³ in the worst layout, `{layout}`"
+    return Row(title, odd.busy, odd.busy * aligned.rate / odd.rate, "our aligned loop", "%", True, wanted=1 / 1.3)
 
 
 def narrow(arch: str) -> Iterator[Row]:
