@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -25,7 +26,7 @@ from gemmforge.core.strategy import AUTO, Lowering, Mode, Strategy, Wishes
 from gemmforge.core.target import Target
 from gemmforge.errors import Refusal
 
-MAX_ATTEMPTS = 24  # candidates that are built, and refused, before the planner gives up
+MAX_ATTEMPTS = 24  # candidates that are built, and refused, before the planner turns to smaller ones
 _LOWERINGS = {Lowering.ROLES: roles.lower, Lowering.SKEWED: skew.lower}
 Built = TypeVar("Built")
 Tried = TypeVar("Tried")
@@ -287,14 +288,18 @@ def lowered_entry(backend: Backend, problem: Problem, facts: Facts, strategy: St
 
 
 def attempts(strategies: Iterable[Strategy]) -> Iterator[Strategy]:
-    """Those worth building in turn. A way whose best few are all refused gives way to the others."""
+    """Those worth building in turn. A way whose best few are all refused gives way to the others.
+
+    Those few may all lack registers, so it still gets each later one whose waves hold half as many sums as any before.
+    """
     tried: Counter[tuple[str, ...]] = Counter()
+    least: dict[tuple[str, ...], float] = {}
     for strategy in strategies:
-        tried[strategy.scales] += 1
-        if tried[strategy.scales] <= (MAX_ATTEMPTS if AUTO in strategy.scales else MAX_ATTEMPTS // 3):
+        way, sums = strategy.scales, math.prod(strategy.tile[:2]) / math.prod(strategy.waves)
+        tried[way] += 1
+        if tried[way] <= (MAX_ATTEMPTS if AUTO in way else MAX_ATTEMPTS // 3) or sums <= least[way] / 2:
+            least[way] = min(sums, least.get(way, sums))
             yield strategy
-        elif AUTO in strategy.scales:
-            return
 
 
 def first_built(
