@@ -41,7 +41,7 @@ def report(process):
     return json.loads(output)
 
 
-@pytest.mark.parametrize("command", [BUILD, SWEEP], ids=["build", "sweep"])
+@pytest.mark.parametrize("command", [BUILD, pytest.param(SWEEP, marks=pytest.mark.full)], ids=["build", "sweep"])
 def test_a_killed_run_resumes(command, start):
     first = start("gemmforge", *command, "--workers", "2")
     after_one_job(first)

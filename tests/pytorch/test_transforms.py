@@ -58,8 +58,15 @@ def test_a_compiled_transform(chip, call, transform, backend):
 
 
 @pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
-@pytest.mark.parametrize("inner", [func.jacfwd, func.jacrev])
-@pytest.mark.parametrize("call", ["plain", "groups"])
+@pytest.mark.parametrize(
+    ("call", "inner"),
+    [
+        ("plain", func.jacfwd),
+        ("plain", func.jacrev),
+        pytest.param("groups", func.jacfwd, marks=pytest.mark.full),
+        ("groups", func.jacrev),
+    ],
+)
 def test_second_derivatives_in_either_mode(chip, call, inner, outer):
     w = whole(3, 3)
     ours, theirs = (outer(inner(lambda w, f=f: f(f(w, w), w).sum()))(w) for f in CALLS[call])

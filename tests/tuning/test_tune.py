@@ -252,6 +252,7 @@ def test_a_time_on_hip_is_the_devices(start, file, tmp_path, monkeypatch):
     assert [(line["arch"], line["units"]) for line in lines(file)] == [("gfx950", 1)]
 
 
+@pytest.mark.full
 def test_dask_with_a_worker_killed_midway(start, file):
     distributed = pytest.importorskip("distributed")
     local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
