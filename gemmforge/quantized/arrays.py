@@ -57,7 +57,7 @@ def on_host(array: Any) -> np.ndarray:
     if not is_tensor(array):
         return np.asarray(array)
     if not array.is_floating_point():
-        return np.asarray(array.cpu().numpy())
+        return np.asarray(array.resolve_neg().cpu().numpy())
     # torch itself converts no type that numpy lacks.
     bits = array.detach().resolve_neg().cpu().view(getattr(sys.modules["torch"], _INTEGERS[array.itemsize]))
     return np.asarray(bits.numpy().view(types.dtype(array.dtype).numpy))

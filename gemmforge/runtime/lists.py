@@ -66,10 +66,10 @@ def _opened(arrays: Arrays, keywords: Mapping[str, Any]) -> tuple[dict[str, Any]
 
 def _entangled(arrays: Arrays, products: list[dict[str, Any]]) -> bool:
     return entangled(
-        (*arrays.view(array).bounds(), number, name == "d")
+        (*view.bounds(), number, name == "d")
         for number, each in enumerate(products)
         for name, array in _opened(arrays, each)[0].items()
-        if array is not None
+        if array is not None and 0 not in (view := arrays.view(array)).shape
     )
 
 

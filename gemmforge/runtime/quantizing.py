@@ -12,7 +12,7 @@ from gemmforge.core.kernel import Kernel
 from gemmforge.core.narrow import result_passes
 from gemmforge.core.problem import VECTOR, Batching, Facts, Problem
 from gemmforge.core.scaling import Output, Scaling
-from gemmforge.core.types import DType
+from gemmforge.core.types import I32, DType
 from gemmforge.device import Device
 from gemmforge.errors import CheckFailed
 from gemmforge.quantized import Quantized
@@ -63,7 +63,12 @@ def run(x: Any, dtype: DType, scaling: Scaling, seed: Any, device: str | Device 
         arrays.assign(copy := arrays.new(View.dense(view.shape, view.dtype)), x)
         x, plan = copy, planned(arrays.view(copy))
         assert plan
-    data, *parts = plan.run(arrays, x, arrays.constant(seed, "int32") if isinstance(seed, int) else seed)
+    if isinstance(seed, int):
+        seed = arrays.constant(seed, "int32")
+    elif seed is not None and arrays.view(seed).address < 0:  # its memory lacks its value
+        arrays.assign(copy := arrays.new(View.dense(seed.shape, I32)), seed)
+        seed = copy
+    data, *parts = plan.run(arrays, x, seed)
     return outputs.quantized(Codes(dtype.name, scaling.block, view.shape[-1], False), data, *parts)
 
 

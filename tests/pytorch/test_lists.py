@@ -54,3 +54,9 @@ def test_lists_that_are_alike_are_planned_once(monkeypatch):
         matmul(a, b, bias=bias, out=out)
         assert torch.stack(out).equal(torch.stack(a) @ b + bias) and out[1]._version == version
     assert len(plans) == 1
+
+
+def test_several_results_may_be_empty():
+    a, b = [numbers(rows, 4) for rows in (0, 2, 0)], numbers(4, 4)
+    results = matmul(a, b, out=[torch.empty(len(each), 4) for each in a])
+    assert torch.cat(results).equal(a[1] @ b)

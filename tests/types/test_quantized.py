@@ -186,3 +186,9 @@ def test_quantize_plans_apart_for_each_alignment():
         own, host = (quantize(x, "u8", (1, 16), device=device) for device in ("emulator:gfx950", None))
         assert (own.block, own.shape, own.scaling) == (host.block, host.shape, host.scaling)
         assert np.array_equal(own.dequantize(), host.dequantize())
+
+
+def test_a_kernels_seed_is_of_the_same_library_as_x():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(RequestError, match="all numpy arrays or none"):
+        quantize(torch.ones(2, 16), "e4m3", seed=np.array(5, np.int32), device="emulator:gfx942")
