@@ -80,10 +80,7 @@ class _Recipe:
         if not arrays.resident:
             arrays.run(job, named, alpha, beta)
             return
-        if self.workspace:
-            named["workspace"] = arrays.workspace(self.workspace)
-        addresses = {name: each.data_ptr() for name, each in named.items()}
-        launches = job.run(arrays.device, addresses, alpha, beta, current_stream(self.index))
+        launches = arrays.launch(job, named, alpha, beta)
         if not job.loops:
             self.direct = launches
 

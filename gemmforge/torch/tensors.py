@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gemmforge import registry
 from gemmforge.core import types
-from gemmforge.device import PERIOD, Device
+from gemmforge.device import PERIOD, Device, Prepared
 from gemmforge.errors import RequestError
 from gemmforge.runtime.host import HostArrays
 from gemmforge.runtime.job import Job
@@ -126,17 +126,21 @@ class TorchArrays:
         raise RequestError("torch has no tensors of 4-bit values: pass their bytes as Quantized(dtype, data)")
 
     def run(self, job: Job, operands: Mapping[str, Any], alpha: float, beta: float) -> None:
-        if not self.resident:
+        if self.resident:
+            self.launch(job, operands, alpha, beta)
+        else:
             mirrored = {name: [*map(_numpy, x)] if isinstance(x, list) else _numpy(x) for name, x in operands.items()}
             HostArrays(self.device).run(job, mirrored, alpha, beta)
-            return
+
+    def launch(self, job: Job, operands: Mapping[str, Any], alpha: float, beta: float) -> list[Prepared]:
+        """As `Job.run`, on resident tensors and the current stream."""
         addresses = {name: x.data_ptr() for name, x in operands.items() if not isinstance(x, list)}
         if listed := {name: each for name, each in operands.items() if name not in addresses}:
             pointers = self._pointers([list(map(Tensor.data_ptr, each)) for each in listed.values()])
             addresses |= {name: pointers.data_ptr() + 8 * pointers.stride(0) * row for row, name in enumerate(listed)}
         if job.workspace:
             addresses["workspace"] = (_held := self.workspace(job.workspace)).data_ptr()
-        job.run(self.device, addresses, alpha, beta, current_stream(self.place.index))
+        return job.run(self.device, addresses, alpha, beta, current_stream(self.place.index))
 
     def _pointers(self, rows: list[list[int]]) -> Tensor:
         """From pinned memory, which torch keeps until the copy has run, so the host does not wait."""
